@@ -1,0 +1,43 @@
+"""Every Redis key and channel. The scripts get their names from here too.
+
+A generation's keys end in its *address*: its owner's tag, a dot and its id.
+"""
+
+import hashlib
+
+VERSION = "tw1:"
+
+RECORD = VERSION + "record:"  # + address; hash
+LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<time written>"
+CHANNEL = VERSION + "live:"  # + address; pub/sub, "<entry id> <event>"
+STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
+QUEUE = VERSION + "queue:"  # + model; addresses in the order they should be served
+DUE = VERSION + "due"  # addresses by the time the sweep must next look at them
+SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace
+WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat
+WORKER = VERSION + "worker:"  # + worker id; JSON
+CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
+
+
+_TAG = 16
+
+
+def address(owner: str, generation_id: str) -> str:
+    """Owners never meet: the same id of two owners is two addresses.
+
+    An owner is a key's name, followed for an end user by a colon and the token's subject.
+    """
+    return f"{_tag(owner.partition(':')[0])}{_tag(owner)}.{generation_id}"
+
+
+def id_of(address: str) -> str:
+    return address.partition(".")[2]
+
+
+def tenant_of(address: str) -> str:
+    """The same for all owners under one key's name."""
+    return address[:_TAG]
+
+
+def _tag(name: str) -> str:
+    return hashlib.sha256(name.encode()).hexdigest()[:_TAG]

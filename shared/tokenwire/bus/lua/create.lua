@@ -1,0 +1,22 @@
+-- Accepts generations, all or none. Returns {'created', tasks}, {'exists'} or {'conflict'}.
+local known = redis.call('HGET', RECORD .. args.generations[1].address, 'digest')
+if known then return { known == args.digest and 'exists' or 'conflict' } end
+
+local tasks = {}
+for _, new in ipairs(args.generations) do
+  local g = {
+    address = new.address, seq = -1, deadline = now + args.timeout, unwatched = args.unwatched,
+    model = args.model, rank = args.rank, created = now, retention = args.retention,
+  }
+  set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
+    'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
+    'retention', g.retention)
+  watch(g)
+  emit(g, new.accepted)
+  redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)
+  redis.call('PEXPIREAT', LOG .. g.address, g.deadline + g.retention)
+  local task = enqueue(g)
+  -- A stop may have come first.
+  if settle(g) then table.insert(tasks, task) end
+end
+return { 'created', tasks }

@@ -1,0 +1,105 @@
+-- The state changes that the scripts share. Events and requests pass through as strings:
+-- cjson would round 64-bit seeds and turn [] into {}.
+local args = cjson.decode(ARGV[1])
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+local RESUMED = 0 -- the rank of a generation that has begun: ahead of all new work
+local ABANDON_MS = 5000 -- how long one that can't be attached to may stay paused
+
+-- Shared keys live as long as the longest-lived thing in them.
+local function keep(key, time)
+  if redis.call('PEXPIRETIME', key) < time then redis.call('PEXPIREAT', key, time) end
+end
+
+local function load(address)
+  local f = redis.call('HMGET', RECORD .. address, 'state', 'seq', 'fence', 'deadline',
+    'watched', 'unwatched', 'model', 'rank', 'created', 'retention')
+  if not f[1] then return nil end
+  return {
+    address = address, state = f[1], seq = tonumber(f[2]), fence = f[3],
+    deadline = tonumber(f[4]), watched = tonumber(f[5]), unwatched = f[6], model = f[7],
+    rank = tonumber(f[8]), created = tonumber(f[9]), retention = tonumber(f[10]),
+  }
+end
+
+local function get(g, field) return redis.call('HGET', RECORD .. g.address, field) end
+local function set(g, ...) redis.call('HSET', RECORD .. g.address, ...) end
+local function id_of(g) return (string.match(g.address, '%.(.*)')) end
+
+local function index(key, score, g)
+  redis.call('ZADD', key, score, g.address)
+  keep(key, math.max(g.deadline, now) + g.retention)
+end
+
+-- The time in the entry id tells an event from one written in its place after Redis lost data.
+local function emit(g, event)
+  local entry = (g.seq + 1) .. '-' .. now
+  redis.call('XADD', LOG .. g.address, entry, 'event', event)
+  g.seq = g.seq + 1
+  set(g, 'seq', g.seq)
+  redis.call('PUBLISH', CHANNEL .. g.address, entry .. ' ' .. event)
+end
+
+-- Every change of state ends the previous claim, which is what fences its worker out.
+local function enter(g, state, fence)
+  if g.state == 'queued' then redis.call('ZREM', QUEUE .. g.model, g.address) end
+  g.state, g.fence = state, fence or ''
+  set(g, 'state', state, 'fence', g.fence)
+end
+
+-- Returns what the caller needs to send the Celery task.
+local function enqueue(g, resend_ms)
+  local rank = g.seq > 0 and RESUMED or g.rank
+  enter(g, 'queued')
+  set(g, 'resend_at', now + (resend_ms or RESEND_MS))
+  index(QUEUE .. g.model, rank * 1e13 + g.created, g)
+  index(DUE, math.min(now + WATCH_MS, g.deadline), g)
+  return { g.address, g.model, rank }
+end
+
+local function pause(g)
+  enter(g, 'paused')
+  index(DUE, g.unwatched == 'stop' and math.min(now + ABANDON_MS, g.deadline) or g.deadline, g)
+end
+
+local function failure(code, message)
+  return string.format('{"code":"%s","message":"%s"}', code, message)
+end
+
+-- `done` is made from the record alone, so a generation can end without a worker.
+local function finish(g, reason, error)
+  local f = redis.call('HMGET', RECORD .. g.address, 'tail', 'prompt_tokens', 'cached_tokens',
+    'completion_tokens', 'claimed', 'first_token')
+  emit(g, string.format(
+    '{"type":"done","id":"%s","seq":%d,"finish_reason":"%s",%s,' ..
+    '"usage":{"prompt_tokens":%d,"cached_tokens":%d,"completion_tokens":%d},' ..
+    '"timings":{"queue_ms":%d,"first_token_ms":%s,"total_ms":%d}%s}',
+    id_of(g), g.seq + 1, reason, f[1] or '"text":""', f[2] or 0, f[3] or 0, f[4] or 0,
+    (f[5] or now) - g.created, f[6] and tostring(f[6] - g.created) or 'null', now - g.created,
+    error and ',"error":' .. error or ''))
+  enter(g, 'done')
+  set(g, 'finish_reason', reason)
+  redis.call('ZREM', DUE, g.address)
+  redis.call('DEL', STOP .. g.address)
+  redis.call('PEXPIRE', RECORD .. g.address, g.retention)
+  redis.call('PEXPIRE', LOG .. g.address, g.retention)
+end
+
+-- Ends or pauses a generation that should not go on. Returns whether it may.
+local function settle(g)
+  if redis.call('EXISTS', STOP .. g.address) == 1 then
+    finish(g, 'user_stopped')
+  elseif now >= g.deadline then
+    finish(g, 'error', failure('timeout',
+      'not finished within its timeout of ' .. (g.deadline - g.created) / 1000 .. ' s'))
+  elseif g.state ~= 'paused' and g.unwatched ~= 'run' and now > g.watched then
+    pause(g)
+  end
+  return g.state == 'queued' or g.state == 'running'
+end
+
+local function watch(g)
+  g.watched = now + WATCH_MS
+  set(g, 'watched', g.watched)
+end

@@ -1,0 +1,15 @@
+-- Renews the watch on generations, and queues again those that were paused.
+-- Returns {tasks, a {state, last seq, queue position} for each address}.
+local tasks, reports = {}, {}
+for i, address in ipairs(args.addresses) do
+  local g = load(address)
+  if not g then
+    reports[i] = { 'missing', -1, 0 }
+  else
+    if g.state ~= 'done' then watch(g) end
+    if g.state == 'paused' then table.insert(tasks, enqueue(g)) end
+    local ahead = g.state == 'queued' and redis.call('ZRANK', QUEUE .. g.model, address)
+    reports[i] = { g.state, g.seq, ahead and ahead + 1 or 0 }
+  end
+end
+return { tasks, reports }

@@ -1,0 +1,8 @@
+-- Returns {info, alive} for each worker that is alive or was a moment ago.
+local found = {}
+local entries = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
+for i = 1, #entries, 2 do
+  local info = redis.call('GET', WORKER .. entries[i])
+  if info then table.insert(found, { info, tonumber(entries[i + 1]) > now and 1 or 0 }) end
+end
+return found

@@ -1,0 +1,94 @@
+"""What crosses the bus besides events, which tokenwire.protocol describes."""
+
+from dataclasses import dataclass
+from typing import Literal, NamedTuple, NotRequired, TypedDict
+
+from pydantic import BaseModel
+
+from tokenwire.request import Request
+
+# What becomes of a generation that nobody watches.
+Unwatched = Literal["pause", "stop", "run"]
+
+RESUMED_RANK = 0
+RANKS = {"high": 1, "normal": 2, "low": 3}
+
+
+class Task(NamedTuple):
+    """A Celery task that is to be sent."""
+
+    address: str
+    model: str
+    rank: int
+
+
+class Entry(NamedTuple):
+    """An event in a log."""
+
+    seq: int
+    written: int
+    event: str
+
+    @classmethod
+    def parse(cls, entry_id: str, event: str) -> "Entry":
+        seq, _, written = entry_id.partition("-")
+        return cls(int(seq), int(written), event)
+
+
+class WorkerInfo(BaseModel):
+    id: str
+    name: str
+    model: str
+    weights: str
+    device: str
+    backend: str
+    context: int
+    started: int
+    slots: int
+    busy: int = 0
+    draining: bool = False
+    pages: int = 0
+    pages_used: int = 0
+    tokens_computed: int = 0
+    alive: bool = True
+
+    @classmethod
+    def parse(cls, info: str, alive: int) -> "WorkerInfo":
+        worker = cls.model_validate_json(info)
+        worker.alive = bool(alive)
+        return worker
+
+    @property
+    def serving(self) -> bool:
+        return self.alive and not self.draining
+
+    @property
+    def free_slots(self) -> int:
+        return max(0, self.slots - self.busy) if self.serving else 0
+
+
+@dataclass(frozen=True)
+class Claim:
+    """The right to continue a generation, with all that is needed to do so."""
+
+    address: str
+    fence: str
+    seq: int
+    request: Request
+    prompt_ids: list[int] | None
+    events: list[str]
+    strikes: int
+
+
+class Update(TypedDict):
+    """What one step adds to one generation. With nothing in it, it still reads the stop key."""
+
+    address: str
+    fence: str
+    after: int
+    events: list[str]
+    tokens: int
+    record: list[str | int]  # fields and values, alternating
+    finish: NotRequired[str]
+    error: NotRequired[str]
+    release: NotRequired[bool]

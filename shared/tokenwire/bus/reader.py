@@ -1,0 +1,130 @@
+"""The bus as a gateway uses it. Any failure of Redis comes out as the error `unavailable`."""
+
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
+
+import redis.asyncio
+from pydantic_core import to_json
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from tokenwire.bus import keys, scripts
+from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
+from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import encode
+from tokenwire.request import Request
+from tokenwire.settings import Settings
+
+_SCRIPTS = ("create", "stop", "watch", "sweep", "workers")
+_PAGE = 512
+
+
+class Progress(NamedTuple):
+    state: str  # a protocol state, or "missing"
+    seq: int
+    position: int  # in the queue, from 1; 0 if not queued
+
+
+def unavailable(reason: str = "Redis can't be reached") -> TokenwireError:
+    return TokenwireError("unavailable", f"{reason}; try again shortly", retry_after=1)
+
+
+async def _answer(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except redis.OutOfMemoryError as error:
+        raise unavailable("Redis is out of memory") from error
+    except FAILURES as error:
+        raise unavailable() from error
+
+
+class Reader:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        # redis-py's default pool raises when it is full; this one waits.
+        pool = redis.asyncio.BlockingConnectionPool.from_url(
+            settings.redis,
+            max_connections=32,
+            timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+            **OPTIONS,
+        )
+        self._redis = redis.asyncio.Redis.from_pool(pool)
+        self._scripts = {
+            name: self._redis.register_script(scripts.source(name)) for name in _SCRIPTS
+        }
+
+    async def _run(self, script: str, **arguments: Any) -> Any:
+        return await _answer(self._scripts[script](args=[to_json(arguments)]))
+
+    async def create(
+        self, model: str, requests: dict[str, Request], digest: str, unwatched: Unwatched
+    ) -> list[Task] | None:
+        """Accept `requests`, keyed by address. None if this same call was accepted before."""
+        address, first = next(iter(requests.items()))
+        outcome, *details = await self._run(
+            "create",
+            generations=[
+                {
+                    "address": address,
+                    "request": request.model_dump_json(exclude_defaults=True, exclude={"id"}),
+                    "accepted": encode("accepted", id=keys.id_of(address), seq=0, model=model),
+                }
+                for address, request in requests.items()
+            ],
+            model=model,
+            digest=digest,
+            unwatched=unwatched,
+            rank=RANKS[first.priority],
+            timeout=_milliseconds(first.timeout or self._settings.timeout),
+            retention=_milliseconds(self._settings.retention),
+        )
+        if outcome == "conflict":
+            message = f"id: {keys.id_of(address)} is in use by a different request"
+            raise TokenwireError("conflict", message, param="id")
+        return _tasks(details[0]) if outcome == "created" else None
+
+    async def stop(self, address: str) -> str | None:
+        """The generation's state after the stop, or None if there is none."""
+        state: str | None = await self._run("stop", address=address)
+        return state
+
+    async def watch(self, addresses: list[str]) -> tuple[list[Task], list[Progress]]:
+        tasks, reports = await self._run("watch", addresses=addresses)
+        return _tasks(tasks), [Progress(*report) for report in reports]
+
+    async def sweep(self, free_slots: dict[str, int]) -> list[Task]:
+        return _tasks(await self._run("sweep", free_slots=free_slots))
+
+    async def workers(self) -> list[WorkerInfo]:
+        return [WorkerInfo.parse(*found) for found in await self._run("workers")]
+
+    async def record(self, address: str, *fields: str) -> dict[str, str]:
+        """Those of `fields` that the record has."""
+        values = await _answer(self._redis.hmget(keys.RECORD + address, fields))
+        return {name: value for name, value in zip(fields, values, strict=True) if value}
+
+    async def page(self, address: str, first: int, last: int | None = None) -> list[Entry]:
+        """Some of the log, from seq `first`."""
+        end = "+" if last is None else last
+        entries = await _answer(self._redis.xrange(keys.LOG + address, first, end, count=_PAGE))
+        return [Entry.parse(entry_id, fields["event"]) for entry_id, fields in entries]
+
+    async def log(self, address: str, last: int) -> list[Entry]:
+        """The log from its start to seq `last`, or as much of that as exists."""
+        entries: list[Entry] = []
+        while len(entries) <= last and (page := await self.page(address, len(entries), last)):
+            entries += page
+        return entries
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+
+def _tasks(rows: list[list[Any]]) -> list[Task]:
+    return [Task(*row) for row in rows]
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))

@@ -1,0 +1,35 @@
+"""Loads the Lua scripts. Each takes one JSON argument, and starts with lua/prelude.lua."""
+
+import re
+from functools import cache
+from importlib.resources import files
+
+from tokenwire.bus import keys
+
+LEASE_MS = 2000  # how long a worker's claim lasts unless renewed
+WATCH_MS = 1200  # how long a generation counts as watched unless renewed
+RESEND_MS = 1000  # how long a task may be under way before it counts as swallowed
+MODEL_MEMORY_MS = 60_000  # how long requests still queue for a model whose last worker left
+
+# Only new work is refused when Redis is out of memory. What has begun can always end.
+_NEEDS_MEMORY = {"create"}
+
+
+@cache
+def source(name: str) -> str:
+    names = {key: repr(value) for key, value in vars(keys).items() if re.fullmatch("[A-Z]+", key)}
+    constants = names | {
+        "LEASE_MS": LEASE_MS,
+        "WATCH_MS": WATCH_MS,
+        "RESEND_MS": RESEND_MS,
+        "MODEL_MEMORY_MS": MODEL_MEMORY_MS,
+    }
+    folder = files(__package__) / "lua"
+    return "\n".join(
+        [
+            "#!lua" if name in _NEEDS_MEMORY else "#!lua flags=allow-oom",
+            f"local {', '.join(constants)} = {', '.join(map(str, constants.values()))}",
+            (folder / "prelude.lua").read_text(),
+            (folder / f"{name}.lua").read_text(),
+        ]
+    )

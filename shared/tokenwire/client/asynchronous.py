@@ -1,0 +1,124 @@
+"""The asyncio client, on which the blocking one is built."""
+
+import asyncio
+import json
+import secrets
+from collections.abc import Callable, Generator, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, Self
+
+from tokenwire.client.link import Gateways, Link, socket_url
+from tokenwire.client.transcript import Reply, Token, Transcript
+from tokenwire.errors import TokenwireError
+from tokenwire.settings import DEFAULT_URL
+
+# Leaving a stream waits this long for its stop to be confirmed. After that, the lack of a viewer
+# pauses the generation anyway.
+_LEAVE_TIMEOUT = 5.0
+
+
+class AsyncStream(Reply):
+    """One generation. It starts when it is first awaited, entered or iterated."""
+
+    def __init__(self, gateways: Gateways, transcript: Transcript, live: set["AsyncStream"]):
+        self._transcript = transcript
+        self._link = Link(gateways, transcript)
+        self._reading = asyncio.Lock()
+        self._live = live
+        self._started = False
+
+    async def _read_until(self, condition: Callable[[], object]) -> None:
+        # Two tasks may wait at once, for example one that iterates and one that stops.
+        while not (condition() or self._transcript.ended):
+            self._started = True
+            self._live.add(self)
+            async with self._reading:
+                if not (condition() or self._transcript.ended):
+                    await self._link.advance()
+        if self._transcript.ended:
+            self._live.discard(self)
+
+    async def _start(self) -> Self:
+        await self._read_until(lambda: self._transcript.seq >= 0)
+        if self._transcript.seq < 0 and self._transcript.error:
+            raise self._transcript.error
+        return self
+
+    def __await__(self) -> Generator[Any, None, Self]:
+        return self._start().__await__()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Token:
+        await self._read_until(lambda: self._transcript.unread)
+        if self._transcript.unread:
+            return self._transcript.unread.popleft()
+        raise self._transcript.error or StopAsyncIteration
+
+    async def stop(self) -> None:
+        """Stop the generation for good and wait for its end. Unread tokens can still be read."""
+        if self._transcript.ended:
+            return
+        await self._link.stop()
+        await self._read_until(lambda: False)
+        if self._transcript.error and not self._transcript.finish_reason:
+            raise self._transcript.error
+
+    async def close(self) -> None:
+        """Stop watching. A generation that this client started is stopped, unless `background`."""
+        request = self._transcript.request
+        if self._started and request is not None and not request.get("background"):
+            with suppress(TimeoutError, TokenwireError):
+                await asyncio.wait_for(self.stop(), _LEAVE_TIMEOUT)
+        if not self._transcript.ended:
+            self._transcript.error = TokenwireError("closed", "the stream was closed")
+        await self._link.close()
+        self._live.discard(self)
+
+    async def __aenter__(self) -> Self:
+        return await self._start()
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()
+
+
+class AsyncClient:
+    """`url` is one gateway, or several to try in turn."""
+
+    def __init__(
+        self, url: str | Sequence[str] = DEFAULT_URL, *, reconnect_timeout: float = 60
+    ) -> None:
+        urls = [socket_url(each) for each in ([url] if isinstance(url, str) else url)]
+        if not urls:
+            raise ValueError("url: give at least one gateway")
+        self._gateways = Gateways(urls, reconnect_timeout)
+        self._live: set[AsyncStream] = set()
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        id: str | None = None,
+        **options: Any,
+    ) -> AsyncStream:
+        """Start a generation. `options` are those of the protocol's `generate` command."""
+        # A copy, since a retry must send the very same request.
+        request = json.loads(json.dumps({"prompt": prompt, "messages": messages, **options}))
+        transcript = Transcript(secrets.token_hex(12) if id is None else id, request)
+        return AsyncStream(self._gateways, transcript, self._live)
+
+    def attach(self, id: str) -> AsyncStream:
+        """Watch an existing generation from its first token."""
+        return AsyncStream(self._gateways, Transcript(id, None), self._live)
+
+    async def close(self) -> None:
+        """Close every stream that is still open."""
+        await asyncio.gather(*(stream.close() for stream in list(self._live)))
+
+    async def __aenter__(self) -> Self:
+        return self
+
+    async def __aexit__(self, *exception: object) -> None:
+        await self.close()

@@ -1,0 +1,100 @@
+"""The blocking client: the asyncio one, run on a thread of its own."""
+
+import asyncio
+import os
+import threading
+from collections.abc import Coroutine, Mapping, Sequence
+from functools import cache
+from typing import Any, Self, TypeVar
+
+from tokenwire.client.asynchronous import AsyncClient, AsyncStream
+from tokenwire.client.transcript import Reply, Token
+from tokenwire.settings import DEFAULT_URL
+
+Result = TypeVar("Result")
+_starting = threading.Lock()
+
+
+@cache
+def _loop(process_id: int) -> asyncio.AbstractEventLoop:
+    """One per process, since a thread doesn't survive a fork."""
+    loop = asyncio.new_event_loop()
+    threading.Thread(target=loop.run_forever, name="tokenwire-client", daemon=True).start()
+    return loop
+
+
+def _run(coroutine: Coroutine[Any, Any, Result]) -> Result:
+    with _starting:
+        loop = _loop(os.getpid())
+    future = asyncio.run_coroutine_threadsafe(coroutine, loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()  # after Ctrl-C
+
+
+class Stream(Reply):
+    """One generation, already accepted. `stop` may be called from any thread."""
+
+    def __init__(self, stream: AsyncStream) -> None:
+        self._stream = stream
+        self._transcript = stream._transcript
+        _run(stream.__aenter__())
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Token:
+        # The token is taken on this thread, so that Ctrl-C can't drop one on its way here.
+        _run(self._stream._read_until(lambda: self._transcript.unread))
+        if self._transcript.unread:
+            return self._transcript.unread.popleft()
+        raise self._transcript.error or StopIteration
+
+    def stop(self) -> None:
+        """Stop the generation for good and wait for its end. Unread tokens can still be read."""
+        _run(self._stream.stop())
+
+    def close(self) -> None:
+        """Stop watching. A generation that this client started is stopped, unless `background`."""
+        _run(self._stream.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()
+
+
+class Client:
+    """`url` is one gateway, or several to try in turn."""
+
+    def __init__(
+        self, url: str | Sequence[str] = DEFAULT_URL, *, reconnect_timeout: float = 60
+    ) -> None:
+        self._client = AsyncClient(url, reconnect_timeout=reconnect_timeout)
+
+    def generate(
+        self,
+        prompt: str | Sequence[int] | None = None,
+        *,
+        messages: Sequence[Mapping[str, Any]] | None = None,
+        id: str | None = None,
+        **options: Any,
+    ) -> Stream:
+        """Start a generation. `options` are those of the protocol's `generate` command."""
+        return Stream(self._client.generate(prompt, messages=messages, id=id, **options))
+
+    def attach(self, id: str) -> Stream:
+        """Watch an existing generation from its first token."""
+        return Stream(self._client.attach(id))
+
+    def close(self) -> None:
+        """Close every stream that is still open."""
+        _run(self._client.close())
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self.close()

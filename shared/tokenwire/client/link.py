@@ -1,0 +1,119 @@
+"""Keeps one generation's frames coming, over as many connections as it takes."""
+
+import asyncio
+import json
+import random
+import time
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import dataclass
+from urllib.parse import urlsplit
+
+from websockets.asyncio.client import ClientConnection, connect
+from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
+
+from tokenwire.client.transcript import Transcript
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import CLOSE_UNAUTHORIZED, FINAL_CLOSE_CODES
+
+_SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
+_MAX_BACKOFF = 1.0
+
+
+@dataclass(frozen=True)
+class Gateways:
+    urls: Sequence[str]
+    reconnect_timeout: float
+
+
+def socket_url(url: str) -> str:
+    try:
+        parts = urlsplit(url if "://" in url else f"http://{url}")
+        valid = parts.scheme in _SCHEMES and parts.hostname and parts.port != 0
+    except ValueError:
+        valid = False
+    if not valid:
+        raise ValueError(f"{url!r} is not a gateway URL such as http://127.0.0.1:8000")
+    path = parts.path.rstrip("/").removesuffix("/v1/ws").removesuffix("/v1")
+    return f"{_SCHEMES[parts.scheme]}://{parts.netloc}{path}/v1/ws"
+
+
+class Link:
+    def __init__(self, gateways: Gateways, transcript: Transcript) -> None:
+        self._gateways = gateways
+        self._transcript = transcript
+        self._socket: ClientConnection | None = None
+        self._connected_once = False
+        self._turn = 0
+        self._failures = 0
+        self._failing_since = 0.0
+
+    async def advance(self) -> None:
+        """Pass one frame to the transcript, or fail once and wait before the next try."""
+        try:
+            socket = self._socket or await self._connect()
+            frame = json.loads(await socket.recv())
+            self._transcript.receive(frame)
+            self._failures = 0
+        except TokenwireError as error:
+            await self._fail(error, self._transcript.worth_retrying(error))
+        except (OSError, WebSocketException) as error:
+            await self._fail(*self._explain(error))
+        if self._transcript.ended:
+            await self.close()
+
+    async def stop(self) -> None:
+        self._transcript.stopping = True
+        if self._socket:
+            with suppress(ConnectionClosed):  # the next connection sends it again
+                await self._socket.send(json.dumps(self._transcript.stop_command()))
+
+    async def close(self) -> None:
+        socket, self._socket = self._socket, None
+        if socket:
+            await socket.close()
+
+    @property
+    def _url(self) -> str:
+        return self._gateways.urls[self._turn % len(self._gateways.urls)]
+
+    async def _connect(self) -> ClientConnection:
+        # With no bound on the queue, pings are answered however slowly tokens are read.
+        socket = await connect(
+            self._url,
+            compression=None,
+            max_size=None,
+            max_queue=None,
+            open_timeout=5,
+            close_timeout=1,
+            ping_interval=5,
+            ping_timeout=10,
+        )
+        self._socket, self._connected_once = socket, True
+        for command in self._transcript.opening():
+            await socket.send(json.dumps(command))
+        return socket
+
+    def _explain(self, error: Exception) -> tuple[TokenwireError, bool]:
+        """The error to report for a broken connection, and whether to try again first."""
+        closing = error.rcvd if isinstance(error, ConnectionClosed) else None
+        if closing and closing.code in FINAL_CLOSE_CODES:
+            code = "unauthorized" if closing.code == CLOSE_UNAUTHORIZED else "invalid_request"
+            return TokenwireError(code, closing.reason or str(error)), False
+        refused = isinstance(error, InvalidStatus) and error.response.status_code < 500
+        untried = self._failures + 1 < len(self._gateways.urls)
+        reason = f"can't reach a gateway at {self._url}: {str(error) or 'timed out'}"
+        retry = not refused and (self._connected_once or untried)
+        return TokenwireError("unavailable", reason), retry
+
+    async def _fail(self, error: TokenwireError, retry: bool) -> None:
+        await self.close()
+        if not self._failures:
+            self._failing_since = time.monotonic()
+        if not retry or time.monotonic() - self._failing_since > self._gateways.reconnect_timeout:
+            self._transcript.error = self._transcript.error or error
+            return
+        self._turn += 1
+        self._failures += 1
+        backoff = min(_MAX_BACKOFF, 0.02 * 2 ** min(self._failures, 10))
+        await asyncio.sleep(backoff * random.uniform(0.5, 1))

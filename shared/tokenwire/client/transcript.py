@@ -1,0 +1,124 @@
+"""What a client knows of one generation, and what it must send to get the rest. No sockets."""
+
+import zlib
+from collections import deque
+from dataclasses import dataclass
+from typing import Any
+
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import Score, Usage
+
+
+@dataclass(frozen=True, slots=True)
+class Token:
+    """One sampled token. Text held back to the very end comes last, with no `token_id`."""
+
+    token_id: int | None
+    text: str
+    logprob: float | None = None
+    top_logprobs: list[Score] | None = None
+
+
+class Transcript:
+    def __init__(self, generation_id: str, request: dict[str, Any] | None) -> None:
+        self.id = generation_id
+        self.request = request
+        self.unread: deque[Token] = deque()
+        self.pieces: list[str] = []
+        self.token_ids: list[int] = []
+        self.model: str | None = None
+        self.finish_reason: str | None = None
+        self.usage: Usage | None = None
+        self.error: TokenwireError | None = None
+        self.stopping = False
+        self.seq = -1
+        self._crc = 0
+
+    def opening(self) -> list[dict[str, Any]]:
+        """The commands that a new connection starts with."""
+        if self.seq < 0 and self.request is not None:
+            # Repeating a generate is safe: the same id with the same request attaches.
+            first = {"type": "generate", "id": self.id, **self.request}
+        else:
+            first = {"type": "attach", "id": self.id, "after": self.seq, "crc": self._crc}
+        return [first, self.stop_command()] if self.stopping else [first]
+
+    def stop_command(self) -> dict[str, Any]:
+        return {"type": "stop", "id": self.id}
+
+    def receive(self, frame: dict[str, Any]) -> None:
+        """Take in a frame from the server. A refusal is raised."""
+        if frame["type"] == "error":
+            error = _error(frame)
+            if error.code == "not_found" and self.seq >= 0:
+                raise TokenwireError("stream_lost", f"the server no longer has {self.id}")
+            raise error
+        if frame.get("seq", -1) <= self.seq:
+            return
+        self.seq = frame["seq"]
+        if frame["type"] == "accepted":
+            self.model = frame["model"]
+        elif frame["type"] == "token":
+            self.token_ids.append(frame["token_id"])
+            self._add(frame)
+        elif frame["type"] == "done":
+            if frame["text"]:
+                self._add(frame)
+            self.finish_reason, self.usage = frame["finish_reason"], frame["usage"]
+            if "error" in frame:
+                self.error = _error(frame["error"])
+
+    def worth_retrying(self, error: TokenwireError) -> bool:
+        """A generation that was accepted is waited for; a new one is refused at once."""
+        return self.seq >= 0 and error.code in ("unavailable", "overloaded", "rate_limited")
+
+    @property
+    def ended(self) -> bool:
+        return self.finish_reason is not None or self.error is not None
+
+    def _add(self, frame: dict[str, Any]) -> None:
+        text = frame["text"]
+        self.pieces.append(text)
+        self._crc = zlib.crc32(text.encode(), self._crc)
+        self.unread.append(
+            Token(frame.get("token_id"), text, frame.get("logprob"), frame.get("top_logprobs"))
+        )
+
+
+def _error(fields: dict[str, Any]) -> TokenwireError:
+    return TokenwireError(
+        fields["code"],
+        fields["message"],
+        param=fields.get("param"),
+        retry_after=fields.get("retry_after"),
+    )
+
+
+class Reply:
+    """What both kinds of stream say about the reply received so far."""
+
+    _transcript: Transcript
+
+    @property
+    def id(self) -> str:
+        return self._transcript.id
+
+    @property
+    def model(self) -> str | None:
+        return self._transcript.model
+
+    @property
+    def text(self) -> str:
+        return "".join(self._transcript.pieces)
+
+    @property
+    def token_ids(self) -> list[int]:
+        return list(self._transcript.token_ids)
+
+    @property
+    def finish_reason(self) -> str | None:
+        return self._transcript.finish_reason
+
+    @property
+    def usage(self) -> Usage | None:
+        return self._transcript.usage

@@ -1,0 +1,49 @@
+"""The two kinds of failure that are told to a person instead of traced."""
+
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+SETUP_EXIT_CODE = 2
+
+
+class TokenwireError(Exception):
+    """A refused command or a failed generation. `code` is one of the protocol's error codes."""
+
+    def __init__(
+        self,
+        code: str,
+        message: str,
+        *,
+        param: str | None = None,
+        retry_after: float | None = None,
+    ) -> None:
+        super().__init__(code, message)
+        self.code = code
+        self.message = message
+        self.param = param
+        self.retry_after = retry_after
+
+    def __str__(self) -> str:
+        return f"{self.code}: {self.message}"
+
+    def fields(self) -> dict[str, str | float]:
+        """The error as it goes on the wire."""
+        return {name: value for name, value in vars(self).items() if value is not None}
+
+
+def invalid(message: str, param: str | None = None) -> TokenwireError:
+    return TokenwireError("invalid_request", message, param=param)
+
+
+class SetupError(Exception):
+    """A process can't start until its operator changes something."""
+
+
+@contextmanager
+def exit_on_setup_error() -> Iterator[None]:
+    try:
+        yield
+    except SetupError as error:
+        print("tokenwire:", *str(error).split(), file=sys.stderr)
+        sys.exit(SETUP_EXIT_CODE)

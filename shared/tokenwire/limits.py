@@ -1,0 +1,13 @@
+"""Fixed limits on what a client may send. docs/protocol.md lists them."""
+
+MESSAGE_BYTES = 8 * 2**20
+JSON_DEPTH = 64
+STOP_STRINGS = 256
+STOP_LENGTH = 1024
+SCHEMA_BYTES = 256 * 2**10
+TOOLS = 256
+LOGIT_BIASES = 4096
+TOP_LOGPROBS = 20
+CHOICES = 128
+GENERATIONS_PER_SOCKET = 1024
+TIMEOUT_SECONDS = 7 * 24 * 3600

@@ -1,0 +1,84 @@
+"""The frames of /v1/ws. docs/protocol.md describes them."""
+
+from typing import Annotated, Any, Literal, NotRequired
+
+from pydantic import BaseModel, ConfigDict, Field
+from pydantic_core import to_json
+from typing_extensions import TypedDict  # the one that pydantic can read on Python 3.11
+
+from tokenwire.errors import invalid
+from tokenwire.request import Request
+from tokenwire.validation import validate
+
+ID_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
+Id = Annotated[str, Field(pattern=ID_PATTERN)]
+State = Literal["queued", "running", "paused", "done"]
+FinishReason = Literal["eos_token", "stop_sequence", "user_stopped", "max_length", "error"]
+
+CLOSE_UNAUTHORIZED = 4401
+CLOSE_TRY_AGAIN = 1013
+FINAL_CLOSE_CODES = {1008, 1009, CLOSE_UNAUTHORIZED}
+
+
+class Generate(Request):
+    id: Id | None = None
+
+
+class _Command(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+
+class Stop(_Command):
+    id: Id
+
+
+class Attach(_Command):
+    id: Id
+    after: int = Field(-1, ge=-1, lt=2**53)
+    crc: int | None = Field(None, ge=0, lt=2**32)
+
+
+class Detach(_Command):
+    id: Id
+
+
+Command = Generate | Stop | Attach | Detach
+_COMMANDS: dict[str, type[Command]] = {
+    "generate": Generate,
+    "stop": Stop,
+    "attach": Attach,
+    "detach": Detach,
+}
+
+
+def parse_command(frame: dict[str, Any]) -> Command:
+    kind = frame.get("type")
+    if not isinstance(kind, str) or kind not in _COMMANDS:
+        given = ascii(kind)[:40] if kind is not None else "none"
+        raise invalid(f"type: must be one of {', '.join(_COMMANDS)}, got {given}", "type")
+    fields = {name: value for name, value in frame.items() if name not in ("type", "ref")}
+    return validate(_COMMANDS[kind], fields)
+
+
+class Usage(TypedDict):
+    prompt_tokens: int
+    cached_tokens: int
+    completion_tokens: int
+
+
+class Score(TypedDict):
+    """A token and how likely the model found it. A prompt's first token has no logprob."""
+
+    token_id: int
+    bytes: list[int]
+    logprob: float | None
+    top_logprobs: NotRequired[list["Score"]]
+
+
+def encode(kind: str, **fields: Any) -> str:
+    """One server frame. `type` comes first, so that `is_done` needs no parser."""
+    return to_json({"type": kind, **fields}).decode()
+
+
+def is_done(frame: str) -> bool:
+    return frame.startswith('{"type":"done"')

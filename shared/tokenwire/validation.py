@@ -1,0 +1,86 @@
+"""Turns a client's JSON into a checked model, or into an error that names the field."""
+
+import difflib
+import json
+from collections.abc import Iterable
+from typing import Any, TypeVar
+
+from pydantic import BaseModel, ValidationError
+from pydantic_core import ErrorDetails
+
+from tokenwire import limits
+from tokenwire.errors import invalid
+
+Model = TypeVar("Model", bound=BaseModel)
+
+# What is in these fields is never repeated in an error, which clients tend to log.
+_PRIVATE_FIELDS = {"prompt", "messages", "content", "input", "instructions", "token"}
+_JSON_TYPES = {dict: "an object", list: "an array", str: "a string", type(None): "null"}
+_TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} levels deep"
+
+
+def parse_object(text: str | bytes) -> dict[str, Any]:
+    try:
+        value = json.loads(text)
+    except RecursionError:
+        raise invalid(_TOO_DEEP) from None
+    except ValueError as error:
+        raise invalid(f"not valid JSON: {error}") from None
+    if not isinstance(value, dict):
+        raise invalid(f"expected a JSON object, got {_kind(value)}")
+    return value
+
+
+def validate(model: type[Model], fields: dict[str, Any]) -> Model:
+    """Check `fields` against `model`. A null field counts as absent."""
+    for name, value in fields.items():
+        _check_tree(name, "a field name", 1)
+        _check_tree(value, name, 1)
+    try:
+        return model.model_validate(without_nulls(fields))
+    except ValidationError as error:
+        first = error.errors()[0]
+        path = ".".join(map(str, first["loc"]))[:100]
+        raise invalid(_describe(first, path, model.model_fields), path or None) from None
+
+
+def without_nulls(value: Any) -> Any:
+    if not isinstance(value, dict):
+        return value
+    return {name: member for name, member in value.items() if member is not None}
+
+
+def _check_tree(value: Any, field: str, depth: int) -> None:
+    if isinstance(value, str):
+        try:
+            value.encode()
+        except UnicodeEncodeError:
+            raise invalid(f"{field}: holds a lone surrogate, which is not text", field) from None
+    elif isinstance(value, dict | list):
+        if depth >= limits.JSON_DEPTH:
+            raise invalid(f"{field}: {_TOO_DEEP}", field)
+        for member in [*value, *value.values()] if isinstance(value, dict) else value:
+            if type(member) is not int:
+                _check_tree(member, field, depth + 1)
+
+
+def _describe(error: ErrorDetails, path: str, known: Iterable[str]) -> str:
+    if error["type"] == "extra_forbidden":
+        close = difflib.get_close_matches(path, known, n=1)
+        return f"{path}: unknown option" + (f"; did you mean {close[0]}?" if close else "")
+    if error["type"] == "missing":
+        return f"{path}: required"
+    if error["type"] == "value_error":
+        reason = str(error["ctx"]["error"])
+        return f"{path}: {reason}" if path else reason
+    value = error["input"]
+    private = not _PRIVATE_FIELDS.isdisjoint(error["loc"]) and error["loc"][-1] != "role"
+    if isinstance(value, dict | list) or (private and isinstance(value, str)):
+        given = _kind(value)
+    else:
+        given = json.dumps(value, default=str)[:80]
+    return f"{path}: {error['msg'][0].lower()}{error['msg'][1:]}, got {given}"
+
+
+def _kind(value: object) -> str:
+    return _JSON_TYPES.get(type(value)) or json.dumps(value)[:80]
