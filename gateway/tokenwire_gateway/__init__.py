@@ -1,0 +1,1 @@
+"""The gateway: relays generations to clients. Run it with `tokenwire gateway`."""

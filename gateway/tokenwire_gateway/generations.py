@@ -1,0 +1,127 @@
+"""Start, stop, read and watch generations. Every route is a translation of these."""
+
+import asyncio
+import hashlib
+import json
+import re
+import secrets
+import zlib
+from collections.abc import AsyncIterator, Iterator
+from contextlib import asynccontextmanager, contextmanager
+
+from tokenwire.bus import keys
+from tokenwire.bus.messages import Entry, Unwatched
+from tokenwire.bus.reader import Progress, Reader
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import ID_PATTERN, Usage, is_done
+from tokenwire.request import Request
+from tokenwire.settings import Settings
+from tokenwire_gateway.pool import Pool
+from tokenwire_gateway.relay import Relay
+from tokenwire_gateway.viewer import Viewer
+
+_RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", *Usage.__annotations__)
+
+
+class Generations:
+    def __init__(self, settings: Settings) -> None:
+        self._settings = settings
+        self._bus = Reader(settings)
+        self.pool = Pool(self._bus, settings.redis)
+        self._relay = Relay(self._bus, self.pool, settings.redis)
+
+    @asynccontextmanager
+    async def running(self) -> AsyncIterator[None]:
+        loops = (self.pool.sweep_forever, self._relay.listen_forever, self._relay.watch_forever)
+        async with asyncio.TaskGroup() as group:
+            tasks = [group.create_task(loop()) for loop in loops]
+            yield
+            for task in tasks:
+                task.cancel()
+        self.pool.close()
+        await self._bus.close()
+
+    async def start(self, owner: str, id: str, request: Request, unwatched: Unwatched) -> bool:
+        """Accept a request. False if the same one was accepted under this id before."""
+        address = _address(owner, id)
+        digest = _digest(request)
+        try:
+            model = await self.pool.resolve(request.model)
+        except TokenwireError:
+            # A retry still finds its generation when the pool has changed since.
+            if (await self._bus.record(address, "digest")).get("digest") == digest:
+                return False
+            raise
+        # Fixed now, so that the reply goes on the same way on whichever worker continues it.
+        seed = secrets.randbits(63) if request.seed is None else request.seed
+        seeded = request.model_copy(update={"seed": seed})
+        tasks = await self._bus.create(model, {address: seeded}, digest, unwatched)
+        self.pool.send(tasks or [])
+        return tasks is not None
+
+    async def stop(self, owner: str, id: str) -> str:
+        state = await self._bus.stop(_address(owner, id))
+        if state is None:
+            raise _not_found(id)
+        return state
+
+    async def read(self, owner: str, id: str) -> tuple[dict[str, str], list[Entry]]:
+        """The record and the log up to the same moment."""
+        address = _address(owner, id)
+        record = await self._bus.record(address, *_RECORD_FIELDS)
+        log = await self._bus.log(address, int(record["seq"])) if record else []
+        if not log:
+            raise _not_found(id)
+        return record, log
+
+    async def attach(
+        self, owner: str, id: str, after: int = -1, crc: int | None = None
+    ) -> tuple[Progress, Entry | None]:
+        """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
+        address = _address(owner, id)
+        if not await self._bus.record(address, "state"):
+            raise _not_found(id)
+        if crc is None:
+            seen = await self._bus.page(address, after, after) if after >= 0 else []
+        else:
+            seen = await self._bus.log(address, after)
+        last = seen[-1] if seen else None
+        reached = (last.seq if last else -1) == after
+        if not reached or (crc is not None and crc != _text_crc(seen)):
+            message = f"the log of {id} doesn't hold what you received up to seq {after}"
+            raise TokenwireError("stream_lost", message)
+        tasks, (progress,) = await self._bus.watch([address])
+        self.pool.send(tasks)
+        if progress.state == "missing":
+            raise _not_found(id)
+        return progress, last
+
+    @contextmanager
+    def view(self, owner: str, id: str, after: Entry | None = None) -> Iterator[Viewer]:
+        """Watch a generation for as long as the block lasts."""
+        viewer = Viewer(self._bus, _address(owner, id), after, self._settings.outage_timeout)
+        if after is None or not is_done(after.event):
+            self._relay.add(viewer)
+        try:
+            yield viewer
+        finally:
+            self._relay.remove(viewer)
+
+
+def _address(owner: str, id: str) -> str:
+    if not re.fullmatch(ID_PATTERN, id):
+        raise _not_found(id)
+    return keys.address(owner, id)
+
+
+def _not_found(id: str) -> TokenwireError:
+    return TokenwireError("not_found", f"no generation has the id {id[:80]!r}, or it has expired")
+
+
+def _digest(request: Request) -> str:
+    as_sent = request.model_dump(exclude_unset=True, exclude={"id"})
+    return hashlib.sha256(json.dumps(as_sent, sort_keys=True).encode()).hexdigest()
+
+
+def _text_crc(entries: list[Entry]) -> int:
+    return zlib.crc32("".join(json.loads(e.event).get("text", "") for e in entries).encode())

@@ -1,0 +1,94 @@
+"""The HTTP routes that look at the system or at one generation."""
+
+import json
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from tokenwire.bus.reader import unavailable
+from tokenwire.protocol import State, Usage
+from tokenwire_gateway.dependencies import Owner, Service
+
+router = APIRouter()
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+class Model(BaseModel):
+    id: str
+    object: Literal["model"] = "model"
+    created: int
+    owned_by: str = "tokenwire"
+    max_model_len: int
+
+
+class ModelList(BaseModel):
+    object: Literal["list"] = "list"
+    data: list[Model]
+
+
+class Generation(BaseModel):
+    id: str
+    model: str
+    state: State
+    worker: str | None
+    text: str
+    usage: Usage
+    finish_reason: str | None
+    error: dict[str, str] | None
+
+
+class Stopped(BaseModel):
+    id: str
+    state: str
+
+
+@router.get("/health")
+async def health() -> Health:
+    """The process is alive."""
+    return Health()
+
+
+@router.get("/ready")
+async def ready(generations: Service) -> Health:
+    """Redis answers and a worker serves a model."""
+    if not any(worker.serving for worker in await generations.pool.refresh()):
+        raise unavailable("no worker is serving a model")
+    return Health()
+
+
+@router.get("/v1/models")
+async def models(generations: Service, owner: Owner) -> ModelList:
+    """What live workers serve."""
+    served = {
+        worker.model: Model(id=worker.model, created=worker.started, max_model_len=worker.context)
+        for worker in await generations.pool.refresh()
+        if worker.serving
+    }
+    return ModelList(data=[served[name] for name in sorted(served)])
+
+
+@router.get("/v1/generations/{id}")
+async def read_generation(id: str, generations: Service, owner: Owner) -> Generation:
+    """A generation as it stands. Reading it is not watching it."""
+    record, log = await generations.read(owner, id)
+    events = [json.loads(entry.event) for entry in log]
+    return Generation(
+        id=id,
+        model=record["model"],
+        state=record["state"],
+        worker=record.get("worker"),
+        text="".join(event.get("text", "") for event in events),
+        usage={name: int(record.get(name, 0)) for name in Usage.__annotations__},
+        finish_reason=record.get("finish_reason"),
+        error=events[-1].get("error"),
+    )
+
+
+@router.post("/v1/generations/{id}/stop")
+async def stop_generation(id: str, generations: Service, owner: Owner) -> Stopped:
+    """Stop for good. A state of `running` means that its worker ends it within a token."""
+    return Stopped(id=id, state=await generations.stop(owner, id))

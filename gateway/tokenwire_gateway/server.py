@@ -1,0 +1,53 @@
+"""Runs the gateway's application on a socket."""
+
+import gc
+import logging
+import resource
+import socket
+from contextlib import suppress
+
+import uvicorn
+
+from tokenwire import limits
+from tokenwire.bus.connection import check_redis
+from tokenwire.listening import http_url, listen
+from tokenwire.logs import configure_logging
+from tokenwire.settings import Settings
+from tokenwire_gateway.app import create_app
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: Settings) -> None:
+    configure_logging(settings, "gateway")
+    listener = listen(settings.host, settings.port)
+    check_redis(settings.redis)
+    _allow_many_sockets()
+    if hasattr(socket, "TCP_USER_TIMEOUT"):
+        # Closing a socket waits for its buffer to drain, which a stalled reader never allows.
+        patience = round(settings.send_timeout * 2000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+    config = uvicorn.Config(
+        create_app(settings),
+        loop="uvloop",
+        ws="websockets-sansio",
+        ws_max_size=limits.MESSAGE_BYTES,
+        ws_per_message_deflate=False,
+        ws_ping_interval=10,
+        ws_ping_timeout=settings.send_timeout,
+        backlog=4096,
+        timeout_keep_alive=75,
+        timeout_graceful_shutdown=5,
+        access_log=False,
+        log_config=None,
+    )
+    gc.freeze()  # spares each full collection a walk over everything that was imported
+    log.info("listening on %s", http_url(settings.host, settings.port))
+    with suppress(KeyboardInterrupt):
+        uvicorn.Server(config).run([listener])
+
+
+def _allow_many_sockets() -> None:
+    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS reports a limit that it doesn't grant
+        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
