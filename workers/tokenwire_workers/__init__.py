@@ -1,0 +1,1 @@
+"""The worker: a Celery task per generation, and one engine. Run it with `tokenwire worker`."""

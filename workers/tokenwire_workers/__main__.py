@@ -1,0 +1,21 @@
+import os
+from contextlib import suppress
+
+from tokenwire.bus.connection import check_redis
+from tokenwire.errors import SetupError, exit_on_setup_error
+from tokenwire.logs import configure_logging
+from tokenwire.settings import load_settings
+
+with exit_on_setup_error(), suppress(KeyboardInterrupt):
+    settings = load_settings()
+    if len(settings.model) > 1:
+        raise SetupError(f"--model: a worker serves one model, got {', '.join(settings.model)}")
+    configure_logging(settings, "worker")
+    check_redis(settings.redis)
+    os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
+
+    # These take seconds to import, which a wrong setting should not have to wait for.
+    from tokenwire_workers.model import Model
+    from tokenwire_workers.service import serve
+
+    serve(settings, Model(settings))

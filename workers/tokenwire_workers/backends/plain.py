@@ -1,0 +1,52 @@
+"""The stock model with one stock cache per request: slow, but it runs every causal model."""
+
+import inspect
+from collections.abc import Hashable
+from typing import Any
+
+import torch
+
+from tokenwire_workers.backends.interface import Chunk
+from tokenwire_workers.hardware import Hardware
+
+_CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
+
+
+class Plain:
+    name = "plain"
+    pages = 0
+
+    def __init__(self, model: Any, hardware: Hardware) -> None:
+        hardware.place(model)
+        self._model = model
+        self._device = hardware.device
+        self._accepted = inspect.signature(model.forward).parameters
+        self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
+        self._states: dict[Hashable, tuple[Any, list[int]]] = {}
+
+    @torch.inference_mode()
+    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
+        return torch.cat([self._run(chunk) for chunk in chunks])
+
+    def _run(self, chunk: Chunk) -> torch.Tensor:
+        cache, tokens = self._states[chunk.key] if chunk.start else (None, [])
+        tokens += chunk.tokens
+        # A model that returns no cache reads its whole sequence again.
+        start = 0 if cache is None else chunk.start
+        optional = {
+            "position_ids": torch.arange(start, chunk.end, device=self._device)[None],
+            "logits_to_keep": max(1, chunk.wanted),
+            "use_cache": True,
+            self._cache_name: cache,
+        }
+        output = self._model(
+            input_ids=torch.tensor([tokens[start:]], device=self._device),
+            **{name: value for name, value in optional.items() if name in self._accepted},
+        )
+        cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
+        self._states[chunk.key] = (cache if self._cache_name else None, tokens)
+        logits: torch.Tensor = output.logits[0]
+        return logits[len(logits) - chunk.wanted :].float()
+
+    def release(self, key: Hashable) -> None:
+        self._states.pop(key, None)

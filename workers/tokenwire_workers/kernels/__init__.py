@@ -1,0 +1,1 @@
+"""Compiled code: Numba for the CPU, Triton for CUDA."""

@@ -1,0 +1,100 @@
+"""Linear layers on the CPU: weights in the checkpoint's own type, sums in float32."""
+
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from tokenwire_workers.kernels.compiler import PANEL, ROWS, kernel
+from tokenwire_workers.kernels.team import Board, in_hand, take, wait
+from tokenwire_workers.kernels.tile import tile
+
+Floats = NDArray[np.float32]
+Panels = NDArray[Any]  # [outputs / PANEL, inputs, PANEL]
+
+ROW_BLOCK = 96  # rows that stay in the L2 cache while a panel passes over them
+_ITEMS_PER_BLOCK = 24  # enough to even out the threads, few enough to keep reads sequential
+_STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
+
+
+def padded(width: int) -> int:
+    return -(-width // PANEL) * PANEL
+
+
+def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
+    """Zeros that start on a cache line, and take up memory only once they are written."""
+    size = int(np.prod(shape)) * np.dtype(dtype).itemsize
+    raw = np.zeros(size + 64, np.uint8)
+    start = -raw.ctypes.data % 64
+    return np.reshape(raw[start : start + size].view(dtype), shape)
+
+
+def stored(weight: torch.Tensor) -> NDArray[Any]:
+    """The weight's own bytes, in the integer type that stands for its float type."""
+    weight = weight.detach()
+    kind = _STORED_AS.get(weight.dtype)
+    return (weight.view(kind) if kind else weight.float()).numpy()
+
+
+def pack(weight: torch.Tensor, into: Panels | None = None) -> Panels:
+    """Lay out an [outputs, inputs] weight so that a tile reads it front to back."""
+    source = stored(weight)
+    outputs, inputs = source.shape
+    if into is None:
+        into = aligned((padded(outputs) // PANEL, inputs, PANEL), source.dtype)
+    whole, rest = divmod(outputs, PANEL)
+    into[:whole] = source[: whole * PANEL].reshape(whole, PANEL, inputs).transpose(0, 2, 1)
+    if rest:
+        into[whole, :, :rest] = source[whole * PANEL :].T
+    return into
+
+
+def unpack_rows(panels: Panels, rows: NDArray[Any]) -> torch.Tensor:
+    """Rows of the weight in float32: an embedding, without a second copy of a tied table."""
+    found = torch.from_numpy(panels[rows // PANEL, :, rows % PANEL])
+    kinds = {integer: real for real, integer in _STORED_AS.items()}
+    return found.view(kinds.get(found.dtype, found.dtype)).float()
+
+
+@kernel
+def multiply_panel(
+    x: Floats, first: int, last: int, w: Panels, panel: int, out: Floats, add: bool
+) -> None:
+    """One panel's columns of out[first:last] = x[first:last] @ w."""
+    depth, x_width, width = w.shape[1], x.shape[1], out.shape[1]
+    for row in range(first, last, ROWS):
+        source = (x, row * x_width, x_width)
+        target = (out, row * width + panel * PANEL, width)
+        tile(min(ROWS, last - row), depth, source, (w, panel * depth * PANEL, PANEL), target, add)
+
+
+@kernel
+def count_items(rows: int, panels: int) -> int:
+    return -(-rows // ROW_BLOCK) * min(panels, _ITEMS_PER_BLOCK)
+
+
+@kernel
+def item_bounds(item: int, rows: int, panels: int) -> tuple[int, int, int, int]:
+    """The first and last row and panel of an item, each last one excluded."""
+    blocks, parts = -(-rows // ROW_BLOCK), min(panels, _ITEMS_PER_BLOCK)
+    block, part = divmod(item, parts)
+    tiles = -(-rows // ROWS)
+    first, last = block * tiles // blocks * ROWS, (block + 1) * tiles // blocks * ROWS
+    return first, min(last, rows), part * panels // parts, (part + 1) * panels // parts
+
+
+@kernel
+def multiply(board: Board, thread: int, x: Floats, w: Panels, out: Floats, add: bool) -> None:
+    """A phase: out = x @ w, or += if `add`."""
+    while take(board, thread, count_items(len(x), len(w))):
+        item = in_hand(board, thread)
+        first, last, first_panel, last_panel = item_bounds(item, len(x), len(w))
+        for panel in range(first_panel, last_panel):
+            multiply_panel(x, first, last, w, panel, out, add)
+
+
+@kernel
+def linear(board: Board, thread: int, x: Floats, w: Panels, out: Floats, add: bool) -> None:
+    multiply(board, thread, x, w, out, add)
+    wait(board, thread)

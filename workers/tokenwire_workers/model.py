@@ -1,0 +1,70 @@
+"""A loaded model: turns claims into replies, and has the decoder that continues them."""
+
+import ctypes
+import gc
+import sys
+from contextlib import suppress
+
+from tokenwire.bus.messages import Claim
+from tokenwire.request import Request
+from tokenwire.settings import Settings
+from tokenwire_workers.backends.choice import choose_backend
+from tokenwire_workers.backends.interface import PAGE
+from tokenwire_workers.causal import CausalDecoder
+from tokenwire_workers.checkpoint import Checkpoint
+from tokenwire_workers.engine import Decoder
+from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.prompts import Prompts
+from tokenwire_workers.reply import Reply
+from tokenwire_workers.text import Vocabulary
+
+_CPU_PREFILL_TOKENS = 128
+_GPU_PREFILL_TOKENS = 1024
+
+
+class Model:
+    def __init__(self, settings: Settings) -> None:
+        self.name = settings.served_name or settings.model[0]
+        self.hardware = hardware = Hardware(settings)
+        self._checkpoint = checkpoint = Checkpoint(settings.model[0], settings.max_context)
+        self.fingerprint = checkpoint.fingerprint
+        backend = choose_backend(checkpoint, hardware, settings)
+        self.context = min(checkpoint.context, backend.pages * PAGE or checkpoint.context)
+        budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
+        self.decoder: Decoder = CausalDecoder(
+            backend, checkpoint.sampling_defaults, settings.prefill_tokens or budget
+        )
+        self._vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.eos_ids)
+        self._prompts = Prompts(
+            checkpoint.tokenizer, checkpoint.vocab_size, self.context, settings.chat_template
+        )
+        self._warm_up()
+        _return_memory()
+
+    def prepare(self, claim: Claim) -> Reply:
+        """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
+        reply = Reply(
+            claim,
+            claim.prompt_ids or self._prompts.encode(claim.request),
+            self._vocabulary,
+            self._prompts.stops(claim.request),
+            self._checkpoint.eos_ids,
+            self.context,
+        )
+        reply.start(self.fingerprint)
+        return reply
+
+    def _warm_up(self) -> None:
+        """Compile now what the first request would otherwise wait for."""
+        request = Request(prompt=[self._vocabulary.neutral], max_tokens=1, temperature=1, top_p=0.9)
+        reply = self.prepare(Claim("warm.up", "", 0, request, None, [], 0))
+        self.decoder.step([reply])
+        self.decoder.forget(reply)
+        self.decoder.tokens_computed = 0
+
+
+def _return_memory() -> None:
+    gc.collect()
+    if sys.platform == "linux":
+        with suppress(AttributeError):  # glibc keeps what loading has freed, unless asked
+            ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,144 @@
+"""One generation on a worker: takes its tokens, and makes the events that are to be published."""
+
+import json
+from collections.abc import Collection
+from typing import Any
+
+from pydantic_core import to_json
+
+from tokenwire.bus import keys
+from tokenwire.bus.messages import Claim, Update
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import FinishReason, Score, encode
+from tokenwire_workers.sampling import Drawn
+from tokenwire_workers.text import Detokenizer, StopFilter, Vocabulary
+
+
+def empty_update(claim: Claim, after: int) -> Update:
+    return Update(
+        address=claim.address, fence=claim.fence, after=after, events=[], tokens=0, record=[]
+    )
+
+
+def failed(update: Update, error: TokenwireError) -> Update:
+    update["finish"], update["error"] = "error", to_json(error.fields()).decode()
+    return update
+
+
+class Reply:
+    """Built from the claim alone, so it goes on exactly where another worker's left off."""
+
+    def __init__(
+        self,
+        claim: Claim,
+        prompt_ids: list[int],
+        vocabulary: Vocabulary,
+        stops: list[str],
+        eos_ids: Collection[int],
+        context: int,
+    ) -> None:
+        self.claim = claim
+        self.request = request = claim.request
+        self.id = keys.id_of(claim.address)
+        self.prompt_ids = prompt_ids
+        self.token_ids: list[int] = []
+        room = context - len(prompt_ids)
+        self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        self.needs_prompt_scores = request.echo and request.wants_logprobs
+        self._vocabulary = vocabulary
+        self._eos_ids = () if request.ignore_eos else eos_ids
+        self._text = Detokenizer(vocabulary, () if request.messages else prompt_ids)
+        self._stops = StopFilter(stops)
+        self._seq = claim.seq
+        self._update = empty_update(claim, claim.seq)
+        self._tail: dict[str, Any] | None = None
+        for event in map(json.loads, claim.events):
+            if event["type"] == "token":
+                self._read(event["token_id"])
+            elif event["type"] == "prompt_scores":
+                self.needs_prompt_scores = False
+
+    @property
+    def finished(self) -> bool:
+        return "finish" in self._update
+
+    def start(self, weights: str) -> None:
+        if self._seq == 0:
+            echo = {"prompt": self._prompt_text()} if self.request.echo else {}
+            self._emit("started", prompt_tokens=len(self.prompt_ids), **echo)
+            prompt_ids = to_json(self.prompt_ids).decode()
+            self.record(prompt_tokens=len(self.prompt_ids), prompt_ids=prompt_ids, weights=weights)
+        self._finish_if_full()
+
+    def add_prompt_scores(self, scores: list[Drawn]) -> None:
+        """`scores` are those of the prompt's tokens from the second on."""
+        first = Drawn(self.prompt_ids[0])
+        self._emit("prompt_scores", scores=[self._score(drawn) for drawn in (first, *scores)])
+        self.needs_prompt_scores = False
+        self._finish_if_full()
+
+    def add(self, drawn: Drawn) -> None:
+        if drawn.token_id is None:
+            self.fail(TokenwireError("engine_error", "the model's logits are not finite"))
+            return
+        fields = self._read(drawn.token_id)
+        if drawn.logprob is not None:
+            fields |= self._score(drawn)
+        self._emit("token", **fields)
+        if not self._update["tokens"] and self.claim.strikes:
+            self.record(strikes=0, on_trial=0)
+        self._update["tokens"] += 1
+        if self._stops.stopped:
+            self.finish("stop_sequence")
+        elif drawn.token_id in self._eos_ids:
+            self.finish("eos_token")
+        self._finish_if_full()
+
+    def finish(self, reason: FinishReason) -> None:
+        self._update.setdefault("finish", reason)
+
+    def fail(self, error: TokenwireError) -> None:
+        failed(self._update, error)
+
+    def record(self, **fields: str | int) -> None:
+        for field in fields.items():
+            self._update["record"] += field
+
+    def take_update(self) -> Update:
+        """All that is new since the last call."""
+        # The record keeps what is held back, so that `done` can be written without this worker.
+        tail = {"text": self._stops.ending_with(self._text.held)}
+        if tail != self._tail:
+            self._tail = tail
+            self.record(tail=to_json(tail).decode()[1:-1])
+        update, self._update = self._update, empty_update(self.claim, self._seq)
+        return update
+
+    def _read(self, token: int) -> dict[str, Any]:
+        self.token_ids.append(token)
+        return {"token_id": token, "text": self._stops.add(self._text.add(token))}
+
+    def _finish_if_full(self) -> None:
+        if len(self.token_ids) >= self.max_tokens and not self.needs_prompt_scores:
+            self.finish("max_length")
+
+    def _emit(self, kind: str, **fields: Any) -> None:
+        self._seq += 1
+        self._update["events"].append(encode(kind, id=self.id, seq=self._seq, **fields))
+
+    def _score(self, drawn: Drawn) -> Score:
+        def plain(token: int, logprob: float | None) -> Score:
+            own = list(self._vocabulary.own_bytes(token))
+            return Score(token_id=token, bytes=own, logprob=logprob)
+
+        assert drawn.token_id is not None
+        score = plain(drawn.token_id, drawn.logprob)
+        if self.request.top_logprobs:
+            score["top_logprobs"] = [plain(*other) for other in drawn.top]
+        return score
+
+    def _prompt_text(self) -> str:
+        if isinstance(self.request.prompt, str):
+            return self.request.prompt
+        text = Detokenizer(self._vocabulary)
+        return "".join(map(text.add, self.prompt_ids)) + text.held

@@ -1,0 +1,192 @@
+"""Draws the next token of every row at once, each by its own options, on the logits' device."""
+
+import hashlib
+import struct
+from collections.abc import Iterable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenwire.request import Request
+
+Tensor = torch.Tensor
+
+_BLOCK = 256  # a draw picks a block of the vocabulary, then a token in it
+_CANDIDATES = 1024  # top-k and top-p are settled among these, and by a full sort only if need be
+_GREEDY_BELOW = 1e-5
+_LOWEST_LOGPROB = -9999.0  # JSON has no infinity
+
+
+@dataclass(frozen=True, slots=True)
+class Drawn:
+    token_id: int | None  # None if the logits allowed no token
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
+
+
+def uniforms(*key: int) -> tuple[float, float]:
+    """Two numbers in (0, 1) that depend on nothing but `key`, so any worker draws the same."""
+    digest = hashlib.blake2b(repr(key).encode(), digest_size=8).digest()
+    first, second = ((word >> 9) + 0.5 for word in struct.unpack("<2I", digest))
+    return first / 2**23, second / 2**23
+
+
+class Sampler:
+    """One request's options, and the tokens that its penalties count."""
+
+    def __init__(self, request: Request, defaults: dict[str, Any], prompt: Iterable[int]) -> None:
+        chosen = defaults | request.model_dump(include=set(defaults), exclude_none=True)
+        self.temperature: float = chosen["temperature"]
+        self.top_p: float = chosen["top_p"]
+        self.top_k: int = max(0, chosen["top_k"])
+        self.min_p: float = chosen["min_p"]
+        self.repetition: float = chosen["repetition_penalty"]
+        self.greedy = self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
+        self.truncates = self.top_k > 0 or self.top_p < 1
+        self.top_logprobs = request.top_logprobs if request.wants_logprobs else None
+        self.seed = request.seed or 0
+        self.position = 0
+        self.seen = set(prompt) if self.repetition != 1 else set()
+        self.shifts = {int(token): bias for token, bias in request.logit_bias.items()}
+        self._presence = request.presence_penalty
+        self._frequency = request.frequency_penalty
+        self._generated: set[int] = set()
+
+    def accept(self, token: int) -> None:
+        self.position += 1
+        if self.repetition != 1:
+            self.seen.add(token)
+        if self._presence or self._frequency:
+            penalty = self._frequency + (0 if token in self._generated else self._presence)
+            self._generated.add(token)
+            self.shifts[token] = self.shifts.get(token, 0) - penalty
+
+
+@torch.inference_mode()
+def sample(logits: Tensor, samplers: list[Sampler]) -> list[Drawn]:
+    """Overwrites `logits`. Waits for the device once, unless a row needs a full sort."""
+    tops = [sampler.top_logprobs for sampler in samplers if sampler.top_logprobs is not None]
+    logprobs = logits.log_softmax(-1) if tops else None
+    _penalise(logits, samplers)
+    peaks = logits.amax(-1)
+    weights = None
+    if random := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
+        drawing = [samplers[row] for row in random]
+        rows = slice(None) if len(random) == len(samplers) else _upload(random, logits, np.int64)
+        weights = _weigh(logits[rows], peaks[rows], drawing)
+    candidates = _CANDIDATES
+    while True:
+        tokens = _argmax(logits) if len(random) < len(samplers) else peaks.long()
+        settled = torch.ones_like(peaks, dtype=torch.bool)
+        if weights is not None:
+            tokens[rows], settled[rows] = _draw(weights, drawing, candidates)
+        tokens.clamp_(0, logits.shape[1] - 1)
+        columns = [torch.stack((peaks.isfinite(), settled, tokens), 1).float()]
+        if logprobs is not None:
+            columns += _score_columns(logprobs, tokens, max(tops))
+        table = torch.cat(columns, 1).tolist()
+        if all(is_settled or not finite for finite, is_settled, *_ in table):
+            break
+        candidates = logits.shape[1] + _BLOCK
+    return [
+        _drawn(int(token), scores, sampler.top_logprobs) if finite else Drawn(None)
+        for (finite, _, token, *scores), sampler in zip(table, samplers, strict=True)
+    ]
+
+
+@torch.inference_mode()
+def score(logits: Tensor, tokens: list[int], top: int) -> list[Drawn]:
+    """How likely each row found a token that is already known."""
+    columns = _score_columns(logits.log_softmax(-1), _upload(tokens, logits, np.int64), top)
+    table = torch.cat(columns, 1).tolist()
+    return [_drawn(token, scores, top) for token, scores in zip(tokens, table, strict=True)]
+
+
+def _upload(values: Any, like: Tensor, dtype: Any = np.float32) -> Tensor:
+    return torch.from_numpy(np.array(values, dtype)).to(like.device, non_blocking=True)
+
+
+def _argmax(logits: Tensor) -> Tensor:
+    # NumPy's is vectorised on the CPU, and torch's is not.
+    return torch.from_numpy(logits.numpy().argmax(-1)) if logits.is_cpu else logits.argmax(-1)
+
+
+def _penalise(logits: Tensor, samplers: list[Sampler]) -> None:
+    def cells(tokens: list[Any]) -> tuple[Tensor, Tensor]:
+        rows = np.repeat(np.arange(len(tokens)), [len(each) for each in tokens])
+        columns = np.concatenate([np.fromiter(each, np.int64) for each in tokens])
+        return _upload(rows, logits, np.int64), _upload(columns, logits, np.int64)
+
+    if any(sampler.seen for sampler in samplers):
+        at = cells([sampler.seen for sampler in samplers])
+        factors = _upload([sampler.repetition for sampler in samplers], logits)[at[0]]
+        old = logits[at]
+        logits[at] = torch.where(old < 0, old * factors, old / factors)
+    if any(sampler.shifts for sampler in samplers):
+        shifts = [shift for sampler in samplers for shift in sampler.shifts.values()]
+        logits[cells([sampler.shifts for sampler in samplers])] += _upload(shifts, logits)
+
+
+def _weigh(logits: Tensor, peaks: Tensor, samplers: list[Sampler]) -> Tensor:
+    """Probabilities scaled so that the likeliest is 1, padded to whole blocks."""
+    weights = logits.sub_(peaks[:, None])
+    if any(sampler.temperature != 1 for sampler in samplers):
+        weights.mul_(_upload([[1 / sampler.temperature] for sampler in samplers], logits))
+    weights.exp_()
+    padding = -weights.shape[1] % _BLOCK
+    return torch.nn.functional.pad(weights, (0, padding)) if padding else weights
+
+
+def _draw(weights: Tensor, samplers: list[Sampler], candidates: int) -> tuple[Tensor, Tensor]:
+    """A token for each row, and whether `candidates` were enough to find its cut-off."""
+    options = [(s.min_p, s.top_k, s.top_p, *uniforms(s.seed, s.position)) for s in samplers]
+    floor, top_k, top_p, block_draw, token_draw = _upload(options, weights).split(1, 1)
+    settled = torch.ones_like(floor, dtype=torch.bool)
+    if truncating := [row for row, sampler in enumerate(samplers) if sampler.truncates]:
+        if candidates == _CANDIDATES and all(samplers[row].top_k for row in truncating):
+            candidates = min(candidates, max(samplers[row].top_k for row in truncating))
+        everyone = len(truncating) == len(samplers)
+        rows = slice(None) if everyone else _upload(truncating, weights, np.int64)
+        cutoff, settled[rows] = _cutoff(weights[rows], top_k[rows], top_p[rows], candidates)
+        floor[rows] = floor[rows].maximum(cutoff)
+    if truncating or any(sampler.min_p for sampler in samplers):
+        weights = weights.where(weights >= floor, 0)
+    blocks = weights.view(len(weights), -1, _BLOCK)
+    block = _pick(blocks.sum(-1), block_draw)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    return (block * _BLOCK + _pick(inside, token_draw))[:, 0], settled[:, 0]
+
+
+def _cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor, count: int) -> tuple[Tensor, Tensor]:
+    """The least weight that top-k and then top-p keep. Tokens that tie with it are kept too."""
+    count = min(count, weights.shape[1])
+    best = weights.topk(count).values
+    running = best.cumsum(-1)
+    last = (top_k.where(top_k > 0, count).clamp(max=count) - 1).long()
+    everything = weights.view(len(weights), -1, _BLOCK).sum(-1).cumsum(-1)[:, -1:]
+    wanted = top_p * running.gather(1, last).where(top_k > 0, everything)
+    enough = (running < wanted).sum(-1, keepdim=True).where(top_p < 1, count)
+    settled = torch.where(top_k > 0, top_k <= count, enough < count)
+    return best.gather(1, last.minimum(enough)), settled | (count == weights.shape[1])
+
+
+def _pick(weights: Tensor, draw: Tensor) -> Tensor:
+    running = weights.cumsum(-1)
+    index = (running < draw * running[:, -1:]).sum(-1, keepdim=True)
+    return index.clamp_(max=weights.shape[1] - 1)
+
+
+def _score_columns(logprobs: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+    best = logprobs.topk(min(top, logprobs.shape[1]))
+    values = torch.cat((logprobs.gather(1, tokens[:, None]), best.values), 1)
+    return [values.nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB), best.indices.float()]
+
+
+def _drawn(token: int, scores: list[float], top: int | None) -> Drawn:
+    if top is None:
+        return Drawn(token)
+    count = len(scores) // 2
+    pairs = zip(map(int, scores[1 + count :]), scores[1 : 1 + count], strict=True)
+    return Drawn(token, scores[0], tuple(pairs)[:top])
