@@ -1,0 +1,31 @@
+PYTHON ?= python3
+BIN := .venv/bin
+INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+
+.PHONY: run test lint redis
+
+# Flags go in ARGS: make run ARGS="--model Qwen/Qwen3-0.6B"
+run: .venv/has-all redis
+	$(BIN)/tokenwire up $(ARGS)
+
+test: lint redis
+	$(BIN)/pytest $(ARGS)
+
+lint: .venv/has-dev
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+redis: .venv/has-all
+	@sh scripts/get-redis.sh .venv
+
+.venv/has-all: pyproject.toml constraints.txt
+	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	$(INSTALL) --editable '.[all]'
+	@touch $@
+
+.venv/has-dev: .venv/has-all
+	$(INSTALL) --editable '.[dev]'
+	@touch $@

@@ -1,0 +1,58 @@
+from functools import cache
+
+import pytest
+import torch
+
+from tests.support.cluster import Cluster
+from tests.support.models import save_model
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
+        pytest.skip("no CUDA device")
+
+
+def pytest_configure(config):
+    from hypothesis import settings
+
+    settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+    settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def model_folder(tmp_path_factory):
+    """Gives the folder of a tiny random model of an architecture."""
+    return cache(
+        lambda kind="llama", **more: save_model(tmp_path_factory.mktemp(kind), kind, **more)
+    )
+
+
+@pytest.fixture
+def cluster(tmp_path, model_folder):
+    """A Redis of the test's own, to which it adds gateways and workers."""
+    with Cluster(tmp_path, model_folder()) as cluster:
+        yield cluster
+
+
+@pytest.fixture(scope="session")
+def _standing_system(tmp_path_factory, model_folder):
+    with Cluster(tmp_path_factory.mktemp("system"), model_folder()) as cluster:
+        cluster.gateway, cluster.other_gateway = cluster.add_gateway(), cluster.add_gateway()
+        cluster.worker = cluster.add_worker()
+        yield cluster
+
+
+@pytest.fixture
+def system(_standing_system):
+    """Two gateways and a worker, shared by the tests that break none of them."""
+    yield _standing_system
+    _standing_system.open_gates()
+    _standing_system.wait_until_idle()
+    for gateway in (_standing_system.gateway, _standing_system.other_gateway):
+        assert "Traceback" not in gateway.output
+
+
+@pytest.fixture
+def wire(system):
+    with system.gateway.wire() as wire:
+        yield wire

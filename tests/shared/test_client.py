@@ -1,0 +1,125 @@
+import asyncio
+import threading
+
+import pytest
+
+from tests.support.cluster import wait_for
+from tokenwire import AsyncClient, Client, TokenwireError
+from tokenwire.client.link import socket_url
+from tokenwire.client.transcript import Transcript
+from tokenwire.listening import free_port
+
+
+@pytest.fixture
+def client(system):
+    with system.gateway.client() as client:
+        yield client
+
+
+def test_a_stream_and_a_second_viewer(system, client):
+    script = system.script("red", " EN")
+    stream = client.generate(script.prompt, logprobs=True, stop="ENDING", max_tokens=2)
+    tokens = list(stream)
+    assert [(token.token_id, token.text) for token in tokens] == [
+        (script.ids[0], "red"),
+        (script.ids[1], " "),
+        (None, "EN"),
+    ]
+    assert tokens[0].logprob == pytest.approx(0)
+    assert (stream.text, stream.token_ids) == ("red EN", script.ids)
+    assert (stream.finish_reason, stream.usage["completion_tokens"]) == ("max_length", 2)
+    assert list(client.attach(stream.id)) == tokens
+
+
+def test_stop_from_another_thread_while_iterating(system, client):
+    stream = client.generate(system.script("a", endless=True).prompt)
+    first = next(stream)
+    stopper = threading.Thread(target=stream.stop)
+    stopper.start()
+    assert first.text + "".join(token.text for token in stream) == stream.text
+    stopper.join()
+    assert stream.finish_reason == "user_stopped"
+
+
+def test_leaving_early_stops_only_a_foreground_generation_of_its_own(system, client):
+    prompt = system.script("a", endless=True).prompt
+    with client.generate(prompt) as own:
+        with client.attach(own.id) as viewer:
+            next(viewer)
+        assert system.gateway.generation(own.id)["state"] == "running"
+    assert system.gateway.generation(own.id)["finish_reason"] == "user_stopped"
+    with client.generate(prompt, background=True, max_tokens=50) as background:
+        next(background)
+    assert len(list(client.attach(background.id))) == 50
+
+
+def test_failures_raise(system, client):
+    with pytest.raises(TokenwireError, match="did you mean top_p"):
+        client.generate("Hello", topp=1)
+    with pytest.raises(TokenwireError, match="not_found"):
+        client.attach("nothing")
+    stream = client.generate(system.script("abc", fault="raise", fault_at=2).prompt)
+    with pytest.raises(TokenwireError) as raised:
+        list(stream)
+    assert (raised.value.code, stream.text, stream.finish_reason) == ("engine_error", "ab", "error")
+
+
+def test_a_gateway_that_is_down_is_skipped_or_named(system):
+    down = f"http://127.0.0.1:{free_port()}"
+    with pytest.raises(TokenwireError, match="can't reach a gateway at ws://127"):
+        Client(down).generate("Hello")
+    assert len(list(Client([down, system.gateway.url]).generate("Hello", max_tokens=1))) == 1
+
+
+def test_it_resumes_by_itself_and_gives_up_in_the_end(system):
+    gateway = system.add_gateway()
+    script = system.script("abcdef", gated=True)
+    stream = gateway.client().generate(script.prompt)
+    impatient = gateway.client(reconnect_timeout=0.1).attach(stream.id)
+    script.allow(2)
+    assert next(stream).text == "a"
+    gateway.kill()
+    script.allow()
+    with pytest.raises(TokenwireError, match="unavailable"):
+        list(impatient)
+    gateway.start()
+    assert "".join(token.text for token in stream) == "bcdef"
+    gateway.kill()
+
+
+def test_the_async_client(system):
+    async def main():
+        async with AsyncClient(system.gateway.url) as client:
+
+            async def text(word):
+                stream = client.generate(system.script(word).prompt)
+                return "".join([token.text async for token in stream])
+
+            assert await asyncio.gather(text("one"), text("two")) == ["one", "two"]
+            endless = system.script("a", endless=True).prompt
+            async with client.generate(endless) as stream:
+                async for _ in stream:
+                    await stream.stop()
+            assert stream.finish_reason == "user_stopped"
+            return await client.generate(endless)
+
+    left_open = asyncio.run(main())
+    wait_for(lambda: system.gateway.generation(left_open.id)["finish_reason"] == "user_stopped")
+
+
+def test_the_transcript_ignores_what_it_does_not_know_or_has_seen():
+    transcript = Transcript("x", {"prompt": "Hi"})
+    assert transcript.opening() == [{"type": "generate", "id": "x", "prompt": "Hi"}]
+    token = {"type": "token", "seq": 2, "token_id": 5, "text": "a", "colour": "red"}
+    news = [{"type": "novel", "seq": 1}, {"type": "weather"}]
+    for frame in ({"type": "accepted", "seq": 0, "model": "m"}, *news, token, token):
+        transcript.receive(frame)
+    assert transcript.token_ids == [5]
+    assert transcript.opening() == [{"type": "attach", "id": "x", "after": 2, "crc": 0xE8B7BE43}]
+
+
+@pytest.mark.parametrize(
+    "url", ["host:81", "http://host:81/", "http://host:81/v1", "ws://host:81/v1/ws"]
+)
+def test_ways_to_write_a_url(url):
+    assert socket_url(url) == "ws://host:81/v1/ws"

@@ -1,0 +1,205 @@
+"""Real Redis, gateway and worker processes on loopback."""
+
+import multiprocessing
+import os
+import secrets
+import signal
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import redis
+
+from tests.support.scripts import Script
+from tests.support.wire import Wire
+from tokenwire import Client
+from tokenwire.bus import keys
+from tokenwire.bus.writer import Writer
+from tokenwire.cli.private_redis import find_server
+from tokenwire.listening import free_port
+
+TOKENWIRE = [sys.executable, "-m", "tokenwire"]
+
+# Importing torch and transformers takes seconds; a fork of a process that has done so doesn't.
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(["tests.support.worker"])
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
+)
+
+
+def wait_for(condition, timeout=60):
+    deadline = time.monotonic() + timeout
+    while not (result := condition()):
+        if time.monotonic() > deadline:
+            raise TimeoutError(f"{condition.__code__} did not hold within {timeout} s")
+        time.sleep(0.01)
+    return result
+
+
+def environment(**settings):
+    clean = {name: value for name, value in os.environ.items() if not name.startswith("TOKENWIRE_")}
+    return clean | {f"TOKENWIRE_{name.upper()}": str(value) for name, value in settings.items()}
+
+
+class Process:
+    """A command that can be signalled, and started again."""
+
+    def __init__(self, command, log, env=None):
+        self.command, self.log, self.env = command, Path(log), env
+        self.start()
+
+    def start(self):
+        with self.log.open("ab") as log:
+            self._process = subprocess.Popen(
+                self.command,
+                env=self.env,
+                cwd=self.log.parent,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+            )
+
+    @property
+    def pid(self):
+        return self._process.pid
+
+    @property
+    def exit_code(self):
+        return self._process.poll()
+
+    @property
+    def output(self):
+        return self.log.read_text(errors="replace")
+
+    def signal(self, number):
+        if self.exit_code is None:
+            with suppress(ProcessLookupError):
+                os.kill(self.pid, number)
+
+    def kill(self):
+        self.signal(signal.SIGKILL)
+        self.wait()
+
+    def wait(self, timeout=60):
+        wait_for(lambda: self.exit_code is not None, timeout)
+        return self.exit_code
+
+    def wait_until(self, ready, timeout=120):
+        def ready_or_dead():
+            assert self.exit_code is None, self.output
+            with suppress(httpx.TransportError, redis.RedisError):
+                return ready()
+
+        return wait_for(ready_or_dead, timeout)
+
+
+class RedisServer(Process):
+    def __init__(self, folder, *options):
+        self.port, self.folder = free_port(), Path(folder)
+        self.password = secrets.token_hex(8)
+        self.url = f"redis://:{self.password}@127.0.0.1:{self.port}/0"
+        self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2, retry=None)
+        command = [find_server(), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
+        super().__init__(
+            [*command, "--requirepass", self.password, *options], self.folder / "redis.log"
+        )
+
+    def start(self):
+        super().start()
+        self.wait_until(self.client.ping)
+
+
+class Gateway(Process):
+    def __init__(self, folder, **settings):
+        self.port = free_port()
+        self.url = f"http://127.0.0.1:{self.port}"
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
+        command = [*TOKENWIRE, "gateway", "--port", str(self.port)]
+        super().__init__(command, folder / f"gateway-{self.port}.log", environment(**settings))
+
+    def wait_until_up(self):
+        self.wait_until(lambda: self.http.get("/health").is_success)
+        return self
+
+    def wire(self, **options):
+        return Wire(f"ws://127.0.0.1:{self.port}/v1/ws", **options)
+
+    def client(self, **options):
+        return Client(self.url, **options)
+
+    def generation(self, id):
+        return self.http.get(f"/v1/generations/{id}").json()
+
+
+class Worker(Process):
+    def __init__(self, folder, step_seconds=0, **settings):
+        self.name = settings.setdefault("name", f"worker-{secrets.token_hex(3)}")
+        self._arguments = (settings, str(folder), str(folder / f"{self.name}.log"), step_seconds)
+        super().__init__(None, folder / f"{self.name}.log")
+
+    def start(self):
+        self.log.touch()
+        self._process = _forks.Process(target=_worker_main, args=self._arguments)
+        self._process.start()
+
+    @property
+    def exit_code(self):
+        return self._process.exitcode
+
+
+def _worker_main(*arguments):
+    from tests.support.worker import main
+
+    main(*arguments)
+
+
+class Cluster:
+    def __init__(self, folder, model, *redis_options):
+        self.folder, self.model = Path(folder), model
+        self.redis = RedisServer(folder, *redis_options)
+        self.bus = Writer(self.redis.url)
+        self.processes = [self.redis]
+        self._scripts = []
+
+    def add_gateway(self, **settings):
+        self.processes.append(Gateway(self.folder, **{"redis_url": self.redis.url} | settings))
+        return self.processes[-1].wait_until_up()
+
+    def add_worker(self, **settings):
+        defaults = {"model": self.model, "served_name": "tiny", "device": "cpu", "threads": 1}
+        defaults |= {"redis_url": self.redis.url, "max_batch": 8}
+        worker = Worker(self.folder, **defaults | settings)
+        self.processes.append(worker)
+        worker.wait_until(lambda: self.info(worker))
+        return worker
+
+    def info(self, worker):
+        """What a live worker last said of itself."""
+        return next((w for w in self.bus.workers() if w.name == worker.name and w.alive), None)
+
+    def wait_until_idle(self):
+        """Every slot and every page of the KV cache is free."""
+        wait_for(lambda: not any(w.busy or w.pages_used for w in self.bus.workers() if w.alive))
+
+    def script(self, *pieces, **options):
+        self._scripts.append(Script(self.folder, pieces, **options))
+        return self._scripts[-1]
+
+    def open_gates(self):
+        while self._scripts:
+            self._scripts.pop().allow()
+
+    def record(self, id, owner=""):
+        return self.redis.client.hgetall(keys.RECORD + keys.address(owner, id))
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        for process in reversed(self.processes):
+            process.kill()
+        self.bus.close()

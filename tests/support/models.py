@@ -1,0 +1,120 @@
+"""Tiny tokenizers and random models, saved as the folders that a user would point a worker at."""
+
+import torch
+import transformers
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
+from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+CHAT_TEMPLATE = (
+    "{{ bos_token }}{% for m in messages %}[{{ m.role }}]{{ m.content }}<|end|>{% endfor %}"
+    "{% if add_generation_prompt %}[assistant]{% endif %}"
+)
+WORDS = ["red", " EN", "ING", " blue", " the", "Hello", " world", "é", "日本", "\n\n"]
+BOS, EOS, END = 0, 1, 2
+CONTEXT = 2048
+
+_SIZES = {
+    "hidden_size": 48,
+    "intermediate_size": 80,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": CONTEXT,
+}
+ARCHITECTURES = {
+    "llama": ("llama", _SIZES),
+    "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
+    "qwen2": ("qwen2", _SIZES),
+    "qwen3": ("qwen3", _SIZES | {"head_dim": 20}),
+    "mistral": ("mistral", _SIZES | {"sliding_window": 20}),
+    "gemma2": (
+        "gemma2",
+        _SIZES | {"sliding_window": 20, "head_dim": 16, "attn_logit_softcapping": 2.0},
+    ),
+    "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 2, "state_size": 8}),
+    "lfm2": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
+}
+
+
+def spell(text):
+    """A byte-level vocabulary's name for a text."""
+    return "".join(bytes_to_unicode()[byte] for byte in text.encode())
+
+
+def byte_tokenizer(template=CHAT_TEMPLATE):
+    """Encodes a byte at a time and adds a BOS. Its WORDS come from the model only."""
+    names = ["<s>", "</s>", "<|end|>", *bytes_to_unicode().values(), *map(spell, WORDS)]
+    core = Tokenizer(models.BPE({name: id for id, name in enumerate(names)}, []))
+    core.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    core.decoder = decoders.ByteLevel()
+    core.post_processor = processors.TemplateProcessing("<s> $A", special_tokens=[("<s>", BOS)])
+    core.add_special_tokens(["<s>", "</s>", "<|end|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, bos_token="<s>", eos_token="</s>", chat_template=template
+    )
+
+
+def sentencepiece_tokenizer():
+    """Decodes as Llama 2's does: a mark for spaces, and a token for each byte to fall back on."""
+    names = ["<unk>", "<s>", "</s>", *(f"<0x{byte:02X}>" for byte in range(256))]
+    names += ["▁", "a", "▁a", "▁Good", "▁morning", "▁all", "ing", "▁▁", "é", "."]
+    vocabulary = {name: id for id, name in enumerate(names)}
+    core = Tokenizer(models.BPE(vocabulary, [], byte_fallback=True, ignore_merges=True))
+    core.pre_tokenizer = pre_tokenizers.Metaspace()
+    steps = [decoders.Replace("▁", " "), decoders.ByteFallback(), decoders.Fuse()]
+    core.decoder = decoders.Sequence([*steps, decoders.Strip(" ", 1, 0)])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=core, unk_token="<unk>", bos_token="<s>", eos_token="</s>"
+    )
+
+
+def random_model(architecture, vocab_size, seed=0, **overrides):
+    """Weights large enough that every token of the context sways the reply."""
+    kind, sizes = ARCHITECTURES[architecture]
+    special = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    options = sizes | special | {"tie_word_embeddings": False, "vocab_size": vocab_size}
+    config = transformers.AutoConfig.for_model(kind, **options | overrides)
+    torch.manual_seed(seed)
+    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    for name, parameter in model.named_parameters():
+        if parameter.ndim > 1:
+            parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
+        elif "norm" in name or "bias" in name:
+            parameter.add_(torch.randn_like(parameter), alpha=0.1)
+    return model
+
+
+def save_model(folder, architecture="llama", seed=0, tokenizer=None, dtype=None, **overrides):
+    tokenizer = tokenizer or byte_tokenizer()
+    model = random_model(architecture, len(tokenizer), seed, **overrides)
+    model.generation_config.eos_token_id = [EOS, END]
+    model.to(dtype or torch.float32).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def reference(folder_or_model, prompt_ids, count):
+    """Greedy ids and their logprobs from transformers' own `generate`, in float32."""
+    model = folder_or_model
+    if isinstance(model, str):
+        model = load_stock(model)
+    ids = torch.tensor([prompt_ids])
+    output = model.generate(
+        ids,
+        attention_mask=torch.ones_like(ids),
+        do_sample=False,
+        max_new_tokens=count,
+        output_logits=True,
+        return_dict_in_generate=True,
+    )
+    tokens = output.sequences[0, len(prompt_ids) :].tolist()
+    steps = zip(output.logits, tokens, strict=True)
+    return tokens, [logits[0].log_softmax(-1)[token].item() for logits, token in steps]
+
+
+def load_stock(name):
+    # Eager, since the default attention drops a soft cap without a word.
+    return AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, attn_implementation="eager"
+    ).requires_grad_(False)

@@ -1,0 +1,29 @@
+"""The real worker with a scriptable model. Tests fork it from a process that has imported it."""
+
+import os
+
+from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401  (slow to import)
+
+from tests.support.scripts import ScriptedBackend
+from tokenwire.logs import configure_logging
+from tokenwire.settings import Settings
+from tokenwire_workers.causal import CausalDecoder
+from tokenwire_workers.model import Model
+from tokenwire_workers.service import serve
+
+
+def main(options, scripts, log_path, step_seconds):
+    log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    settings = Settings(_env_file=None, **options)
+    configure_logging(settings, "worker")
+    model = Model(settings)
+    decoder = model.decoder
+    if isinstance(decoder, CausalDecoder):
+        # The product has no seam for a false model, and should not have one.
+        def reply_of(sequence):
+            return next(run.reply for run in decoder._runs.values() if run.sequence is sequence)
+
+        decoder._backend = ScriptedBackend(decoder._backend, scripts, reply_of, step_seconds)
+    serve(settings, model)

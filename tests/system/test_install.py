@@ -1,0 +1,84 @@
+"""The product as installed outside the checkout."""
+
+import shutil
+import signal
+import subprocess
+import sys
+import sysconfig
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Process, environment
+from tokenwire.listening import free_port
+
+ROOT = Path(__file__).parents[2]
+PARTS = ["pyproject.toml", "README.md", ".gitignore", "shared", "gateway", "workers"]
+ENV = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
+
+
+def run(*command, check=True, cwd=None):
+    result = subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=ENV)
+    assert not check or result.returncode == 0, result.stderr
+    return result
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("source")
+    for part in PARTS:
+        (shutil.copytree if (ROOT / part).is_dir() else shutil.copy)(ROOT / part, folder / part)
+    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+    for step in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
+        run("git", *step, cwd=folder)
+    run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)
+    return {"wheel": next(folder.glob("dist/*.whl")).as_uri(), "git": f"git+{folder.as_uri()}"}
+
+
+def install(folder, requirement, borrow_libraries):
+    run(sys.executable, "-m", "venv", "--without-pip", folder)
+    pip = [
+        sys.executable,
+        "-m",
+        "pip",
+        "--python",
+        folder / "bin/python",
+        "install",
+        "--no-compile",
+    ]
+    run(*pip, *["--no-deps"] * borrow_libraries, requirement)
+    if borrow_libraries:
+        # Spares a second torch. A folder named here has its own .pth files ignored, so the
+        # checkout stays out of reach.
+        (site,) = folder.glob("lib/*/site-packages")
+        (site / "libraries.pth").write_text(sysconfig.get_path("purelib"))
+    return folder / "bin/tokenwire"
+
+
+@pytest.mark.parametrize("kind", ["wheel", "git"])
+def test_up_serves_a_reply(sources, kind, tmp_path, model_folder):
+    program = install(tmp_path / "venv", f"tokenwire @ {sources[kind]}", borrow_libraries=True)
+    where = "import tokenwire_workers as w; print(w.__file__)"
+    assert str(tmp_path) in run(program.with_name("python"), "-c", where, cwd=tmp_path).stdout
+    port = str(free_port())
+    up = Process([program, "up", "--model", model_folder(), "--port", port], tmp_path / "log", ENV)
+    try:
+        up.wait_until(lambda: "is ready" in up.output)
+        options = ["--url", f"127.0.0.1:{port}", "--max-tokens", "20", "--temperature", "0"]
+        assert run(program, "generate", "Hello", *options, cwd=tmp_path).stdout.strip()
+    finally:
+        up.signal(signal.SIGINT)
+        up.wait()
+
+
+def test_with_no_extra_the_client_works_and_other_commands_name_their_install_line(
+    sources, tmp_path, system
+):
+    program = install(tmp_path / "venv", f"tokenwire @ {sources['wheel']}", borrow_libraries=False)
+    (site,) = tmp_path.glob("venv/lib/*/site-packages")
+    assert not any((site / heavy).exists() for heavy in ("torch", "celery", "redis"))
+    prompt = system.script("red").prompt
+    assert run(program, "generate", prompt, "--url", system.gateway.url).stdout == "red\n"
+    for command, extra in (("up", "all"), ("gateway", "gateway"), ("worker", "worker")):
+        line = f'pip install "tokenwire[{extra}] @ {sources["wheel"]}"'
+        assert run(program, command, check=False).stderr.strip().endswith(line)

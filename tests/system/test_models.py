@@ -1,0 +1,78 @@
+"""Replies through the whole system equal transformers' own."""
+
+import random
+
+import pytest
+from transformers import AutoTokenizer
+
+from tests.support.models import load_stock, reference
+from tests.support.wire import ids_of, text_of
+from tokenwire.settings import DEFAULT_MODEL
+
+BATCH = 8
+GREEDY = {"temperature": 0, "logprobs": True}
+
+
+def check_alone_and_batched(cluster, stock, prompts, count):
+    expected = [reference(stock, prompt, count) for prompt in prompts]
+    with cluster.add_gateway().wire() as wire:
+        alone = wire.generate(prompt=prompts[0], max_tokens=count, **GREEDY)
+        for index, prompt in enumerate(prompts):
+            wire.send("generate", id=str(index), prompt=prompt, max_tokens=count, **GREEDY)
+        frames = wire.until("done", len(prompts))
+    replies = [[frame for frame in frames if frame["id"] == str(i)] for i in range(len(prompts))]
+    for reply, (ids, logprobs) in zip([alone, *replies], [expected[0], *expected], strict=True):
+        assert ids_of(reply) == ids
+        found = [frame["logprob"] for frame in reply if frame["type"] == "token"]
+        assert found == pytest.approx(logprobs, abs=1e-3)
+    return frames, replies
+
+
+@pytest.mark.parametrize(
+    ("architecture", "backend"),
+    [
+        ("llama", "batched"),
+        ("gpt2", "batched"),
+        ("qwen2", "batched"),
+        ("qwen3", "batched"),
+        ("mistral", "batched"),
+        ("gemma2", "batched"),
+        ("mamba", "plain"),
+        ("lfm2", "plain"),
+    ],
+)
+def test_greedy_ids_and_logprobs_equal_transformers(cluster, model_folder, architecture, backend):
+    folder = model_folder(architecture)
+    worker = cluster.add_worker(model=folder, prefill_tokens=24, threads=2, step_seconds=0.005)
+    assert cluster.info(worker).backend == backend
+    rng = random.Random(1)
+    # The same last token, so replies differ only if the model heeds what came before.
+    lengths = [130, 1, 5, 30, 31, 32, 63, 70]
+    prompts = [[rng.randrange(3, 259) for _ in range(length)] + [50] for length in lengths]
+    frames, replies = check_alone_and_batched(cluster, load_stock(folder), prompts, 40)
+    assert len({tuple(ids_of(reply)) for reply in replies}) >= BATCH - 1
+    order = [frame["id"] for frame in frames if frame["type"] == "token"]
+    assert max(len(set(order[i : i + BATCH])) for i in range(len(order))) >= BATCH - 2
+
+
+@pytest.mark.parametrize("name", [DEFAULT_MODEL, "distilbert/distilgpt2"])
+def test_real_models(cluster, name):
+    tokenizer, stock = AutoTokenizer.from_pretrained(name), load_stock(name)
+    cluster.add_worker(model=name, threads=2)
+    topics = ["Paris", "a cat", "the sea", "music", "Python", "rain", "bread", "日本"]
+    prompts = [tokenizer.encode(f"Here is a story about {topic}. It") for topic in topics]
+    _, replies = check_alone_and_batched(cluster, stock, prompts, 12)
+    for reply in replies:
+        assert text_of(reply) == tokenizer.decode(ids_of(reply), skip_special_tokens=True)
+
+
+def test_chat_with_the_default_model(cluster):
+    messages = [{"role": "user", "content": "What is the capital of France?"}]
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    cluster.add_worker(model=DEFAULT_MODEL, threads=2)
+    with cluster.add_gateway().client() as client:
+        stream = client.generate(messages=messages, temperature=0, max_tokens=20)
+        assert "Paris" in "".join(token.text for token in stream)
+    assert stream.token_ids == reference(DEFAULT_MODEL, prompt, 20)[0]
+    assert stream.usage["prompt_tokens"] == len(prompt)
