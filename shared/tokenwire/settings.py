@@ -58,7 +58,9 @@ class Settings(BaseSettings):
     served_name: str | None = None
     name: str | None = None
     device: str = "auto"
-    backend: Literal["auto", "batched", "plain"] = "auto"
+    backend: Literal["auto", "fused", "batched", "plain"] = "auto"
+    cuda_graphs: bool = True
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: Count | None = None
     max_batch: Count | None = None
     max_context: Annotated[int, Field(ge=2)] | None = None

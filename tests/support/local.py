@@ -3,6 +3,7 @@
 import json
 import secrets
 
+from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire.settings import Settings
@@ -14,8 +15,8 @@ def load(name, **settings):
     return Model(Settings(_env_file=None, model=[name], **defaults | settings))
 
 
-def prepare(model, address=None, **options):
-    address = address or f"owner.{secrets.token_hex(4)}"
+def prepare(model, **options):
+    address = keys.address("", secrets.token_hex(4))
     return model.prepare(Claim(address, "fence", 0, Request(**options), None, [], 0))
 
 

@@ -32,6 +32,8 @@ ARCHITECTURES = {
         "gemma2",
         _SIZES | {"sliding_window": 20, "head_dim": 16, "attn_logit_softcapping": 2.0},
     ),
+    "phi3": ("phi3", _SIZES),
+    "mpt": ("mpt", {"d_model": 48, "n_heads": 4, "n_layers": 2, "max_seq_len": 64}),
     "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 2, "state_size": 8}),
     "lfm2": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
 }

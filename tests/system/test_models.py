@@ -31,10 +31,11 @@ def check_alone_and_batched(cluster, stock, prompts, count):
 @pytest.mark.parametrize(
     ("architecture", "backend"),
     [
+        ("llama", "fused"),
+        ("qwen3", "fused"),
         ("llama", "batched"),
         ("gpt2", "batched"),
         ("qwen2", "batched"),
-        ("qwen3", "batched"),
         ("mistral", "batched"),
         ("gemma2", "batched"),
         ("mamba", "plain"),
@@ -43,7 +44,9 @@ def check_alone_and_batched(cluster, stock, prompts, count):
 )
 def test_greedy_ids_and_logprobs_equal_transformers(cluster, model_folder, architecture, backend):
     folder = model_folder(architecture)
-    worker = cluster.add_worker(model=folder, prefill_tokens=24, threads=2, step_seconds=0.005)
+    # Left to itself, a worker would run the Llama family on the fused back end.
+    forced = {"backend": backend} if backend == "batched" else {}
+    worker = cluster.add_worker(model=folder, prefill_tokens=24, step_seconds=0.005, **forced)
     assert cluster.info(worker).backend == backend
     rng = random.Random(1)
     # The same last token, so replies differ only if the model heeds what came before.
@@ -76,3 +79,14 @@ def test_chat_with_the_default_model(cluster):
         assert "Paris" in "".join(token.text for token in stream)
     assert stream.token_ids == reference(DEFAULT_MODEL, prompt, 20)[0]
     assert stream.usage["prompt_tokens"] == len(prompt)
+
+
+@pytest.mark.gpu
+def test_on_cuda_through_the_whole_system(cluster):
+    worker = cluster.add_worker(device="cuda", dtype="float32", cache_mb=64)
+    assert (cluster.info(worker).device, cluster.info(worker).backend) == (
+        "cuda:0",
+        "batched+graphs",
+    )
+    prompts = [[token] * (9 * token) for token in range(3, 3 + BATCH)]
+    check_alone_and_batched(cluster, load_stock(cluster.model), prompts, 40)

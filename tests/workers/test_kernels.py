@@ -41,13 +41,20 @@ def plain_attention(q, k, v, rule):
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
 
+def triton_cache(shape, pages):
+    from tokenwire_workers.backends.triton_cache import TritonCache
+
+    return TritonCache(shape, pages, torch.device("cuda"), torch.float32)
+
+
 CACHES = {
+    "triton": triton_cache,
     "numba": lambda shape, pages: CpuCache(shape, pages, TEAM),
     "torch": lambda shape, pages: TensorCache(shape, pages, torch.device("cpu"), torch.float32),
 }
 
 
-@pytest.mark.parametrize("kind", CACHES)
+@pytest.mark.parametrize("kind", ["numba", "torch", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (40, 0.0), (1, 0.0), (0, 1.5)])
 @pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
 def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, size):

@@ -33,6 +33,8 @@ class Hardware:
             self.dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
             if settings.device in ("auto", "cuda"):
                 self._sharers = math.ceil(self._sharers / torch.cuda.device_count())
+        if settings.dtype != "auto" and not self.is_cpu:
+            self.dtype = getattr(torch, settings.dtype)
         self.threads = settings.threads or max(1, _count_cores() // workers)
         self.max_batch = settings.max_batch or (32 if self.is_cpu else 128)
         self._cache_mb = settings.cache_mb

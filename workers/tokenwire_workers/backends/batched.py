@@ -1,7 +1,12 @@
 """The stock transformers model over packed tokens, with our attention plugged in."""
 
+import inspect
+import logging
+import os
+import shutil
 from collections.abc import Hashable
 from contextvars import ContextVar
+from importlib.util import find_spec
 from typing import Any
 
 import torch
@@ -18,6 +23,8 @@ from tokenwire_workers.kernels.attention import Rule
 _IMPLEMENTATION = "tokenwire"
 _PROBE_TOKENS = 12
 _IGNORED = {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k"}
+
+log = logging.getLogger(__name__)
 
 
 class _Pass:
@@ -63,7 +70,9 @@ def attention_windows(config: Any) -> list[int]:
     rope = str(getattr(config, "rope_parameters", ""))
     if "'dynamic'" in rope or "'longrope'" in rope:
         raise Unsupported("its position encoding depends on the length of the whole sequence")
-    window = getattr(config, "sliding_window", None) or 0
+    # A config file may hold a window that its architecture takes no notice of.
+    declared = "sliding_window" in inspect.signature(type(config)).parameters
+    window = (config.sliding_window or 0) if declared else 0
     kinds = getattr(config, "layer_types", None)
     if not kinds:
         return [window] * int(config.num_hidden_layers)
@@ -93,6 +102,7 @@ class _ShapeProbe:
 
 class Batched:
     name = "batched"
+    can_be_captured = False
 
     def __init__(self, model: Any, hardware: Hardware, most_tokens: int) -> None:
         if not model.is_backend_compatible():
@@ -154,6 +164,14 @@ class Batched:
             return CpuCache(shape, self.pages, hardware.team)
         page = shape.layers * 2 * PAGE * shape.kv_heads * shape.size * hardware.dtype.itemsize
         self.pages = hardware.count_pages(page, most_tokens)
+        if hardware.device.type == "cuda":
+            # Triton builds a launcher for each kernel when it first runs.
+            if find_spec("triton") and any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))):
+                from tokenwire_workers.backends.triton_cache import TritonCache
+
+                self.can_be_captured = True
+                return TritonCache(shape, self.pages, hardware.device, hardware.dtype)
+            log.warning("attention will be slow: its CUDA kernel needs Triton and a C compiler")
         return TensorCache(shape, self.pages, hardware.device, hardware.dtype)
 
     def _check(self, tokens: list[int], expected: torch.Tensor, dtype: torch.dtype) -> None:

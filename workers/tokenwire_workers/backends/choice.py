@@ -1,12 +1,13 @@
 """Picks the fastest back end that can run a model."""
 
 import logging
-from collections.abc import Callable
-from typing import Any
+from contextlib import suppress
 
 from tokenwire.errors import SetupError
 from tokenwire.settings import Settings
 from tokenwire_workers.backends.batched import Batched
+from tokenwire_workers.backends.fused import Fused
+from tokenwire_workers.backends.graphs import Graphed
 from tokenwire_workers.backends.interface import Backend, Unsupported
 from tokenwire_workers.backends.plain import Plain
 from tokenwire_workers.checkpoint import Checkpoint
@@ -16,18 +17,32 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: Settings) -> Backend:
-    most_tokens = hardware.max_batch * checkpoint.context
-    builders: dict[str, Callable[[Any], Backend]] = {
-        "batched": lambda model: Batched(model, hardware, most_tokens),
-        "plain": lambda model: Plain(model, hardware),
-    }
-    for name, build in builders.items():
-        if settings.backend in ("auto", name):
-            try:
-                return build(checkpoint.take_model())
-            except Unsupported as reason:
-                message = f"the {name} back end can't run {checkpoint.name}: {reason}"
-            if settings.backend == name:
-                raise SetupError(message)
-            log.info("%s", message)
-    raise AssertionError("the plain back end refuses nothing")
+    wanted, most_tokens = settings.backend, hardware.max_batch * checkpoint.context
+    model = checkpoint.take_model()
+    try:
+        if wanted == "fused":
+            return Fused(model, hardware, most_tokens)
+        if wanted == "auto":
+            with suppress(Unsupported):
+                return Fused(model, hardware, most_tokens)
+        if wanted != "plain":
+            batched = Batched(model, hardware, most_tokens)
+            if settings.cuda_graphs and batched.can_be_captured:
+                return _with_graphs(batched, hardware, checkpoint.context)
+            return batched
+    except Unsupported as reason:
+        if wanted != "auto":
+            raise SetupError(
+                f"the {wanted} back end can't run {checkpoint.name}: {reason}"
+            ) from None
+        log.info("the batched back end can't run %s: %s", checkpoint.name, str(reason))
+        model = None  # it may have been taken apart
+    return Plain(model or checkpoint.take_model(), hardware)
+
+
+def _with_graphs(batched: Batched, hardware: Hardware, context: int) -> Backend:
+    try:
+        return Graphed(batched, hardware.max_batch, context)
+    except Unsupported as reason:
+        log.warning("running without CUDA graphs: %s", str(reason))
+        return batched

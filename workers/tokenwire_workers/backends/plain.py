@@ -22,6 +22,10 @@ class Plain:
         self._device = hardware.device
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
+        # LongRoPE turns every position differently once the sequence is longer than this.
+        rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
+        long = rope.get("rope_type") == "longrope"
+        self._rope_switch = rope["original_max_position_embeddings"] if long else -1
         self._states: dict[Hashable, tuple[Any, list[int]]] = {}
 
     @torch.inference_mode()
@@ -31,6 +35,8 @@ class Plain:
     def _run(self, chunk: Chunk) -> torch.Tensor:
         cache, tokens = self._states[chunk.key] if chunk.start else (None, [])
         tokens += chunk.tokens
+        if chunk.start <= self._rope_switch < chunk.end:
+            cache = None
         # A model that returns no cache reads its whole sequence again.
         start = 0 if cache is None else chunk.start
         optional = {

@@ -1,0 +1,124 @@
+"""The Llama family on the CPU: its weights laid out for one compiled call per step."""
+
+from collections.abc import Hashable
+from operator import attrgetter
+from typing import Any
+
+import numpy as np
+import torch
+
+from tokenwire_workers.backends.batched import attention_windows
+from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
+from tokenwire_workers.backends.layout import lay_out
+from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.kernels import attention, llama
+from tokenwire_workers.kernels.compiler import PANEL
+from tokenwire_workers.kernels.linear import Floats, Panels, aligned, pack, padded, stored
+
+_FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
+_QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
+_SKEW = 16  # rows a power of two apart would evict each other from the cache
+
+
+class Fused:
+    name = "fused"
+
+    def __init__(self, model: Any, hardware: Hardware, most_tokens: int) -> None:
+        _check_family(model, hardware)
+        config, body = model.config, model.model
+        self._team = hardware.team
+        self._vocab_size = config.vocab_size
+        windows = attention_windows(config)
+        heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
+        size = body.layers[0].self_attn.head_dim
+        self._ends = _pack_ends(model)
+        weights = _pack_layers(body.layers)
+        page = len(windows) * attention.page_bytes(kv_heads, size)
+        self.pages = hardware.count_pages(page, most_tokens)
+        keys, values = attention.allocate_cache(len(windows), self.pages, kv_heads, size)
+        self._layers = llama.Layers(**weights, windows=np.array(windows), keys=keys, values=values)
+        self._scratch = attention.allocate_scratch(
+            self._team.size, heads // kv_heads, size, self.pages * PAGE
+        )
+        hidden, inner = config.hidden_size, config.intermediate_size
+        qkv = (heads + 2 * kv_heads) * size
+        self._widths = (hidden, hidden, size, qkv, heads * size, inner, inner)
+        self._buffers: list[Floats] = []
+        self._logits = aligned((hardware.max_batch, padded(self._vocab_size)))
+        self._work = sum(each.size for each in (*weights.values(), self._ends.head))
+        hardware.leave_cores_to_kernels()
+
+    def forward(self, chunks: list[Chunk]) -> torch.Tensor:
+        layout = lay_out(chunks, attention.BLOCK_TOKENS)
+        rows, wanted = len(layout.tokens), len(layout.wanted)
+        if not self._buffers or len(self._buffers[0]) < rows:
+            self._buffers = [aligned((2 * rows, padded(width) + _SKEW)) for width in self._widths]
+        buffers = llama.Buffers(*(buffer[:rows] for buffer in self._buffers))
+        logits = self._logits[:wanted]
+        if wanted > len(logits):  # scoring a prompt, which is too rare to keep memory for
+            logits = aligned((wanted, logits.shape[1]))
+        arguments = (layout, self._layers, self._ends, buffers, self._scratch, logits)
+        self._team.run(self._work * rows, llama.forward, *arguments)
+        return torch.from_numpy(logits)[:, : self._vocab_size]
+
+    def release(self, key: Hashable) -> None:
+        pass
+
+
+def _check_family(model: Any, hardware: Hardware) -> None:
+    if not hardware.is_cpu or type(model).__name__ not in _FAMILY:
+        raise Unsupported("it is for Llama, Mistral, Qwen2 and Qwen3 on a CPU")
+    if model.config.hidden_act != "silu" or getattr(model.config, "mlp_bias", False):
+        raise Unsupported("its MLP is not the usual one")
+    if len({parameter.dtype for parameter in model.parameters()}) > 1:
+        raise Unsupported("its weights are of several types")
+
+
+def _pack_ends(model: Any) -> llama.Ends:
+    body = model.model
+    table, head = body.embed_tokens.weight, model.lm_head.weight
+    embedding = pack(table)
+    return llama.Ends(
+        embedding=embedding,
+        frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
+        rotary_scale=float(body.rotary_emb.attention_scaling),
+        heads=model.config.num_attention_heads,
+        epsilon=float(model.config.rms_norm_eps),
+        norm=_vectors([body], "norm.weight", whole_panels=True)[0],
+        head=embedding if head.data_ptr() == table.data_ptr() else pack(head),
+    )
+
+
+def _pack_layers(layers: Any) -> dict[str, Any]:
+    return {
+        "attention_norm": _vectors(layers, "input_layernorm.weight", whole_panels=True),
+        "qkv": _matrices(layers, *_QKV),
+        "qkv_bias": np.hstack([_vectors(layers, f"{name}.bias") for name in _QKV]),
+        "q_norm": _vectors(layers, "self_attn.q_norm.weight"),
+        "k_norm": _vectors(layers, "self_attn.k_norm.weight"),
+        "out": _matrices(layers, "self_attn.o_proj"),
+        "out_bias": _vectors(layers, "self_attn.o_proj.bias"),
+        "mlp_norm": _vectors(layers, "post_attention_layernorm.weight", whole_panels=True),
+        "gate": _matrices(layers, "mlp.gate_proj"),
+        "up": _matrices(layers, "mlp.up_proj"),
+        "down": _matrices(layers, "mlp.down_proj"),
+    }
+
+
+def _matrices(layers: Any, *names: str) -> Panels:
+    """The named projections of each layer, packed as one."""
+    weights = [[layer.get_submodule(name).weight for name in names] for layer in layers]
+    outputs, inputs = sum(map(len, weights[0])), weights[0][0].shape[1]
+    shape = (len(layers), padded(outputs) // PANEL, inputs, PANEL)
+    stacked = aligned(shape, stored(weights[0][0]).dtype)
+    for parts, panels in zip(weights, stacked, strict=True):
+        pack(torch.cat(parts) if len(parts) > 1 else parts[0], panels)
+    return stacked
+
+
+def _vectors(layers: Any, name: str, whole_panels: bool = False) -> Floats:
+    try:
+        rows = np.stack([attrgetter(name)(layer).float().numpy() for layer in layers])
+    except AttributeError:  # the model has none
+        return np.zeros((len(layers), 0), np.float32)
+    return np.pad(rows, ((0, 0), (0, -rows.shape[1] % PANEL if whole_panels else 0)))
