@@ -23,6 +23,7 @@ class Model(BaseModel):
     created: int
     owned_by: str = "tokenwire"
     max_model_len: int
+    chat_template: bool
 
 
 class ModelList(BaseModel):
@@ -64,7 +65,12 @@ async def ready(generations: Service) -> Health:
 async def models(generations: Service, owner: Owner) -> ModelList:
     """What live workers serve."""
     served = {
-        worker.model: Model(id=worker.model, created=worker.started, max_model_len=worker.context)
+        worker.model: Model(
+            id=worker.model,
+            created=worker.started,
+            max_model_len=worker.context,
+            chat_template=worker.chat_template,
+        )
         for worker in await generations.pool.refresh()
         if worker.serving
     }

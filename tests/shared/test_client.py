@@ -53,6 +53,11 @@ def test_leaving_early_stops_only_a_foreground_generation_of_its_own(system, cli
     assert len(list(client.attach(background.id))) == 50
 
 
+def test_a_stream_that_is_dropped_stops_watching(system, client):
+    id = client.generate(system.script("a", endless=True).prompt).id
+    wait_for(lambda: system.gateway.generation(id)["state"] == "paused")
+
+
 def test_failures_raise(system, client):
     with pytest.raises(TokenwireError, match="did you mean top_p"):
         client.generate("Hello", topp=1)

@@ -29,7 +29,7 @@ def test_generate_writes_plain_text_to_a_pipe(system):
     prompt = system.script("Hello", " world").prompt
     for result in (
         tokenwire("generate", prompt, "--url", system.gateway.url),
-        tokenwire("generate", "-", "--chat", input=prompt, url=system.gateway.url),
+        tokenwire("generate", "-", "--raw", input=prompt, url=system.gateway.url),
     ):
         assert (result.stdout, result.stderr, result.returncode) == ("Hello world\n", "", 0)
 

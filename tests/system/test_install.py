@@ -64,7 +64,15 @@ def test_up_serves_a_reply(sources, kind, tmp_path, model_folder):
     up = Process([program, "up", "--model", model_folder(), "--port", port], tmp_path / "log", ENV)
     try:
         up.wait_until(lambda: "is ready" in up.output)
-        options = ["--url", f"127.0.0.1:{port}", "--max-tokens", "20", "--temperature", "0"]
+        options = [
+            "--url",
+            f"127.0.0.1:{port}",
+            "--max-tokens",
+            "20",
+            "--temperature",
+            "0",
+            "--raw",
+        ]
         assert run(program, "generate", "Hello", *options, cwd=tmp_path).stdout.strip()
     finally:
         up.signal(signal.SIGINT)

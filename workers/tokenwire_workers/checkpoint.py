@@ -15,6 +15,7 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 from tokenwire.errors import SetupError
 
 _UNBOUNDED_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -33,8 +34,8 @@ class Checkpoint:
         self._model: Any = model
         config = config.get_text_config()
         self.vocab_size: int = config.vocab_size
-        stated: int | None = getattr(config, "max_position_embeddings", None)
-        limits = [limit for limit in (stated, max_context) if limit and limit > 0]
+        stated = [getattr(config, field, None) for field in _CONTEXT_FIELDS]
+        limits = [int(limit) for limit in (*stated, max_context) if limit and limit > 0]
         self.context = min(limits, default=_UNBOUNDED_CONTEXT)
         self.eos_ids = _eos_ids(model.generation_config, self.tokenizer)
         self.sampling_defaults = _sampling_defaults(model.generation_config)
@@ -50,6 +51,10 @@ class Checkpoint:
             model = AutoModelForCausalLM.from_pretrained(
                 self._source, dtype="auto", trust_remote_code=False
             )
+        for module in model.modules():
+            # Gemma's was rounded to the checkpoint's type, which may not be the one computed in.
+            if hasattr(module, "scalar_embed_scale"):
+                module.embed_scale = torch.tensor(module.scalar_embed_scale)
         return model.eval().requires_grad_(False)
 
     @contextmanager

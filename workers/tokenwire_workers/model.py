@@ -38,6 +38,7 @@ class Model:
         self._prompts = Prompts(
             checkpoint.tokenizer, checkpoint.vocab_size, self.context, settings.chat_template
         )
+        self.has_chat_template = self._prompts.has_template
         self._warm_up()
         _return_memory()
 

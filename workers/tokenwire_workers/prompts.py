@@ -27,6 +27,7 @@ class Prompts:
         self._longest_token = max(map(len, tokenizer.get_vocab()))
         self._template = _read_template(template_file) if template_file else None
         self._transcript = not (self._template or tokenizer.chat_template)
+        self.has_template = not self._transcript
         if self._transcript:
             self._template = _TRANSCRIPT
         user = {"role": "user", "content": "a"}

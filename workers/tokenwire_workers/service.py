@@ -35,6 +35,7 @@ def serve(settings: Settings, model: Model) -> None:
         device=str(model.hardware.device),
         backend=model.decoder.name,
         context=model.context,
+        chat_template=model.has_chat_template,
         started=int(time.time()),
         slots=model.hardware.max_batch,
     )

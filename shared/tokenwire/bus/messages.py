@@ -43,6 +43,7 @@ class WorkerInfo(BaseModel):
     device: str
     backend: str
     context: int
+    chat_template: bool
     started: int
     slots: int
     busy: int = 0

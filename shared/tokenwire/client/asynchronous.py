@@ -6,6 +6,7 @@ import secrets
 from collections.abc import Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
+from weakref import WeakSet, finalize
 
 from tokenwire.client.link import Gateways, Link, socket_url
 from tokenwire.client.transcript import Reply, Token, Transcript
@@ -20,12 +21,14 @@ _LEAVE_TIMEOUT = 5.0
 class AsyncStream(Reply):
     """One generation. It starts when it is first awaited, entered or iterated."""
 
-    def __init__(self, gateways: Gateways, transcript: Transcript, live: set["AsyncStream"]):
+    def __init__(self, gateways: Gateways, transcript: Transcript, live: "WeakSet[AsyncStream]"):
         self._transcript = transcript
         self._link = Link(gateways, transcript)
         self._reading = asyncio.Lock()
         self._live = live
         self._started = False
+        # Or a stream that nobody can read any more would still count as a viewer.
+        finalize(self, self._link.abandon)
 
     async def _read_until(self, condition: Callable[[], object]) -> None:
         # Two tasks may wait at once, for example one that iterates and one that stops.
@@ -58,6 +61,8 @@ class AsyncStream(Reply):
 
     async def stop(self) -> None:
         """Stop the generation for good and wait for its end. Unread tokens can still be read."""
+        # Until it is accepted, the id may be another request's.
+        await self._start()
         if self._transcript.ended:
             return
         await self._link.stop()
@@ -93,7 +98,7 @@ class AsyncClient:
         if not urls:
             raise ValueError("url: give at least one gateway")
         self._gateways = Gateways(urls, reconnect_timeout)
-        self._live: set[AsyncStream] = set()
+        self._live: WeakSet[AsyncStream] = WeakSet()
 
     def generate(
         self,

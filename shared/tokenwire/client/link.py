@@ -73,6 +73,12 @@ class Link:
         if socket:
             await socket.close()
 
+    def abandon(self) -> None:
+        """Drop the connection, from any thread."""
+        if self._socket:
+            with suppress(RuntimeError):  # its loop has ended
+                self._socket.loop.call_soon_threadsafe(self._socket.transport.abort)
+
     @property
     def _url(self) -> str:
         return self._gateways.urls[self._turn % len(self._gateways.urls)]

@@ -1,0 +1,34 @@
+"""Asks a gateway's HTTP routes."""
+
+import json
+from http.client import HTTPException
+from typing import Any
+from urllib.error import HTTPError
+from urllib.request import Request, urlopen
+
+from tokenwire.client.link import socket_url
+from tokenwire.errors import SetupError, TokenwireError
+from tokenwire.settings import Settings
+
+
+def gateway_url(settings: Settings) -> str:
+    try:
+        return "http" + socket_url(settings.url).removeprefix("ws").removesuffix("/v1/ws")
+    except ValueError as error:
+        raise SetupError(f"--url: {error}") from None
+
+
+def fetch(settings: Settings, path: str) -> Any:
+    url = gateway_url(settings)
+    try:
+        try:
+            with urlopen(Request(url + path), timeout=10) as response:
+                return json.load(response)
+        except HTTPError as refusal:
+            error = json.load(refusal)["error"]
+            raise TokenwireError(error["code"], error["message"]) from None
+    except OSError as error:
+        reason = getattr(error, "reason", error)
+        raise TokenwireError("unavailable", f"can't reach a gateway at {url}: {reason}") from None
+    except (HTTPException, ValueError, LookupError, TypeError):
+        raise TokenwireError("unavailable", f"what answers at {url} is no gateway") from None
