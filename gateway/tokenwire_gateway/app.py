@@ -9,9 +9,10 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire.settings import Settings
-from tokenwire_gateway import http_errors, routes
+from tokenwire_gateway import bodies, http_errors, routes
 from tokenwire_gateway.connection import Connection
 from tokenwire_gateway.generations import Generations
+from tokenwire_gateway.openai import chat, completions, responses
 
 
 def create_app(settings: Settings) -> ASGIApp:
@@ -27,7 +28,10 @@ def create_app(settings: Settings) -> ASGIApp:
     )
     api.state.generations = generations
     api.include_router(routes.router)
+    for module in (completions, chat, responses):
+        api.include_router(module.router)
     http_errors.install(api)
+    bodies.document(api)
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         # Sockets skip FastAPI, whose layers would each be crossed once per token.

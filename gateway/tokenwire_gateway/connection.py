@@ -74,7 +74,7 @@ class Connection:
         id = command.id or secrets.token_hex(12)
         self._check_room(id)
         unwatched: Unwatched = "run" if command.background else "pause"
-        if not await self._generations.start(self._owner, id, command, unwatched):
+        if not await self._generations.start(self._owner, id, [command], unwatched):
             await self._generations.attach(self._owner, id)
         self._follow(id, None, ref)
 

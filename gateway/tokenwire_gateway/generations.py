@@ -6,7 +6,7 @@ import json
 import re
 import secrets
 import zlib
-from collections.abc import AsyncIterator, Iterator
+from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
 from tokenwire.bus import keys
@@ -21,11 +21,12 @@ from tokenwire_gateway.relay import Relay
 from tokenwire_gateway.viewer import Viewer
 
 _RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", *Usage.__annotations__)
+_SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
 
 
 class Generations:
     def __init__(self, settings: Settings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._bus = Reader(settings)
         self.pool = Pool(self._bus, settings.redis)
         self._relay = Relay(self._bus, self.pool, settings.redis)
@@ -41,23 +42,38 @@ class Generations:
         self.pool.close()
         await self._bus.close()
 
-    async def start(self, owner: str, id: str, request: Request, unwatched: Unwatched) -> bool:
-        """Accept a request. False if the same one was accepted under this id before."""
-        address = _address(owner, id)
-        digest = _digest(request)
+    async def start(
+        self,
+        owner: str,
+        id: str,
+        requests: Sequence[Request],
+        unwatched: Unwatched,
+        note: str | None = None,
+    ) -> bool:
+        """Accept all `requests` or none. False if they were accepted under this id before."""
+        addresses = [_address(owner, member) for member in member_ids(id, len(requests))]
+        first = requests[0]
+        digest = _digest(first)
         try:
-            model = await self.pool.resolve(request.model)
-        except TokenwireError:
+            model = await self.pool.resolve(first.model)
+        except TokenwireError as error:
             # A retry still finds its generation when the pool has changed since.
-            if (await self._bus.record(address, "digest")).get("digest") == digest:
-                return False
-            raise
+            if error.__cause__ or await self._field(addresses[0], "digest") != digest:
+                raise
+            return False
         # Fixed now, so that the reply goes on the same way on whichever worker continues it.
-        seed = secrets.randbits(63) if request.seed is None else request.seed
-        seeded = request.model_copy(update={"seed": seed})
-        tasks = await self._bus.create(model, {address: seeded}, digest, unwatched)
+        seed = secrets.randbits(63) if first.seed is None else first.seed
+        seeded = {
+            address: request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
+            for index, (address, request) in enumerate(zip(addresses, requests, strict=True))
+        }
+        group = _address(owner, id) if len(requests) > 1 else None
+        tasks = await self._bus.create(model, seeded, digest, unwatched, group, note)
         self.pool.send(tasks or [])
         return tasks is not None
+
+    async def _field(self, address: str, name: str) -> str | None:
+        return (await self._bus.record(address, name)).get(name)
 
     async def stop(self, owner: str, id: str) -> str:
         state = await self._bus.stop(_address(owner, id))
@@ -65,10 +81,10 @@ class Generations:
             raise _not_found(id)
         return state
 
-    async def read(self, owner: str, id: str) -> tuple[dict[str, str], list[Entry]]:
+    async def read(self, owner: str, id: str, *more: str) -> tuple[dict[str, str], list[Entry]]:
         """The record and the log up to the same moment."""
         address = _address(owner, id)
-        record = await self._bus.record(address, *_RECORD_FIELDS)
+        record = await self._bus.record(address, *_RECORD_FIELDS, *more)
         log = await self._bus.log(address, int(record["seq"])) if record else []
         if not log:
             raise _not_found(id)
@@ -79,7 +95,7 @@ class Generations:
     ) -> tuple[Progress, Entry | None]:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
         address = _address(owner, id)
-        if not await self._bus.record(address, "state"):
+        if not await self._field(address, "state"):
             raise _not_found(id)
         if crc is None:
             seen = await self._bus.page(address, after, after) if after >= 0 else []
@@ -99,13 +115,18 @@ class Generations:
     @contextmanager
     def view(self, owner: str, id: str, after: Entry | None = None) -> Iterator[Viewer]:
         """Watch a generation for as long as the block lasts."""
-        viewer = Viewer(self._bus, _address(owner, id), after, self._settings.outage_timeout)
+        viewer = Viewer(self._bus, _address(owner, id), after, self.settings.outage_timeout)
         if after is None or not is_done(after.event):
             self._relay.add(viewer)
         try:
             yield viewer
         finally:
             self._relay.remove(viewer)
+
+
+def member_ids(id: str, count: int) -> list[str]:
+    """The generations that a call with `count` choices fans out into."""
+    return [id] if count == 1 else [f"{id}-{index}" for index in range(count)]
 
 
 def _address(owner: str, id: str) -> str:

@@ -4,18 +4,21 @@ import math
 from typing import Any
 
 from fastapi import FastAPI, Request
+from fastapi.exceptions import RequestValidationError
 from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
-from tokenwire.errors import TokenwireError
+from tokenwire.errors import TokenwireError, invalid
 
 _STATUS = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
+    "constraint_violation": 400,
     "unauthorized": 401,
     "model_not_found": 404,
     "not_found": 404,
     "conflict": 409,
+    "too_large": 413,
     "rate_limited": 429,
     "overloaded": 429,
     "unavailable": 503,
@@ -36,6 +39,8 @@ def error_response(error: TokenwireError, status: int | None = None) -> JSONResp
     headers = {}
     if error.retry_after:
         headers["retry-after"] = str(math.ceil(error.retry_after))
+    elif error.code in ("engine_error", "timeout"):
+        headers["x-should-retry"] = "false"  # the SDK would run the whole generation twice more
     return JSONResponse(error_body(error), status or _STATUS.get(error.code, 500), headers)
 
 
@@ -43,6 +48,12 @@ def install(api: FastAPI) -> None:
     @api.exception_handler(TokenwireError)
     async def refused(request: Request, error: TokenwireError) -> JSONResponse:
         return error_response(error)
+
+    @api.exception_handler(RequestValidationError)
+    async def bad_query(request: Request, error: RequestValidationError) -> JSONResponse:
+        first = error.errors()[0]
+        name, given = first["loc"][-1], str(first["input"])[:80]
+        return error_response(invalid(f"{name}: {first['msg']}, got {given!r}", name))
 
     @api.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:

@@ -7,6 +7,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.bus.reader import unavailable
+from tokenwire.errors import TokenwireError
 from tokenwire.protocol import State, Usage
 from tokenwire_gateway.dependencies import Owner, Service
 
@@ -75,6 +76,14 @@ async def models(generations: Service, owner: Owner) -> ModelList:
         if worker.serving
     }
     return ModelList(data=[served[name] for name in sorted(served)])
+
+
+@router.get("/v1/models/{name:path}")
+async def model(name: str, generations: Service, owner: Owner) -> Model:
+    for served in (await models(generations, owner)).data:
+        if served.id == name:
+            return served
+    raise TokenwireError("model_not_found", f"model: {name[:200]!r} is not served", param="model")
 
 
 @router.get("/v1/generations/{id}")

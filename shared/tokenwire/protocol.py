@@ -13,7 +13,9 @@ from tokenwire.validation import validate
 ID_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
 Id = Annotated[str, Field(pattern=ID_PATTERN)]
 State = Literal["queued", "running", "paused", "done"]
-FinishReason = Literal["eos_token", "stop_sequence", "user_stopped", "max_length", "error"]
+FinishReason = Literal[
+    "eos_token", "stop_sequence", "user_stopped", "max_length", "constraint_violation", "error"
+]
 
 CLOSE_UNAUTHORIZED = 4401
 CLOSE_TRY_AGAIN = 1013
@@ -72,6 +74,7 @@ class Score(TypedDict):
     token_id: int
     bytes: list[int]
     logprob: float | None
+    special: NotRequired[bool]  # it adds no text
     top_logprobs: NotRequired[list["Score"]]
 
 

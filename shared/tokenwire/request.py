@@ -3,13 +3,17 @@
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
+    AfterValidator,
     BaseModel,
     BeforeValidator,
     ConfigDict,
+    Discriminator,
     Field,
+    Tag,
     field_validator,
     model_validator,
 )
+from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.validation import without_nulls
@@ -48,10 +52,65 @@ Content = Annotated[
 ]
 
 
+def _limit_size(value: Any) -> Any:
+    size = len(to_json(value))
+    if size > limits.SCHEMA_BYTES:
+        raise ValueError(f"may have at most {limits.SCHEMA_BYTES} bytes, got {size}")
+    return value
+
+
+Schema = Annotated[dict[str, Any], AfterValidator(_limit_size)]
+GrammarText = Annotated[str, Field(min_length=1), AfterValidator(_limit_size)]
+ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
+ToolMode = Literal["auto", "none", "required"]
+
+
+class Function(Lenient):
+    name: ToolName
+    description: str | None = None
+    parameters: Schema | None = None
+
+
+class Tool(Lenient):
+    type: Literal["function"] = "function"
+    function: Function
+
+
+class FunctionCall(Lenient):
+    name: str
+    arguments: str | dict[str, Any] = "{}"
+
+
+class ToolCall(Lenient):
+    id: str = ""
+    type: Literal["function"] = "function"
+    function: FunctionCall
+
+
 class Message(Lenient):
-    role: Literal["system", "developer", "user", "assistant"]
+    role: Literal["system", "developer", "user", "assistant", "tool"]
     content: Content = ""
     name: str | None = None
+    reasoning_content: str | None = None
+    tool_calls: list[ToolCall] | None = None
+    tool_call_id: str | None = None
+
+
+def _tag_tool_choice(choice: Any) -> str:
+    return "mode" if isinstance(choice, str) else "tool"
+
+
+ToolChoice = Annotated[
+    Annotated[ToolMode, Tag("mode")] | Annotated[Tool, Tag("tool")],
+    Discriminator(_tag_tool_choice),
+]
+
+
+class ChatOptions(Lenient):
+    tools: Annotated[list[Tool], Field(max_length=limits.TOOLS), AfterValidator(_limit_size)] = []
+    tool_choice: ToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, bool | int | float | str] = Field({}, max_length=32)
 
 
 class Options(Lenient):
@@ -93,7 +152,7 @@ class Options(Lenient):
         return biases
 
 
-class Request(Options):
+class Request(Options, ChatOptions):
     model_config = ConfigDict(extra="forbid")
 
     prompt: str | list[int] | None = None
@@ -101,6 +160,9 @@ class Request(Options):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
+    json_schema: Schema | None = None
+    regex: GrammarText | None = None
+    grammar: GrammarText | None = None
     background: bool = False
 
     @field_validator("prompt", mode="before")
@@ -119,7 +181,26 @@ class Request(Options):
             raise ValueError("give either prompt or messages")
         if self.max_tokens == 0 and not self.echo:
             raise ValueError("max_tokens: must be at least 1 without echo, got 0")
+        if sum(each is not None for each in (self.json_schema, self.regex, self.grammar)) > 1:
+            raise ValueError("give at most one of json_schema, regex and grammar")
+        if self.tools and self.messages is None:
+            raise ValueError("tools: need messages, not a prompt")
+        if self.must_call and not self.callable_tools:
+            named = self.tool_choice
+            wanted = f"the tool {named.function.name!r}" if isinstance(named, Tool) else "a tool"
+            raise ValueError(f"tool_choice: needs {wanted} in tools")
         return self
+
+    @property
+    def must_call(self) -> bool:
+        return self.tool_choice not in ("auto", "none")
+
+    @property
+    def callable_tools(self) -> list[Function]:
+        functions = [tool.function for tool in self.tools if self.tool_choice != "none"]
+        if isinstance(self.tool_choice, Tool):
+            return [each for each in functions if each.name == self.tool_choice.function.name]
+        return functions
 
     @property
     def wants_logprobs(self) -> bool:

@@ -44,6 +44,7 @@ class Settings(BaseSettings):
     log_level: Literal["debug", "info", "warning", "error"] = "info"
 
     url: str = DEFAULT_URL
+    api_key: str | None = Field(None, repr=False)
 
     workers: Count = 1
 

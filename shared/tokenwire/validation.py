@@ -14,7 +14,7 @@ from tokenwire.errors import invalid
 Model = TypeVar("Model", bound=BaseModel)
 
 # What is in these fields is never repeated in an error, which clients tend to log.
-_PRIVATE_FIELDS = {"prompt", "messages", "content", "input", "instructions", "token"}
+_PRIVATE_FIELDS = {"prompt", "messages", "content", "input", "instructions", "token", "arguments"}
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", type(None): "null"}
 _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} levels deep"
 
@@ -74,7 +74,10 @@ def _describe(error: ErrorDetails, path: str, known: Iterable[str]) -> str:
         reason = str(error["ctx"]["error"])
         return f"{path}: {reason}" if path else reason
     value = error["input"]
-    private = not _PRIVATE_FIELDS.isdisjoint(error["loc"]) and error["loc"][-1] != "role"
+    private = not _PRIVATE_FIELDS.isdisjoint(error["loc"]) and error["loc"][-1] not in (
+        "role",
+        "type",
+    )
     if isinstance(value, dict | list) or (private and isinstance(value, str)):
         given = _kind(value)
     else:

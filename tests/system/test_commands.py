@@ -1,5 +1,6 @@
 """The commands, run as a user would."""
 
+import json
 import signal
 import subprocess
 
@@ -107,3 +108,15 @@ def test_up_serves_restarts_its_children_and_leaves_nothing_behind(tmp_path, mod
     assert not any(child.is_running() for child in second)
     assert not list(scratch.glob("tokenwire-*"))
     assert "Traceback" not in up.output
+
+
+def test_bench_counts_every_token_and_reports_failures(system):
+    common = ["bench", "--url", system.gateway.url, "--max-tokens", 20, "--requests", 6]
+    closed = json.loads(tokenwire(*common, "--streams", 1, "--streams", 3, "--json").stdout)
+    assert [(run["streams"], run["tokens"]) for run in closed["runs"]] == [(1, 120), (3, 120)]
+    assert (
+        0 < closed["runs"][0]["first_token_ms"]["p50"] <= closed["runs"][0]["first_token_ms"]["p99"]
+    )
+    table = tokenwire(*common, "--rate", 50, "--chat").stdout
+    assert table.splitlines()[-1].split()[:3] == ["50.0", "6", "0"]
+    assert_one_line(tokenwire(*common, "--prompt-tokens", 3000), "context_length_exceeded")

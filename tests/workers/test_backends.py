@@ -144,7 +144,7 @@ def test_unusual_configs_equal_an_uncached_forward(tmp_path, architecture, optio
     stock = load_stock(folder)
     for count, token in enumerate(result.ids):
         logits = stock(torch.tensor([prompt + result.ids[:count]]), use_cache=False).logits[0, -1]
-        assert result.logprobs[count] == pytest.approx(logits.log_softmax(-1)[token], abs=1e-3)
+        assert abs(result.logprobs[count] - logits.log_softmax(-1)[token]) < 1e-3
 
 
 @pytest.mark.parametrize("backend", ["fused", "batched", "plain"])

@@ -1,5 +1,6 @@
 import pytest
 
+from tests.support.http import CALL, TOOLS
 from tests.support.models import BOS, byte_tokenizer
 from tokenwire import TokenwireError
 from tokenwire.errors import SetupError
@@ -59,3 +60,30 @@ def test_a_template_file(tmp_path):
     file.write_text("{% for")
     with pytest.raises(SetupError, match="no Jinja template"):
         render(byte_tokenizer(), str(file), messages=HI)
+
+
+USED = {"id": "c1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+ROUND_TRIP = [
+    *HI,
+    {"role": "assistant", "tool_calls": [USED]},
+    {"role": "tool", "tool_call_id": "c1", "content": "Sunny"},
+]
+
+
+def test_a_template_that_ignores_tools_gets_them_in_the_messages():
+    text = render(byte_tokenizer(), messages=ROUND_TRIP, tools=TOOLS)
+    assert text.startswith('<s>[system]You can call these tools:\n{"name": "weather", "parameters"')
+    assert text.endswith(
+        f"[assistant]{CALL}<|end|>[user]<tool_response>\nSunny\n</tool_response><|end|>[assistant]"
+    )
+
+
+def test_a_template_that_knows_tools_gets_them_as_they_are():
+    tokenizer = byte_tokenizer(
+        "{% for t in tools %}{{ t.function.description or t.function.name }};{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}{% endfor %}"
+        "{% endfor %}{{ mood }}"
+    )
+    text = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS, chat_template_kwargs={"mood": "!"})
+    assert text == "weather;time;[user]Hi[assistant]Oslo[tool]Sunny!"

@@ -56,7 +56,7 @@ class Attempts:
         log.debug("%s: %s", keys.id_of(address), summary)
         if summary["outcome"] == "queued":
             self._requeue(address)
-        elif summary["outcome"] == "error":
+        elif summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
         return summary
 

@@ -82,7 +82,12 @@ class CausalDecoder:
             run.reply.add_prompt_scores(run.prompt_scores)
 
     def _sample(self, logits: torch.Tensor, runs: list[_Run]) -> None:
-        for run, drawn in zip(runs, sample(logits, [run.sampler for run in runs]), strict=True):
+        masks = {row: run.reply.banned_tokens() for row, run in enumerate(runs)}
+        banned = {row: mask for row, mask in masks.items() if mask is not None}
+        draws = sample(logits, [run.sampler for run in runs], banned)
+        for run, drawn in zip(runs, draws, strict=True):
+            if run.reply.finished:  # its grammar has come to a dead end
+                continue
             if not run.reply.token_ids:
                 run.reply.record(cached_tokens=run.sequence.reused)
             run.reply.add(drawn)

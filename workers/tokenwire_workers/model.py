@@ -13,7 +13,9 @@ from tokenwire_workers.backends.interface import PAGE
 from tokenwire_workers.causal import CausalDecoder
 from tokenwire_workers.checkpoint import Checkpoint
 from tokenwire_workers.engine import Decoder
+from tokenwire_workers.grammar import Grammars
 from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.parsers import Parsers
 from tokenwire_workers.prompts import Prompts
 from tokenwire_workers.reply import Reply
 from tokenwire_workers.text import Vocabulary
@@ -38,19 +40,26 @@ class Model:
         self._prompts = Prompts(
             checkpoint.tokenizer, checkpoint.vocab_size, self.context, settings.chat_template
         )
+        self._grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
+        self._parsers = Parsers(checkpoint.tokenizer, self._vocabulary, checkpoint.eos_ids)
         self.has_chat_template = self._prompts.has_template
         self._warm_up()
         _return_memory()
 
     def prepare(self, claim: Claim) -> Reply:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
+        request = claim.request
+        prompt_ids = claim.prompt_ids or self._prompts.encode(request)
+        constraint = self._grammars.compile(request)
         reply = Reply(
             claim,
-            claim.prompt_ids or self._prompts.encode(claim.request),
+            prompt_ids,
             self._vocabulary,
-            self._prompts.stops(claim.request),
+            self._prompts.stops(request),
             self._checkpoint.eos_ids,
             self.context,
+            self._parsers.choose(claim, prompt_ids, constrained=constraint is not None),
+            constraint,
         )
         reply.start(self.fingerprint)
         return reply

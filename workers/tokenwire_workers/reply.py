@@ -10,7 +10,9 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import FinishReason, Score, encode
-from tokenwire_workers.sampling import Drawn
+from tokenwire_workers.grammar import Constraint
+from tokenwire_workers.parsing import Parser
+from tokenwire_workers.sampling import Drawn, Mask
 from tokenwire_workers.text import Detokenizer, StopFilter, Vocabulary
 
 
@@ -21,7 +23,8 @@ def empty_update(claim: Claim, after: int) -> Update:
 
 
 def failed(update: Update, error: TokenwireError) -> Update:
-    update["finish"], update["error"] = "error", to_json(error.fields()).decode()
+    update["finish"] = error.code if error.code == "constraint_violation" else "error"
+    update["error"] = to_json(error.fields()).decode()
     return update
 
 
@@ -36,6 +39,8 @@ class Reply:
         stops: list[str],
         eos_ids: Collection[int],
         context: int,
+        parser: Parser | None = None,
+        constraint: Constraint | None = None,
     ) -> None:
         self.claim = claim
         self.request = request = claim.request
@@ -46,7 +51,10 @@ class Reply:
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
         self.needs_prompt_scores = request.echo and request.wants_logprobs
         self._vocabulary = vocabulary
-        self._eos_ids = () if request.ignore_eos else eos_ids
+        # Nothing can follow the EOS of a grammar.
+        self._eos_ids = () if request.ignore_eos and not constraint else eos_ids
+        self._parser = parser
+        self._constraint = constraint
         self._text = Detokenizer(vocabulary, () if request.messages else prompt_ids)
         self._stops = StopFilter(stops)
         self._seq = claim.seq
@@ -76,6 +84,13 @@ class Reply:
         self._emit("prompt_scores", scores=[self._score(drawn) for drawn in (first, *scores)])
         self.needs_prompt_scores = False
         self._finish_if_full()
+
+    def banned_tokens(self) -> Mask | None:
+        try:
+            return self._constraint.banned() if self._constraint else None
+        except TokenwireError as dead_end:
+            self.fail(dead_end)
+            return None
 
     def add(self, drawn: Drawn) -> None:
         if drawn.token_id is None:
@@ -107,7 +122,10 @@ class Reply:
     def take_update(self) -> Update:
         """All that is new since the last call."""
         # The record keeps what is held back, so that `done` can be written without this worker.
-        tail = {"text": self._stops.ending_with(self._text.held)}
+        tail = {"text": self._text.held}
+        if self._parser:
+            tail = self._parser.ending_with(tail["text"], self.finished).fields()
+        tail["text"] = self._stops.ending_with(tail["text"])
         if tail != self._tail:
             self._tail = tail
             self.record(tail=to_json(tail).decode()[1:-1])
@@ -116,7 +134,14 @@ class Reply:
 
     def _read(self, token: int) -> dict[str, Any]:
         self.token_ids.append(token)
-        return {"token_id": token, "text": self._stops.add(self._text.add(token))}
+        if self._constraint:
+            self._constraint.accept(token)
+        text = self._text.add(token)
+        if not self._parser:
+            return {"token_id": token, "text": self._stops.add(text)}
+        # Stop strings end the answer, but not the thinking before it or a tool's arguments.
+        delta = self._parser.add(text + self._parser.markers.get(token, ""))
+        return {"token_id": token, **delta.fields(), "text": self._stops.add(delta.text)}
 
     def _finish_if_full(self) -> None:
         if len(self.token_ids) >= self.max_tokens and not self.needs_prompt_scores:
@@ -129,7 +154,10 @@ class Reply:
     def _score(self, drawn: Drawn) -> Score:
         def plain(token: int, logprob: float | None) -> Score:
             own = list(self._vocabulary.own_bytes(token))
-            return Score(token_id=token, bytes=own, logprob=logprob)
+            score = Score(token_id=token, bytes=own, logprob=logprob)
+            if self._vocabulary.is_hidden(token):
+                score["special"] = True
+            return score
 
         assert drawn.token_id is not None
         score = plain(drawn.token_id, drawn.logprob)

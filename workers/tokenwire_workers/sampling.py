@@ -8,10 +8,12 @@ from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from tokenwire.request import Request
 
 Tensor = torch.Tensor
+Mask = NDArray[np.bool_]
 
 _BLOCK = 256  # a draw picks a block of the vocabulary, then a token in it
 _CANDIDATES = 1024  # top-k and top-p are settled among these, and by a full sort only if need be
@@ -65,11 +67,17 @@ class Sampler:
 
 
 @torch.inference_mode()
-def sample(logits: Tensor, samplers: list[Sampler]) -> list[Drawn]:
+def sample(
+    logits: Tensor, samplers: list[Sampler], banned: dict[int, Mask] | None = None
+) -> list[Drawn]:
     """Overwrites `logits`. Waits for the device once, unless a row needs a full sort."""
     tops = [sampler.top_logprobs for sampler in samplers if sampler.top_logprobs is not None]
     logprobs = logits.log_softmax(-1) if tops else None
     _penalise(logits, samplers)
+    if banned:
+        masked = _upload(list(banned), logits, np.int64)
+        masks = _upload(list(banned.values()), logits, np.bool_)
+        logits[masked] = logits[masked].masked_fill_(masks, -torch.inf)
     peaks = logits.amax(-1)
     weights = None
     if random := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:

@@ -33,6 +33,9 @@ class Vocabulary:
         """Special tokens, and ids that only pad the model's vocabulary, have no text."""
         return token in self._hidden or token >= self._size
 
+    def special_tokens(self) -> dict[int, str]:
+        return {token: self._decode([token]) for token in self._hidden if token < self._size}
+
     def is_fragment(self, token: int) -> bool:
         return isinstance(self._alone(token), bytes)
 

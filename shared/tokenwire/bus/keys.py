@@ -11,6 +11,7 @@ RECORD = VERSION + "record:"  # + address; hash
 LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<time written>"
 CHANNEL = VERSION + "live:"  # + address; pub/sub, "<entry id> <event>"
 STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
+GROUP = VERSION + "group:"  # + address; how many generations "<id>-<index>" share this id
 QUEUE = VERSION + "queue:"  # + model; addresses in the order they should be served
 DUE = VERSION + "due"  # addresses by the time the sweep must next look at them
 SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace

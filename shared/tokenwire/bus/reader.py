@@ -59,9 +59,18 @@ class Reader:
         return await _answer(self._scripts[script](args=[to_json(arguments)]))
 
     async def create(
-        self, model: str, requests: dict[str, Request], digest: str, unwatched: Unwatched
+        self,
+        model: str,
+        requests: dict[str, Request],
+        digest: str,
+        unwatched: Unwatched,
+        group: str | None = None,
+        note: str | None = None,
     ) -> list[Task] | None:
-        """Accept `requests`, keyed by address. None if this same call was accepted before."""
+        """Accept `requests`, keyed by address. None if this same call was accepted before.
+
+        `group` is an address that stops them all. `note` is kept for the route's own use.
+        """
         address, first = next(iter(requests.items()))
         outcome, *details = await self._run(
             "create",
@@ -75,6 +84,8 @@ class Reader:
             ],
             model=model,
             digest=digest,
+            group=group or False,
+            note=note or False,
             unwatched=unwatched,
             rank=RANKS[first.priority],
             timeout=_milliseconds(first.timeout or self._settings.timeout),

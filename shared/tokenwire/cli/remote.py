@@ -18,11 +18,15 @@ def gateway_url(settings: Settings) -> str:
         raise SetupError(f"--url: {error}") from None
 
 
+def headers(settings: Settings) -> dict[str, str]:
+    return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
+
+
 def fetch(settings: Settings, path: str) -> Any:
     url = gateway_url(settings)
     try:
         try:
-            with urlopen(Request(url + path), timeout=10) as response:
+            with urlopen(Request(url + path, headers=headers(settings)), timeout=10) as response:
                 return json.load(response)
         except HTTPError as refusal:
             error = json.load(refusal)["error"]

@@ -1,6 +1,8 @@
-"""Prompts for load tests."""
+"""The requests of a load test."""
 
 import random
+from dataclasses import dataclass
+from typing import Any
 
 # Common enough to be one token each in most vocabularies.
 _TEXT = """
@@ -15,3 +17,20 @@ WORDS = _TEXT.split()
 def random_prompt(tokens: int, rng: random.Random) -> str:
     """Prompts differ from their first words on, so no server gains from a prefix cache."""
     return " ".join(rng.choices(WORDS, k=tokens))
+
+
+@dataclass(frozen=True)
+class Workload:
+    prompt_tokens: int
+    options: dict[str, Any]
+    chat: bool = False
+
+    @property
+    def path(self) -> str:
+        return "/v1/chat/completions" if self.chat else "/v1/completions"
+
+    def body(self, model: str) -> dict[str, Any]:
+        text = random_prompt(self.prompt_tokens, random.Random())
+        asked = {"messages": [{"role": "user", "content": text}]} if self.chat else {"prompt": text}
+        streaming = {"stream": True, "stream_options": {"include_usage": True}}
+        return {"model": model, **asked, **streaming, **self.options}

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from tokenwire.errors import TokenwireError
+from tokenwire.parts import Parts
 from tokenwire.protocol import Score, Usage
 
 
@@ -17,6 +18,8 @@ class Token:
     text: str
     logprob: float | None = None
     top_logprobs: list[Score] | None = None
+    reasoning: str = ""
+    tool_calls: list[dict[str, Any]] | None = None
 
 
 class Transcript:
@@ -24,8 +27,8 @@ class Transcript:
         self.id = generation_id
         self.request = request
         self.unread: deque[Token] = deque()
-        self.pieces: list[str] = []
         self.token_ids: list[int] = []
+        self.parts = Parts()
         self.model: str | None = None
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
@@ -62,7 +65,7 @@ class Transcript:
             self.token_ids.append(frame["token_id"])
             self._add(frame)
         elif frame["type"] == "done":
-            if frame["text"]:
+            if frame["text"] or "reasoning" in frame or "tool_calls" in frame:
                 self._add(frame)
             self.finish_reason, self.usage = frame["finish_reason"], frame["usage"]
             if "error" in frame:
@@ -78,10 +81,17 @@ class Transcript:
 
     def _add(self, frame: dict[str, Any]) -> None:
         text = frame["text"]
-        self.pieces.append(text)
+        self.parts.add(frame)
         self._crc = zlib.crc32(text.encode(), self._crc)
         self.unread.append(
-            Token(frame.get("token_id"), text, frame.get("logprob"), frame.get("top_logprobs"))
+            Token(
+                frame.get("token_id"),
+                text,
+                frame.get("logprob"),
+                frame.get("top_logprobs"),
+                frame.get("reasoning", ""),
+                frame.get("tool_calls"),
+            )
         )
 
 
@@ -109,7 +119,15 @@ class Reply:
 
     @property
     def text(self) -> str:
-        return "".join(self._transcript.pieces)
+        return self._transcript.parts.text
+
+    @property
+    def reasoning(self) -> str:
+        return self._transcript.parts.reasoning
+
+    @property
+    def tool_calls(self) -> list[dict[str, Any]]:
+        return self._transcript.parts.tool_calls
 
     @property
     def token_ids(self) -> list[int]:

@@ -2,6 +2,11 @@
 local known = redis.call('HGET', RECORD .. args.generations[1].address, 'digest')
 if known then return { known == args.digest and 'exists' or 'conflict' } end
 
+if args.group then
+  redis.call('HSET', GROUP .. args.group, 'size', #args.generations, 'open', #args.generations)
+  redis.call('PEXPIRE', GROUP .. args.group, args.timeout + args.retention)
+end
+
 local tasks = {}
 for _, new in ipairs(args.generations) do
   local g = {
@@ -11,11 +16,13 @@ for _, new in ipairs(args.generations) do
   set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
     'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
     'retention', g.retention)
+  if args.note then set(g, 'note', args.note) end
   watch(g)
   emit(g, new.accepted)
   redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)
   redis.call('PEXPIREAT', LOG .. g.address, g.deadline + g.retention)
   local task = enqueue(g)
+  if args.group then set(g, 'group', args.group) end
   -- A stop may have come first.
   if settle(g) then table.insert(tasks, task) end
 end

@@ -84,6 +84,10 @@ local function finish(g, reason, error)
   redis.call('DEL', STOP .. g.address)
   redis.call('PEXPIRE', RECORD .. g.address, g.retention)
   redis.call('PEXPIRE', LOG .. g.address, g.retention)
+  local group = get(g, 'group')
+  if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
+    redis.call('PEXPIRE', GROUP .. group, g.retention)
+  end
 end
 
 -- Ends or pauses a generation that should not go on. Returns whether it may.

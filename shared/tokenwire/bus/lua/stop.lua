@@ -1,13 +1,19 @@
 -- Sets the stop key, and ends the generation if no worker has it. Returns its state, or nil.
 local OVERTAKE_MS = 10000 -- how far a stop may run ahead of its generate
 
-local g = load(args.address)
-if not g then
-  redis.call('SET', STOP .. args.address, 1, 'PX', OVERTAKE_MS)
-  return nil
+local function stop(address)
+  local g = load(address)
+  if g and g.state ~= 'done' then
+    redis.call('SET', STOP .. address, 1, 'PXAT', math.max(g.deadline, now) + g.retention)
+    if g.state ~= 'running' then settle(g) end
+  end
+  return g and g.state
 end
-if g.state ~= 'done' then
-  redis.call('SET', STOP .. g.address, 1, 'PXAT', math.max(g.deadline, now) + g.retention)
-  if g.state ~= 'running' then settle(g) end
+
+local state = stop(args.address)
+for member = 0, (tonumber(redis.call('HGET', GROUP .. args.address, 'size')) or 0) - 1 do
+  local member_state = stop(args.address .. '-' .. member)
+  if state ~= 'running' then state = member_state or 'done' end
 end
-return g.state
+if not state then redis.call('SET', STOP .. args.address, 1, 'PX', OVERTAKE_MS) end
+return state

@@ -1,0 +1,1 @@
+"""The OpenAI routes: translations of the same events that the WebSocket carries."""

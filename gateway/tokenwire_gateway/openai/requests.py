@@ -1,0 +1,61 @@
+"""What the OpenAI routes take. docs/openai.md lists each parameter's fate."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import AfterValidator, Field
+
+from tokenwire import limits
+from tokenwire.errors import invalid
+from tokenwire.request import Lenient, Options, Request, Schema
+from tokenwire.validation import validate
+
+
+def _refuse(value: Any) -> Any:
+    if value not in ("", []):
+        raise ValueError("not supported")
+    return value
+
+
+# A feature that would change the answer must not be dropped without a word.
+Refused = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported")]
+
+
+class SchemaFormat(Lenient):
+    name: str | None = None
+    schema_: Schema | None = Field(None, alias="schema")
+
+
+class ResponseFormat(Lenient):
+    type: Literal["text", "json_object", "json_schema"]
+    json_schema: SchemaFormat | None = None
+
+    def constraint(self) -> dict[str, Any] | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None or self.json_schema.schema_ is None:
+            raise invalid("a format of type json_schema needs a schema", "response_format")
+        return self.json_schema.schema_
+
+
+class StreamOptions(Lenient):
+    include_usage: bool = False
+
+
+class Call(Options):
+    stream: bool = False
+
+    def request(self, **fields: Any) -> Request:
+        """The generation that this call asks for, given the fields that its route translates."""
+        common = self.model_dump(include=set(Options.model_fields), exclude_unset=True)
+        return validate(Request, common | fields)
+
+
+class ChoicesCall(Call):
+    """What completions and chat have in common."""
+
+    n: int = Field(1, ge=1, le=limits.CHOICES)
+    stream_options: StreamOptions = StreamOptions()
+    response_format: ResponseFormat = ResponseFormat(type="text")
+
+    def request(self, **fields: Any) -> Request:
+        return super().request(json_schema=self.response_format.constraint(), **fields)

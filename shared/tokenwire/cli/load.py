@@ -1,0 +1,116 @@
+"""Puts a load on an OpenAI-style server and times what comes back.
+
+Plain threads and http.client: they cost little per token, and may share cores with the server.
+"""
+
+import json
+import time
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from dataclasses import dataclass, field
+from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from itertools import pairwise
+from typing import Any
+from urllib.parse import urlsplit
+
+from tokenwire.cli.workload import Workload
+
+_SILENCE_SECONDS = 600
+_MOST_THREADS = 4096
+
+
+@dataclass(frozen=True)
+class Server:
+    url: str  # without /v1
+    model: str
+    headers: dict[str, str] = field(default_factory=dict)
+
+
+@dataclass
+class Timing:
+    started: float
+    arrivals: list[float] = field(default_factory=list)
+    tokens: int = 0
+    error: str | None = None
+
+
+def time_request(server: Server, path: str, body: dict[str, Any], due: float = 0) -> Timing:
+    """A request that starts later than it was `due` counts its delay."""
+    timing, parts = Timing(due or time.perf_counter()), urlsplit(server.url)
+    kind = HTTPSConnection if parts.scheme == "https" else HTTPConnection
+    headers = {"Content-Type": "application/json", **server.headers}
+    try:
+        with closing(kind(parts.netloc, timeout=_SILENCE_SECONDS)) as connection:
+            connection.request("POST", parts.path + path, json.dumps(body).encode(), headers)
+            response = connection.getresponse()
+            if response.status != 200:
+                raise ValueError(f"HTTP {response.status}: {response.read(300).decode()}")
+            finished = [_take(line, timing) for line in response if line.startswith(b"data:")]
+        if not any(finished):
+            raise ValueError("the stream ended with no finish reason")
+    except (OSError, HTTPException, ValueError) as error:
+        timing.error = str(error) or type(error).__name__
+    timing.tokens = timing.tokens or len(timing.arrivals)
+    return timing
+
+
+def _take(line: bytes, timing: Timing) -> bool:
+    """Note one chunk. Returns whether it finishes the reply."""
+    if (payload := line[5:].strip()) == b"[DONE]":
+        return False
+    chunk = json.loads(payload)
+    if "error" in chunk:
+        raise ValueError(str(chunk["error"]))
+    timing.tokens = (chunk.get("usage") or {}).get("completion_tokens", timing.tokens)
+    choice = (chunk.get("choices") or [{}])[0]
+    delta = choice.get("delta") or {}
+    if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
+        timing.arrivals.append(time.perf_counter())
+    return bool(choice.get("finish_reason"))
+
+
+def run_load(
+    server: Server,
+    workload: Workload,
+    requests: int,
+    streams: int | None = None,
+    rate: float | None = None,
+    progress: Callable[[], None] = lambda: None,
+) -> dict[str, Any]:
+    """`streams` requests at a time or, whatever the server does, `rate` new ones a second."""
+    pool, futures = ThreadPoolExecutor(streams or _MOST_THREADS), []
+    started = time.perf_counter()
+    try:
+        for index in range(requests):
+            due = started + index / rate if rate else 0
+            time.sleep(max(0, due - time.perf_counter()))
+            body = workload.body(server.model)
+            futures.append(pool.submit(time_request, server, workload.path, body, due))
+            futures[-1].add_done_callback(lambda _: progress())
+        timings = [future.result() for future in futures]
+    finally:
+        pool.shutdown(wait=False, cancel_futures=True)
+    seconds = time.perf_counter() - started
+    good = [timing for timing in timings if not timing.error]
+    tokens = sum(timing.tokens for timing in good)
+    return {
+        **({"rate": rate} if rate else {"streams": streams}),
+        "requests": requests,
+        "errors": len(timings) - len(good),
+        "first_error": next((timing.error for timing in timings if timing.error), None),
+        "seconds": round(seconds, 3),
+        "tokens": tokens,
+        "tokens_per_second": round(tokens / seconds, 1),
+        "first_token_ms": percentiles([t.arrivals[0] - t.started for t in good if t.arrivals]),
+        "between_tokens_ms": percentiles([b - a for t in good for a, b in pairwise(t.arrivals)]),
+    }
+
+
+def percentiles(seconds: list[float]) -> dict[str, float | None]:
+    """In milliseconds."""
+    ordered = sorted(seconds)
+    return {
+        f"p{rank}": round(1000 * ordered[len(ordered) * rank // 100], 2) if ordered else None
+        for rank in (50, 99)
+    }

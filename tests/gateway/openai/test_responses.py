@@ -1,0 +1,147 @@
+import asyncio
+from itertools import groupby
+from typing import Literal
+
+import openai
+import pydantic
+import pytest
+from openai.types.responses import Response, ResponseStreamEvent
+
+from tests.support.cluster import wait_for
+from tests.support.http import CALL, WEATHER, stream
+
+TOOLS = [{"type": "function", **WEATHER}]
+
+
+class Verdict(pydantic.BaseModel):
+    answer: Literal["yes", "no"]
+
+
+def test_the_order_of_events(system):
+    body = {"input": system.script("red", " blue").prompt, "background": True}
+    events = stream(system.gateway, "responses", body)
+    assert [event["sequence_number"] for event in events] == list(range(11))
+    assert [kind.removeprefix("response.") for kind, _ in groupby(e["type"] for e in events)] == [
+        *("created", "queued", "in_progress", "output_item.added", "content_part.added"),
+        *("output_text.delta", "output_text.done", "content_part.done", "output_item.done"),
+        "completed",
+    ]
+
+
+def test_every_event_fits_the_sdks_own_types(system):
+    prompt = system.script("<think>Hm</think>Well", CALL).prompt
+    events = stream(
+        system.gateway, "responses", {"input": prompt, "tools": TOOLS, "top_logprobs": 1}
+    )
+    adapter = pydantic.TypeAdapter(ResponseStreamEvent)
+    final = [adapter.validate_python(event) for event in events][-1].response
+    assert [item.type for item in final.output] == ["reasoning", "message", "function_call"]
+    assert (final.output[0].content[0].text, final.output_text) == ("Hm", "Well")
+    assert final.usage.output_tokens_details.reasoning_tokens == 2
+    assert (
+        Response.model_validate(system.other_gateway.http.get(f"/v1/responses/{final.id}").json())
+        == final
+    )
+
+
+def test_a_background_response_is_resumed_and_cancelled_through_another_gateway(
+    system, sdk, other_sdk
+):
+    script = system.script("a", endless=True)
+    with sdk.responses.create(
+        model="tiny", input=script.prompt, background=True, stream=True
+    ) as events:
+        seen = [next(events) for _ in range(8)]
+    id = seen[0].response.id
+    wait_for(lambda: script.computed > 150)  # long past the time when another would have paused
+    assert other_sdk.responses.retrieve(id).status == "in_progress"
+    rest = other_sdk.responses.retrieve(id, stream=True, starting_after=7)
+    seen.append(next(rest))
+    cancelled = other_sdk.responses.cancel(id)
+    seen += rest
+    assert [event.sequence_number for event in seen] == list(range(len(seen)))
+    text = "".join(event.delta for event in seen if event.type == "response.output_text.delta")
+    assert (cancelled.status, cancelled.output_text) == ("cancelled", text)
+    assert text == "a" * script.computed
+    assert seen[-1].response.status == sdk.responses.cancel(id).status == "cancelled"
+
+
+def test_background_without_a_stream_and_the_helpers_sync_and_async(system, sdk, async_sdk):
+    script = system.script("red", " blue", gated=True)
+    queued = sdk.responses.create(model="tiny", input=script.prompt, background=True)
+    assert queued.status == "queued"
+    with pytest.raises(openai.BadRequestError, match="has not ended"):
+        sdk.responses.create(model="tiny", input="More", previous_response_id=queued.id)
+    script.allow()
+    with sdk.responses.stream(response_id=queued.id) as events:
+        assert events.get_final_response().output_text == "red blue"
+    assert sdk.responses.cancel(queued.id).status == "completed"
+
+    async def main():
+        async with async_sdk:
+            async with async_sdk.responses.stream(
+                response_id=queued.id, starting_after=5
+            ) as events:
+                deltas = [e.delta async for e in events if e.type == "response.output_text.delta"]
+            parsed = await async_sdk.responses.parse(
+                model="tiny", input="Well?", text_format=Verdict
+            )
+            return deltas, parsed.output_parsed
+
+    deltas, verdict = asyncio.run(main())
+    assert deltas == [" blue"]
+    assert isinstance(verdict, Verdict)
+
+
+def test_previous_response_id_carries_the_conversation_but_not_the_instructions(system, sdk):
+    first = sdk.responses.create(
+        model="tiny", input=system.script(CALL).prompt, tools=TOOLS, instructions="Be brief."
+    )
+    (call,) = first.output
+    result = {
+        "type": "function_call_output",
+        "call_id": call.call_id,
+        "output": system.script("Sunny").prompt,
+    }
+    chained = sdk.responses.create(model="tiny", input=[result], previous_response_id=first.id)
+    opening = {"role": "user", "content": system.script().prompt}
+    spelt_out = sdk.responses.create(model="tiny", input=[opening, call, result])
+    assert chained.output_text == spelt_out.output_text == "Sunny"
+    assert chained.usage.input_tokens == spelt_out.usage.input_tokens
+
+
+def test_a_named_call(sdk):
+    choice = {"type": "function", "name": "weather"}
+    with sdk.responses.stream(model="tiny", input="Hi", tools=TOOLS, tool_choice=choice) as events:
+        (call,) = events.get_final_response().output
+    assert call.arguments in ('{"city": "Oslo"}', '{"city": "Rome"}')
+
+
+def test_incomplete_failed_and_empty(system, sdk):
+    cut = sdk.responses.create(model="tiny", input=system.script("abc").prompt, max_output_tokens=2)
+    assert (cut.status, cut.incomplete_details.reason, cut.output_text) == (
+        "incomplete",
+        "max_output_tokens",
+        "ab",
+    )
+    failing = system.script("abc", fault="raise", fault_at=2)
+    last = stream(system.gateway, "responses", {"input": failing.prompt})[-1]
+    assert (last["type"], last["response"]["status"]) == ("response.failed", "failed")
+    assert "engine_error" in last["response"]["error"]["message"]
+    with sdk.responses.stream(model="tiny", input=system.script().prompt) as events:
+        assert events.get_final_response().output[0].content[0].text == ""
+
+
+def test_refusals(sdk):
+    unstored = sdk.responses.create(model="tiny", input="Hi", max_output_tokens=1, store=False)
+    for id in (unstored.id, "resp_none"):
+        with pytest.raises(openai.NotFoundError):
+            sdk.responses.retrieve(id)
+    for options, named in (
+        ({"tools": [{"type": "web_search"}]}, "web_search"),
+        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"conversation": "c"}, "conversation: not supported"),
+    ):
+        with pytest.raises(openai.BadRequestError, match=named):
+            sdk.responses.create(**{"model": "tiny", "input": "Hi"} | options)
