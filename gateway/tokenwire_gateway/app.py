@@ -5,18 +5,21 @@ from contextlib import asynccontextmanager
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire.settings import Settings
 from tokenwire_gateway import bodies, http_errors, routes
+from tokenwire_gateway.access import Access
 from tokenwire_gateway.connection import Connection
 from tokenwire_gateway.generations import Generations
 from tokenwire_gateway.openai import chat, completions, responses
+from tokenwire_gateway.sources import check_source
 
 
 def create_app(settings: Settings) -> ASGIApp:
-    generations = Generations(settings)
+    generations, access = Generations(settings), Access(settings.api_keys)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
@@ -27,16 +30,27 @@ def create_app(settings: Settings) -> ASGIApp:
         title="Tokenwire", version=version("tokenwire"), lifespan=lifespan, redoc_url=None
     )
     api.state.generations = generations
+    api.state.access = access
     api.include_router(routes.router)
     for module in (completions, chat, responses):
         api.include_router(module.router)
     http_errors.install(api)
     bodies.document(api)
+    if settings.cors_origins:
+        api.add_middleware(
+            CORSMiddleware,
+            allow_origins=settings.cors_origins,
+            allow_methods=["GET", "POST"],
+            allow_headers=["*"],
+            expose_headers=["retry-after", "x-should-retry"],
+        )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "lifespan" and (refusal := check_source(scope, settings)):
+            await http_errors.error_response(refusal)(scope, receive, send)
         # Sockets skip FastAPI, whose layers would each be crossed once per token.
-        if scope["type"] == "websocket" and scope["path"] == "/v1/ws":
-            await Connection(WebSocket(scope, receive, send), generations, settings).serve()
+        elif scope["type"] == "websocket" and scope["path"] == "/v1/ws":
+            await Connection(WebSocket(scope, receive, send), generations, access).serve()
         else:
             await api(scope, receive, send)
 

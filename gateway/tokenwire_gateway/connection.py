@@ -3,6 +3,7 @@
 import asyncio
 import json
 import secrets
+import time
 from contextlib import suppress
 from typing import Any
 
@@ -13,28 +14,34 @@ from tokenwire.bus.messages import Entry, Unwatched
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import (
     CLOSE_TRY_AGAIN,
+    CLOSE_UNAUTHORIZED,
     Attach,
+    Auth,
     Detach,
     Generate,
     Stop,
     encode,
     parse_command,
 )
-from tokenwire.settings import Settings
 from tokenwire.validation import parse_object
+from tokenwire_gateway.access import Access, Caller, bearer, unauthorized
 from tokenwire_gateway.generations import Generations
 
 _REF_LENGTH = 256
+_AUTH_SECONDS = 10
+_NO_CREDENTIAL = "send an Authorization header, or an auth frame first"
 # Starlette raises RuntimeError for a send on a socket that has just closed.
 _CLOSED = (WebSocketDisconnect, RuntimeError, OSError)
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, generations: Generations, settings: Settings) -> None:
+    def __init__(self, socket: WebSocket, generations: Generations, access: Access) -> None:
         self._socket = socket
         self._generations = generations
-        self._send_timeout = settings.send_timeout
-        self._owner = ""
+        self._send_timeout = generations.settings.send_timeout
+        self._access = access
+        self._caller: Caller | None = None
+        self._expiry: asyncio.Task[None] | None = None
         self._relays: dict[str, asyncio.Task[None]] = {}
         self._life = asyncio.timeout(None)
 
@@ -43,12 +50,57 @@ class Connection:
         try:
             with suppress(TimeoutError, *_CLOSED):
                 async with self._life:
+                    await self._greet()
                     # One command at a time, so that none overtakes another.
                     while (message := await self._socket.receive())["type"] == "websocket.receive":
                         await self._handle(message.get("text"))
         finally:
             for relay in self._relays.values():
                 relay.cancel()
+            if self._expiry:
+                self._expiry.cancel()
+
+    async def _greet(self) -> None:
+        credential = bearer(self._socket.headers)
+        if credential is None and self._access.requires_keys:
+            self._expire_in(_AUTH_SECONDS, _NO_CREDENTIAL)
+            return
+        try:
+            self._authenticate(credential)
+        except TokenwireError as error:
+            await self._turn_away(error)
+
+    def _authenticate(self, credential: str | None) -> Caller:
+        caller = self._access.identify(credential)
+        if self._caller and self._caller.owner != caller.owner:
+            raise unauthorized("a new token must be for the same owner")
+        self._caller = caller
+        left = caller.expires_at - time.time() if caller.expires_at else None
+        self._expire_in(left, "the token has expired")
+        return caller
+
+    def _expire_in(self, seconds: float | None, reason: str) -> None:
+        async def expire(delay: float) -> None:
+            await asyncio.sleep(delay)
+            with suppress(*_CLOSED):
+                await self._turn_away(unauthorized(reason))
+
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = None if seconds is None else asyncio.create_task(expire(seconds))
+
+    async def _turn_away(
+        self, error: TokenwireError, id: object = None, ref: str | None = None
+    ) -> None:
+        try:
+            await self._refuse(error, id, ref)
+        finally:
+            await self._close(CLOSE_UNAUTHORIZED, error.message)
+
+    @property
+    def _owner(self) -> str:
+        assert self._caller
+        return self._caller.owner
 
     async def _handle(self, text: str | None) -> None:
         frame: dict[str, Any] = {}
@@ -58,7 +110,14 @@ class Connection:
                 raise invalid("binary frames are not accepted; send JSON in a text frame")
             frame = parse_object(text)
             ref = _ref_of(frame)
+            if self._caller is None and frame.get("type") != "auth":
+                raise unauthorized(_NO_CREDENTIAL)
             match parse_command(frame):
+                case Auth(token=token):
+                    answer = encode(
+                        "authenticated", expires_at=self._authenticate(token).expires_at
+                    )
+                    await self._send([_with_ref(answer, ref)])
                 case Generate() as command:
                     await self._generate(command, ref)
                 case Attach() as command:
@@ -68,7 +127,8 @@ class Connection:
                 case Detach(id=id):
                     self._detach(id)
         except TokenwireError as error:
-            await self._refuse(error, frame.get("id"), ref)
+            fatal = self._caller is None or error.code == "unauthorized"
+            await (self._turn_away if fatal else self._refuse)(error, frame.get("id"), ref)
 
     async def _generate(self, command: Generate, ref: str | None) -> None:
         id = command.id or secrets.token_hex(12)

@@ -106,7 +106,7 @@ class Generations:
         if not reached or (crc is not None and crc != _text_crc(seen)):
             message = f"the log of {id} doesn't hold what you received up to seq {after}"
             raise TokenwireError("stream_lost", message)
-        tasks, (progress,) = await self._bus.watch([address])
+        tasks, progress = await self._bus.readmit(address)
         self.pool.send(tasks)
         if progress.state == "missing":
             raise _not_found(id)

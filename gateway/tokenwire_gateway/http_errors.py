@@ -15,6 +15,7 @@ _STATUS = {
     "context_length_exceeded": 400,
     "constraint_violation": 400,
     "unauthorized": 401,
+    "forbidden": 403,
     "model_not_found": 404,
     "not_found": 404,
     "conflict": 409,
@@ -39,6 +40,8 @@ def error_response(error: TokenwireError, status: int | None = None) -> JSONResp
     headers = {}
     if error.retry_after:
         headers["retry-after"] = str(math.ceil(error.retry_after))
+    elif error.code == "unauthorized":
+        headers["www-authenticate"] = "Bearer"
     elif error.code in ("engine_error", "timeout"):
         headers["x-should-retry"] = "false"  # the SDK would run the whole generation twice more
     return JSONResponse(error_body(error), status or _STATUS.get(error.code, 500), headers)

@@ -1,15 +1,18 @@
 """The HTTP routes that look at the system or at one generation."""
 
 import json
+import math
+import time
 from typing import Literal
 
-from fastapi import APIRouter
-from pydantic import BaseModel
+from fastapi import APIRouter, Request
+from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire.bus.reader import unavailable
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import State, Usage
-from tokenwire_gateway.dependencies import Owner, Service
+from tokenwire_gateway.bodies import read_body, takes
+from tokenwire_gateway.dependencies import KeyHolder, Owner, Service
 
 router = APIRouter()
 
@@ -46,6 +49,18 @@ class Generation(BaseModel):
 class Stopped(BaseModel):
     id: str
     state: str
+
+
+class TokenRequest(BaseModel):
+    model_config = ConfigDict(strict=True, extra="forbid")
+
+    subject: str = Field(min_length=1, max_length=256)
+    expires_in: int = Field(900, ge=1, le=24 * 3600)
+
+
+class MintedToken(BaseModel):
+    token: str
+    expires_at: int
 
 
 @router.get("/health")
@@ -107,3 +122,11 @@ async def read_generation(id: str, generations: Service, owner: Owner) -> Genera
 async def stop_generation(id: str, generations: Service, owner: Owner) -> Stopped:
     """Stop for good. A state of `running` means that its worker ends it within a token."""
     return Stopped(id=id, state=await generations.stop(owner, id))
+
+
+@router.post("/v1/tokens", openapi_extra=takes(TokenRequest))
+async def mint_token(http: Request, holder: KeyHolder) -> MintedToken:
+    """A short-lived token for one end user, who then sees no generations but their own."""
+    wanted = await read_body(http, TokenRequest)
+    expires_at = math.ceil(time.time()) + wanted.expires_in
+    return MintedToken(token=holder.mint(wanted.subject, expires_at), expires_at=expires_at)

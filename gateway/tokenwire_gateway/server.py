@@ -2,6 +2,7 @@
 
 import gc
 import logging
+import math
 import resource
 import socket
 from contextlib import suppress
@@ -20,6 +21,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: Settings) -> None:
     configure_logging(settings, "gateway")
+    settings.check_exposure()
     listener = listen(settings.host, settings.port)
     check_redis(settings.redis)
     _allow_many_sockets()
@@ -37,7 +39,7 @@ def serve(settings: Settings) -> None:
         ws_ping_timeout=settings.send_timeout,
         backlog=4096,
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=5,
+        timeout_graceful_shutdown=math.ceil(settings.drain_timeout),
         access_log=False,
         log_config=None,
     )

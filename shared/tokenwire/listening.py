@@ -1,6 +1,7 @@
 """Opens the ports that Tokenwire serves on."""
 
 import errno
+import ipaddress
 import os
 import socket
 
@@ -16,6 +17,13 @@ def listen(host: str, port: int, flag: str = "--port") -> socket.socket:
             raise SetupError(f"port {port} is in use; choose another with {flag}") from None
         reason = os.strerror(error.errno) if error.errno and error.errno > 0 else "unknown host"
         raise SetupError(f"can't listen on {host}:{port}: {reason}") from None
+
+
+def is_loopback(host: str) -> bool:
+    try:
+        return ipaddress.ip_address(host).is_loopback
+    except ValueError:
+        return host == "localhost" or host.endswith(".localhost")
 
 
 def free_port() -> int:

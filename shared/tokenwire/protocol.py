@@ -44,12 +44,17 @@ class Detach(_Command):
     id: Id
 
 
-Command = Generate | Stop | Attach | Detach
+class Auth(_Command):
+    token: str = Field(max_length=4096)
+
+
+Command = Generate | Stop | Attach | Detach | Auth
 _COMMANDS: dict[str, type[Command]] = {
     "generate": Generate,
     "stop": Stop,
     "attach": Attach,
     "detach": Detach,
+    "auth": Auth,
 }
 
 

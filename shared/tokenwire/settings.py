@@ -1,6 +1,7 @@
 """Every setting: a flag, else a TOKENWIRE_* variable, else a line in `.env`, else the default."""
 
 import os
+import re
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
@@ -9,17 +10,19 @@ from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenwire import limits
 from tokenwire.errors import SetupError
+from tokenwire.listening import is_loopback
 
 PREFIX = "TOKENWIRE_"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
-_SECRET = {"redis_url"}
+_SECRET = {"redis_url", "api_key", "api_keys"}
 
 
 def _split_commas(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    return [item.strip() for item in value.split(",") if item.strip()]
+    # Docker passes on the quotes of an env file's line, and people put them around single items.
+    return [item for part in value.split(",") if (item := part.strip().strip("\"'").strip())]
 
 
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(_split_commas)]
@@ -54,6 +57,14 @@ class Settings(BaseSettings):
     timeout: Seconds = 3600
     send_timeout: Seconds = 30
     outage_timeout: Seconds = 30
+    drain_timeout: Seconds = 25
+    api_keys: CommaList = Field([], repr=False)
+    allow_anonymous: bool = False
+    allowed_hosts: CommaList = []
+    cors_origins: CommaList = []
+    max_queue: Count = 1024
+    max_open_per_owner: Count | None = None
+    requests_per_minute: Count | None = None
 
     model: CommaList = Field([DEFAULT_MODEL], min_length=1)
     served_name: str | None = None
@@ -84,6 +95,39 @@ class Settings(BaseSettings):
             if not valid:
                 raise ValueError("must look like redis://[:password@]host:port/0, or rediss://")
         return url
+
+    @field_validator("api_keys")
+    @classmethod
+    def _are_named_keys(cls, entries: list[str]) -> list[str]:
+        pairs = [[part.strip() for part in entry.split(":", 1)] for entry in entries]
+        for number, pair in enumerate(pairs, 1):
+            if len(pair) < 2 or not pair[0] or not re.fullmatch(r"[!-~]+", pair[1]):
+                raise ValueError(f"entry {number} must be name:key, the key in ASCII with no space")
+        if len({key for _, key in pairs}) < len(pairs):
+            raise ValueError("two entries have the same key")
+        return [":".join(pair) for pair in pairs]
+
+    @field_validator("api_key")
+    @classmethod
+    def _fits_a_header(cls, key: str | None) -> str | None:
+        if key and not re.fullmatch(r"[!-~]+", key):
+            raise ValueError("must be ASCII with no space")
+        return key
+
+    @field_validator("cors_origins")
+    @classmethod
+    def _are_origins(cls, given: list[str]) -> list[str]:
+        origins = [origin.lower().rstrip("/") for origin in given]
+        if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
+            raise ValueError("each must be * or look like https://app.example.com")
+        return origins
+
+    def check_exposure(self) -> None:
+        if not (self.api_keys or self.allow_anonymous or is_loopback(self.host)):
+            raise SetupError(
+                f"--host {self.host} would let anyone in: set TOKENWIRE_API_KEYS=name:key, "
+                "or give --allow-anonymous"
+            )
 
     @property
     def redis(self) -> str:

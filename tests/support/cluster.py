@@ -131,8 +131,8 @@ class Gateway(Process):
     def client(self, **options):
         return Client(self.url, **options)
 
-    def generation(self, id):
-        return self.http.get(f"/v1/generations/{id}").json()
+    def generation(self, id, **options):
+        return self.http.get(f"/v1/generations/{id}", **options).json()
 
 
 class Worker(Process):

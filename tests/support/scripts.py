@@ -45,6 +45,10 @@ class Script:
             self._path.with_suffix(suffix).touch()
         self.allow(0 if gated else None)
 
+    def rewrite(self, *pieces):
+        plan = json.loads(self._path.read_text()) | {"ids": token_ids(pieces)}
+        self._path.write_text(json.dumps(plan))
+
     def allow(self, count=None):
         """Let the model compute this many tokens in all, or any number."""
         draft = self._path.with_suffix(".draft")

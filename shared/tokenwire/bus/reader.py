@@ -11,13 +11,18 @@ from redis.backoff import NoBackoff
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
 from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
-from tokenwire.errors import TokenwireError
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import Settings
 
 _SCRIPTS = ("create", "stop", "watch", "sweep", "workers")
 _PAGE = 512
+_LIMIT_SETTINGS = {
+    "queue": "max_queue",
+    "open": "max_open_per_owner",
+    "rate": "requests_per_minute",
+}
 
 
 class Progress(NamedTuple):
@@ -42,6 +47,11 @@ async def _answer(call: Awaitable[Any]) -> Any:
 class Reader:
     def __init__(self, settings: Settings) -> None:
         self._settings = settings
+        self._limits = {
+            "queue": settings.max_queue,
+            "open": settings.max_open_per_owner or False,
+            "rate": settings.requests_per_minute or False,
+        }
         # redis-py's default pool raises when it is full; this one waits.
         pool = redis.asyncio.BlockingConnectionPool.from_url(
             settings.redis,
@@ -84,6 +94,7 @@ class Reader:
             ],
             model=model,
             digest=digest,
+            limits=self._limits,
             group=group or False,
             note=note or False,
             unwatched=unwatched,
@@ -94,7 +105,23 @@ class Reader:
         if outcome == "conflict":
             message = f"id: {keys.id_of(address)} is in use by a different request"
             raise TokenwireError("conflict", message, param="id")
+        if outcome in self._limits:
+            raise self._refusal(outcome, details[0], len(requests))
         return _tasks(details[0]) if outcome == "created" else None
+
+    def _refusal(self, limit: str, number: int, count: int) -> TokenwireError:
+        most = self._limits[limit]
+        if count > most:  # no wait would help
+            setting = _LIMIT_SETTINGS[limit]
+            return invalid(f"n: {count} generations at once are more than {setting} ({most})", "n")
+        if limit == "queue":
+            message = f"the model's queue is full: {number} wait, and the limit is {most}"
+            return TokenwireError("overloaded", message, retry_after=1)
+        if limit == "open":
+            message = f"you have {number} generations open, and the limit is {most}"
+            return TokenwireError("rate_limited", message, retry_after=1)
+        message = f"you are over the limit of {most} requests a minute"
+        return TokenwireError("rate_limited", message, retry_after=number / 1000)
 
     async def stop(self, address: str) -> str | None:
         """The generation's state after the stop, or None if there is none."""
@@ -104,6 +131,13 @@ class Reader:
     async def watch(self, addresses: list[str]) -> tuple[list[Task], list[Progress]]:
         tasks, reports = await self._run("watch", addresses=addresses)
         return _tasks(tasks), [Progress(*report) for report in reports]
+
+    async def readmit(self, address: str) -> tuple[list[Task], Progress]:
+        """`watch` for a new viewer, who is refused if a paused generation has no room."""
+        answer = await self._run("watch", addresses=[address], limits=self._limits)
+        if isinstance(answer[0], str):
+            raise self._refusal(answer[0], answer[1], 1)
+        return _tasks(answer[0]), Progress(*answer[1][0])
 
     async def sweep(self, free_slots: dict[str, int]) -> list[Task]:
         return _tasks(await self._run("sweep", free_slots=free_slots))

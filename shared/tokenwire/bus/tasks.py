@@ -1,6 +1,7 @@
 """The Celery side of the bus: one queue per model, one task per attempt at a generation."""
 
 import secrets
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 from celery import Celery
 
@@ -14,7 +15,7 @@ _PRIORITY_STEP = 3  # kombu keeps four lists per queue: 0, 3, 6 and 9
 def celery_app(redis_url: str) -> Celery:
     app = Celery("tokenwire", set_as_current=False)
     app.conf.update(
-        broker_url=redis_url,
+        broker_url=_verified(redis_url),
         accept_content=["json"],
         task_ignore_result=True,
         # Leases recover lost work. Celery's own redelivery crashes a worker when Redis restarts.
@@ -40,6 +41,16 @@ def celery_app(redis_url: str) -> Celery:
         worker_redirect_stdouts=False,
     )
     return app
+
+
+def _verified(redis_url: str) -> str:
+    """Unlike redis-py, kombu trusts any certificate unless the URL says otherwise."""
+    parts = urlsplit(redis_url)
+    if parts.scheme != "rediss":
+        return redis_url
+    query = {"ssl_cert_reqs": "required"} | dict(parse_qsl(parts.query))
+    query.setdefault("ssl_check_hostname", str(query["ssl_cert_reqs"] != "none").lower())
+    return parts._replace(query=urlencode(query)).geturl()
 
 
 def queue_name(model: str) -> str:

@@ -1,6 +1,7 @@
 """The bus as a worker uses it. Calls block."""
 
 import json
+import logging
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,6 +12,8 @@ from tokenwire.bus.messages import Claim, Update, WorkerInfo
 from tokenwire.request import Request
 
 _SCRIPTS = ("claim", "append", "stop", "heartbeat", "workers")
+
+log = logging.getLogger(__name__)
 
 
 class Writer:
@@ -27,15 +30,18 @@ class Writer:
         answer = self._run("claim", address=address, fence=fence, worker=worker, weights=weights)
         if answer is None:
             return None
+        if answer == "other weights":
+            log.warning("%s: left to a worker with the weights that began it", keys.id_of(address))
+            return None
         seq, (request, prompt_ids, strikes) = answer
-        log: Any = self._redis.xrange(keys.LOG + address, 1, seq) if seq else []
+        entries: Any = self._redis.xrange(keys.LOG + address, 1, seq) if seq else []
         return Claim(
             address=address,
             fence=fence,
             seq=seq,
             request=Request.model_validate_json(request),
             prompt_ids=json.loads(prompt_ids) if prompt_ids else None,
-            events=[fields["event"] for _, fields in log],
+            events=[fields["event"] for _, fields in entries],
             strikes=int(strikes or 0),
         )
 

@@ -89,15 +89,19 @@ class AsyncStream(Reply):
 
 
 class AsyncClient:
-    """`url` is one gateway, or several to try in turn."""
+    """`url` is one gateway, or several to try in turn. `api_key` may be a function for tokens."""
 
     def __init__(
-        self, url: str | Sequence[str] = DEFAULT_URL, *, reconnect_timeout: float = 60
+        self,
+        url: str | Sequence[str] = DEFAULT_URL,
+        *,
+        api_key: str | Callable[[], str] | None = None,
+        reconnect_timeout: float = 60,
     ) -> None:
         urls = [socket_url(each) for each in ([url] if isinstance(url, str) else url)]
         if not urls:
             raise ValueError("url: give at least one gateway")
-        self._gateways = Gateways(urls, reconnect_timeout)
+        self._gateways = Gateways(urls, reconnect_timeout, api_key)
         self._live: WeakSet[AsyncStream] = WeakSet()
 
     def generate(

@@ -3,7 +3,7 @@
 import asyncio
 import os
 import threading
-from collections.abc import Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Mapping, Sequence
 from functools import cache
 from typing import Any, Self, TypeVar
 
@@ -67,12 +67,16 @@ class Stream(Reply):
 
 
 class Client:
-    """`url` is one gateway, or several to try in turn."""
+    """`url` is one gateway, or several to try in turn. `api_key` may be a function for tokens."""
 
     def __init__(
-        self, url: str | Sequence[str] = DEFAULT_URL, *, reconnect_timeout: float = 60
+        self,
+        url: str | Sequence[str] = DEFAULT_URL,
+        *,
+        api_key: str | Callable[[], str] | None = None,
+        reconnect_timeout: float = 60,
     ) -> None:
-        self._client = AsyncClient(url, reconnect_timeout=reconnect_timeout)
+        self._client = AsyncClient(url, api_key=api_key, reconnect_timeout=reconnect_timeout)
 
     def generate(
         self,

@@ -4,9 +4,9 @@ import asyncio
 import json
 import random
 import time
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -24,6 +24,7 @@ _MAX_BACKOFF = 1.0
 class Gateways:
     urls: Sequence[str]
     reconnect_timeout: float
+    api_key: str | Callable[[], str] | None = field(repr=False)
 
 
 def socket_url(url: str) -> str:
@@ -54,9 +55,13 @@ class Link:
             socket = self._socket or await self._connect()
             frame = json.loads(await socket.recv())
             self._transcript.receive(frame)
-            self._failures = 0
+            if frame["type"] != "authenticated":
+                self._failures = 0
         except TokenwireError as error:
-            await self._fail(error, self._transcript.worth_retrying(error))
+            # A token that has expired in mid-reply is worth replacing, once.
+            expired = error.code == "unauthorized" and self._transcript.seq >= 0
+            renewable = expired and callable(self._gateways.api_key) and not self._failures
+            await self._fail(error, renewable or self._transcript.worth_retrying(error))
         except (OSError, WebSocketException) as error:
             await self._fail(*self._explain(error))
         if self._transcript.ended:
@@ -84,6 +89,8 @@ class Link:
         return self._gateways.urls[self._turn % len(self._gateways.urls)]
 
     async def _connect(self) -> ClientConnection:
+        key = self._gateways.api_key
+        key = await asyncio.to_thread(key) if callable(key) else key
         # With no bound on the queue, pings are answered however slowly tokens are read.
         socket = await connect(
             self._url,
@@ -96,8 +103,10 @@ class Link:
             ping_timeout=10,
         )
         self._socket, self._connected_once = socket, True
-        for command in self._transcript.opening():
-            await socket.send(json.dumps(command))
+        auth = [{"type": "auth", "token": key}] if key else []
+        for command in auth + self._transcript.opening():
+            with suppress(ConnectionClosed):  # what the gateway said first is still to be read
+                await socket.send(json.dumps(command))
         return socket
 
     def _explain(self, error: Exception) -> tuple[TokenwireError, bool]:

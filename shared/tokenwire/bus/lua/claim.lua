@@ -7,7 +7,7 @@ if g.fence ~= args.fence then
   if g.state ~= 'queued' or not settle(g) then return nil end
   -- Other weights would continue the reply with another model's words.
   local weights = get(g, 'weights')
-  if weights and weights ~= args.weights then return nil end
+  if weights and weights ~= args.weights then return 'other weights' end
 
   local head = redis.call('ZRANGE', QUEUE .. g.model, 0, 0)[1]
   if head and head ~= g.address and redis.call('EXISTS', RECORD .. head) == 1 then

@@ -27,6 +27,8 @@ local function get(g, field) return redis.call('HGET', RECORD .. g.address, fiel
 local function set(g, ...) redis.call('HSET', RECORD .. g.address, ...) end
 local function id_of(g) return (string.match(g.address, '%.(.*)')) end
 
+local function owner_of(address) return (string.match(address, '[^.]*')) end
+
 local function index(key, score, g)
   redis.call('ZADD', key, score, g.address)
   keep(key, math.max(g.deadline, now) + g.retention)
@@ -44,6 +46,11 @@ end
 -- Every change of state ends the previous claim, which is what fences its worker out.
 local function enter(g, state, fence)
   if g.state == 'queued' then redis.call('ZREM', QUEUE .. g.model, g.address) end
+  if state == 'queued' then
+    index(OPEN .. owner_of(g.address), g.deadline, g)
+  elseif state ~= 'running' then
+    redis.call('ZREM', OPEN .. owner_of(g.address), g.address)
+  end
   g.state, g.fence = state, fence or ''
   set(g, 'state', state, 'fence', g.fence)
 end
@@ -101,6 +108,14 @@ local function settle(g)
     pause(g)
   end
   return g.state == 'queued' or g.state == 'running'
+end
+
+-- Whether `count` more generations may queue. If not: the limit that is in the way, and its use.
+local function refusal(address, model, count, limits)
+  local open = redis.call('ZCOUNT', OPEN .. owner_of(address), now, '+inf')
+  if limits.open and open + count > limits.open then return { 'open', open } end
+  local waiting = redis.call('ZCARD', QUEUE .. model)
+  if waiting + count > limits.queue then return { 'queue', waiting } end
 end
 
 local function watch(g)
