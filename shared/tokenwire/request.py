@@ -52,6 +52,16 @@ Content = Annotated[
 ]
 
 
+def _refuse(value: Any) -> Any:
+    if value not in ("", []):
+        raise ValueError("not supported")
+    return value
+
+
+# A feature that would change the answer must not be dropped without a word.
+Refused = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported")]
+
+
 def _limit_size(value: Any) -> Any:
     size = len(to_json(value))
     if size > limits.SCHEMA_BYTES:
@@ -94,6 +104,8 @@ class Message(Lenient):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
+    function_call: Refused = None
+    audio: Refused = None
 
 
 def _tag_tool_choice(choice: Any) -> str:
@@ -110,7 +122,9 @@ class ChatOptions(Lenient):
     tools: Annotated[list[Tool], Field(max_length=limits.TOOLS), AfterValidator(_limit_size)] = []
     tool_choice: ToolChoice = "auto"
     parallel_tool_calls: bool = True
-    chat_template_kwargs: dict[str, bool | int | float | str] = Field({}, max_length=32)
+    chat_template_kwargs: Annotated[
+        dict[str, bool | int | float | str], BeforeValidator(without_nulls)
+    ] = Field({}, max_length=32)
 
 
 class Options(Lenient):

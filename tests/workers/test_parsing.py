@@ -33,6 +33,9 @@ def summary(parts):
         ('<tool_call>{"name": "weather"}', ("", "", [("weather", "{}")])),
         ('<tool_call>{"name": "weather", "arguments": {"ci', ("", "", [("weather", '{"ci')])),
         (CALL.replace("weather", "unknown"), ("", CALL.replace("weather", "unknown"), [])),
+        (CALL.removesuffix("</tool_call>") + CALL.removesuffix("</tool_call>") + "Bye", ("", "Bye", [OSLO, OSLO])),
+        (CALL.replace("}}", '}}, {"name": "weather", "arguments": {}}'), ("", "", [OSLO, ("weather", "{}")])),
+        (f"I use <tool_call> tags:{CALL}", ("", "I use <tool_call> tags:", [OSLO])),
         ("<tool_call>no JSON</tool_call>!", ("", "<tool_call>no JSON</tool_call>!", [])),
     ],
 )  # fmt: skip
@@ -80,8 +83,10 @@ def test_a_model_that_declares_its_own_format(tmp_path):
     model = local.load(save_model(tmp_path, tokenizer=tokenizer))
     call = '[CALL]{"name": "weather", "arguments": {"city": "Oslo"}}[/CALL]'
     assert say(model, tokenizer, f"((Hm))Well ({call}(", tools=TOOLS) == ("Hm", "Well ((", [OSLO])
-    _, text, calls = say(model, tokenizer, "[CALL]no JSON[/CALL] Bye", tools=TOOLS)
-    assert ("no JSON" in text, text.endswith("Bye"), calls) == (True, True, [])
+    assert say(model, tokenizer, call.replace("arguments", "parameters"), tools=TOOLS)[2] == [OSLO]
+    for body in ("no JSON", '{"name": "unknown"}'):
+        said = say(model, tokenizer, f"[CALL]{body}[/CALL] Bye", tools=TOOLS)
+        assert said == ("", f"{body}[/CALL] Bye", [])
 
 
 @pytest.mark.parametrize("special", [False, True])

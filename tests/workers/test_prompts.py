@@ -1,3 +1,5 @@
+import json
+
 import pytest
 
 from tests.support.http import CALL, TOOLS
@@ -87,3 +89,20 @@ def test_a_template_that_knows_tools_gets_them_as_they_are():
     )
     text = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS, chat_template_kwargs={"mood": "!"})
     assert text == "weather;time;[user]Hi[assistant]Oslo[tool]Sunny!"
+
+
+def test_ids_are_shortened_for_a_template_that_insists():
+    tokenizer = byte_tokenizer(
+        "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('nine') if c.id | length != 9 }}{{ c.function.arguments }}#{{ c.id }}"
+        "{% endfor %}#{{ m.tool_call_id }}{% endfor %}"
+    )
+    *_, of_call, _, of_result = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS).split("#")
+    assert (len(of_call), of_result) == (9, of_call)
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "\\ud800"}', "[" * 1500, "half {"], ids=len)
+def test_earlier_arguments_that_are_no_sound_object_stay_a_string(arguments):
+    call = {"function": {"name": "weather", "arguments": arguments}}
+    text = render(byte_tokenizer(), messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps(arguments) in text

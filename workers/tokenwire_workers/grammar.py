@@ -16,7 +16,7 @@ from tokenwire_workers.sampling import Mask
 
 # Given the choice, a model can fill its whole reply with white space.
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
-_NO_ARGUMENTS = {"type": "object", "properties": {}, "additionalProperties": False}
+_OPEN_ENDED = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
 _QUIET = LLParserLimits(verbose_errors=False)  # a verbose error quotes the reply
 
 
@@ -58,6 +58,11 @@ class Grammars:
             problem = matcher.get_error()
         except Exception as error:  # the converter of GBNF raises plain exceptions
             problem = str(error) or type(error).__name__
+        if problem and field != "tools" and request.callable_tools:
+            self.compile(
+                request.model_copy(update={"tools": []})
+            )  # raises if the format is at fault
+            field = "tools"
         if problem:
             raise invalid(f"{field}: can't be compiled: {_first_line(problem)}", field)
         return Constraint(matcher, self._vocab_size)
@@ -91,7 +96,7 @@ class Grammars:
         for index, tool in enumerate(request.callable_tools):
             head = f'{{"name": {json.dumps(tool.name, ensure_ascii=False)}, "arguments": '
             heads.append(f"{json.dumps(head, ensure_ascii=False)} arguments{index}")
-            schema = {"type": "object"} | (tool.parameters or _NO_ARGUMENTS)
+            schema = _closed({"type": "object"} | (tool.parameters or {"properties": {}}))
             schemas.append(f"arguments{index}: %json {json.dumps(_laid_out(schema))}")
         return "\n".join(
             [
@@ -110,6 +115,23 @@ class Grammars:
 
 def _laid_out(schema: dict[str, Any]) -> dict[str, Any]:
     return {"x-guidance": _LAYOUT | {"coerce_one_of": True}} | schema
+
+
+def _closed(schema: Any) -> Any:
+    """Left free to add arguments that a function doesn't take, a model does."""
+    if not isinstance(schema, dict) or "allOf" in schema:
+        return schema
+    closed = dict(schema)
+    for key in ("properties", "$defs"):
+        if isinstance(schema.get(key), dict):
+            closed[key] = {name: _closed(member) for name, member in schema[key].items()}
+    if "items" in schema:
+        closed["items"] = _closed(schema["items"])
+    if "properties" not in schema and isinstance(schema.get("anyOf"), list):
+        closed["anyOf"] = [_closed(member) for member in schema["anyOf"]]
+    if "properties" in schema and schema.keys().isdisjoint(_OPEN_ENDED):
+        closed["additionalProperties"] = False
+    return closed
 
 
 def _single(grammar: str) -> dict[str, Any]:

@@ -7,7 +7,7 @@ from typing import Any
 
 from tokenwire.bus.messages import Claim
 from tokenwire_workers import parsing
-from tokenwire_workers.parsing import Delta, Parser, TagParser, as_arguments, open_call
+from tokenwire_workers.parsing import MALFORMED, Delta, Parser, TagParser, open_call, read_call
 from tokenwire_workers.text import Vocabulary
 
 _PROMPT_TAIL = 256  # tokens: enough for whatever a template writes of the reply itself
@@ -17,13 +17,15 @@ _THINKING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
 class DeclaredParser:
     """transformers' parser for a `response_template`. A call comes whole, when it closes."""
 
-    def __init__(self, parser: Any, markers: dict[int, str], id_prefix: str, tools: bool) -> None:
+    def __init__(
+        self, parser: Any, markers: dict[int, str], tools: Collection[str], id_prefix: str
+    ) -> None:
         self.markers = markers
+        self.closed_calls = 0
         self._parser = parser
-        self._id_prefix = id_prefix
         self._tools = tools
-        self._calls = 0
-        self._unparsed = ""
+        self._id_prefix = id_prefix
+        self._call_text: str | None = None  # all that was fed since a call opened
 
     def add(self, text: str) -> Delta:
         return self._translate(lambda: self._parser.feed(text), text)
@@ -37,31 +39,34 @@ class DeclaredParser:
         delta = Delta()
         if self._parser is None:
             return Delta(text)
+        if self._call_text is not None:
+            self._call_text += text
         try:
             for event in parse():
                 self._take(event, delta)
-        except (ValueError, LookupError, TypeError, AttributeError):
-            # The model wrote a malformed call. It and all after it stay text.
-            delta.text += self._unparsed + text
+        except MALFORMED:
+            # The parser can't go on after a malformed call. It and all after it stay text.
+            delta.text += text if self._call_text is None else self._call_text
             self._parser = None
         return delta
 
     def _take(self, event: dict[str, Any], delta: Delta) -> None:
-        if event["type"] == "region_chunk":
-            if event["field"] in _THINKING_FIELDS:
+        kind, field = event["type"], event["field"]
+        if field != "tool_calls":
+            if kind == "region_chunk" and field in _THINKING_FIELDS:
                 delta.reasoning += event["text"]
-            elif event["field"] == "tool_calls" and self._tools:
-                self._unparsed += event["text"]
-            else:
+            elif kind == "region_chunk":
                 delta.text += event["text"]
-        elif event["type"] == "region_close" and event["field"] == "tool_calls" and self._tools:
-            for call in event["value"] if isinstance(event["value"], list) else [event["value"]]:
-                function = call.get("function", call)
-                name, arguments = function["name"], as_arguments(function.get("arguments"))
-                (name + arguments).encode()  # an escape may have made a lone surrogate
-                delta.tool_calls.append(open_call(self._id_prefix, self._calls, name, arguments))
-                self._calls += 1
-            self._unparsed = ""
+        elif kind == "region_open":
+            self._call_text = ""
+        elif kind == "region_chunk":
+            self._call_text = self._call_text or event["text"]
+        else:
+            found = event["value"] if isinstance(event["value"], list) else [event["value"]]
+            for call in [read_call(each, self._tools) for each in found]:
+                delta.tool_calls.append(open_call(self._id_prefix, self.closed_calls, *call))
+                self.closed_calls += 1
+            self._call_text = None
 
 
 class Parsers:
@@ -85,7 +90,7 @@ class Parsers:
         if self._declared and not constrained:
             described = [tool.model_dump(exclude_none=True) for tool in request.tools]
             parser = self._tokenizer.get_response_parser(prefix=tail, tools=described)
-            return DeclaredParser(parser, self._declared_markers, id_prefix, bool(tools))
+            return DeclaredParser(parser, self._declared_markers, tools, id_prefix)
         opened = tail.rstrip().endswith(parsing.THINK_OPEN)
         opening = "answer" if constrained else "think" if opened else "start"
         markers = self._think_markers | (self._call_markers if tools else {})

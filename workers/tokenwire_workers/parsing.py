@@ -11,6 +11,8 @@ from typing import Any, Protocol
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
+MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
+
 _CALL_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"arguments"\s*:\s*(?=\{)')
 
 
@@ -26,6 +28,7 @@ class Delta:
 
 class Parser(Protocol):
     markers: dict[int, str]  # special tokens that it must see, though they have no text
+    closed_calls: int
 
     def add(self, text: str) -> Delta: ...
 
@@ -39,8 +42,15 @@ def open_call(id_prefix: str, index: int, name: str, arguments: str) -> dict[str
     return {"index": index, "id": f"{id_prefix}{index}", "type": "function", "function": function}
 
 
-def as_arguments(value: Any) -> str:
-    return value if isinstance(value, str) else json.dumps(value or {}, ensure_ascii=False)
+def read_call(call: Any, tools: Collection[str]) -> tuple[str, str]:
+    """The name and the arguments of a parsed call. Raises one of MALFORMED if it is none."""
+    call = call.get("function", call)
+    if call["name"] not in tools:
+        raise LookupError("no such tool")
+    given = call.get("arguments", call.get("parameters")) or {}
+    arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
+    arguments.encode()  # an escape may have made a lone surrogate
+    return call["name"], arguments
 
 
 class TagParser:
@@ -59,7 +69,7 @@ class TagParser:
         self._state = opening
         self._buffer = ""
         self._strip = opening == "think"
-        self._calls = 0
+        self._calls = self.closed_calls = 0
         self._depth, self._in_string, self._escaped = 0, False, False
 
     def add(self, text: str) -> Delta:
@@ -123,6 +133,9 @@ class TagParser:
             self._buffer = self._buffer[head.end() :]
             self._depth, self._in_string, self._escaped = 0, False, False
             return "arguments"
+        if self._buffer.lstrip()[:1] not in ("", "{"):  # prose that mentions the tag
+            delta.text += CALL_OPEN
+            return "answer"
         if CALL_CLOSE not in self._buffer:
             return None
         self._whole_call(self._until(CALL_CLOSE)[0], CALL_CLOSE, delta)
@@ -130,14 +143,11 @@ class TagParser:
 
     def _whole_call(self, body: str, closing: str, delta: Delta) -> None:
         """A call in another order of keys. What is no call to a known tool stays text."""
-        with suppress(ValueError, LookupError, TypeError, RecursionError):
-            call = json.loads(body)
-            if call["name"] in self._tools:
-                arguments = as_arguments(call.get("arguments", call.get("parameters")))
-                arguments.encode()  # an escape may have made a lone surrogate
-                self._open(call["name"], arguments, delta)
-                self._strip = True
-                return
+        with suppress(*MALFORMED):
+            self._open(*read_call(json.loads(body), self._tools), delta)
+            self.closed_calls += 1
+            self._strip = True
+            return
         delta.text += CALL_OPEN + body + closing
 
     def _open(self, name: str, arguments: str, delta: Delta) -> None:
@@ -152,6 +162,7 @@ class TagParser:
             delta.tool_calls[-1]["function"]["arguments"] += piece
         elif piece:
             delta.tool_calls.append({"index": self._calls - 1, "function": {"arguments": piece}})
+        self.closed_calls += end is not None
         return None if end is None else "close"
 
     def _find_end_of_object(self) -> int | None:
@@ -169,5 +180,12 @@ class TagParser:
         return None
 
     def _close(self, delta: Delta) -> str | None:
-        self._strip = self._until(CALL_CLOSE)[1]
-        return "answer" if self._strip else None
+        """The model may leave out the closing tag, or put another call before it."""
+        self._buffer = self._buffer.lstrip("}, \t\r\n")
+        if self._buffer.startswith(CALL_CLOSE):
+            self._buffer, self._strip = self._buffer.removeprefix(CALL_CLOSE), True
+        elif CALL_CLOSE.startswith(self._buffer):
+            return None
+        elif self._buffer.startswith("{"):
+            return "call"
+        return "answer"

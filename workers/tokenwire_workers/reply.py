@@ -103,7 +103,7 @@ class Reply:
         if not self._update["tokens"] and self.claim.strikes:
             self.record(strikes=0, on_trial=0)
         self._update["tokens"] += 1
-        if self._stops.stopped:
+        if self._stops.stopped or self._has_made_its_one_call():
             self.finish("stop_sequence")
         elif drawn.token_id in self._eos_ids:
             self.finish("eos_token")
@@ -142,6 +142,10 @@ class Reply:
         # Stop strings end the answer, but not the thinking before it or a tool's arguments.
         delta = self._parser.add(text + self._parser.markers.get(token, ""))
         return {"token_id": token, **delta.fields(), "text": self._stops.add(delta.text)}
+
+    def _has_made_its_one_call(self) -> bool:
+        unchecked = not (self.request.parallel_tool_calls or self._constraint)
+        return unchecked and self._parser is not None and self._parser.closed_calls > 0
 
     def _finish_if_full(self) -> None:
         if len(self.token_ids) >= self.max_tokens and not self.needs_prompt_scores:

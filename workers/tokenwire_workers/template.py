@@ -1,14 +1,17 @@
 """Renders messages with a chat template. What the template would drop goes into their text."""
 
+import hashlib
 import json
+from collections.abc import Callable
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError
 
-from tokenwire.errors import SetupError, invalid
-from tokenwire.request import Message, Request
+from tokenwire.errors import SetupError, TokenwireError, invalid
+from tokenwire.request import FunctionCall, Message, Request
+from tokenwire.validation import parse_object, validate
 from tokenwire_workers.parsing import CALL_CLOSE, CALL_OPEN
 
 Turn = dict[str, Any]
@@ -39,7 +42,10 @@ class ChatTemplate:
             raise SetupError(f"--chat-template: {file} is no Jinja template of messages")
         self._shows_system = self._shows([{"role": "system", "content": _MARK}, user])
         self._shows_name = self._shows([user | {"name": _MARK}])
-        self._shows_tools = self._knows_tools(user)
+        # Mistral's templates refuse an id that isn't nine letters and digits.
+        takes_any_id = self._knows_tools(user, "call_0123456789abcdef")
+        self._shows_tools = takes_any_id or self._knows_tools(user, _short_id(""))
+        self._call_id: Callable[[str], str] = str if takes_any_id else _short_id
 
     def render(self, request: Request) -> str:
         variables = request.chat_template_kwargs
@@ -64,8 +70,13 @@ class ChatTemplate:
         if not message.tool_calls:  # some templates ask only whether the field is there
             turn.pop("tool_calls", None)
         for call in turn.get("tool_calls", ()):
-            with suppress(TypeError, ValueError):  # templates want an object, OpenAI a string
-                call["function"]["arguments"] = json.loads(call["function"]["arguments"] or "{}")
+            call["id"], function = self._call_id(call["id"]), call["function"]
+            # Templates want an object, where OpenAI has a string. One that holds none stays.
+            with suppress(TypeError, TokenwireError):
+                parsed = {"arguments": parse_object(function["arguments"] or "{}")}
+                function["arguments"] = validate(FunctionCall, function | parsed).arguments
+        if message.tool_call_id is not None:
+            turn["tool_call_id"] = self._call_id(message.tool_call_id)
         if message.name and not self._shows_name and message.role != "tool":
             turn["content"] = f"{message.name}: {message.content}"
         if message.role in ("system", "developer"):
@@ -97,18 +108,22 @@ class ChatTemplate:
             return False
         return _MARK in text and all(_MARK + mark in text for mark in marks)
 
-    def _knows_tools(self, user: Turn) -> bool:
+    def _knows_tools(self, user: Turn, call_id: str) -> bool:
         """Whether it shows tools, calls and results alike."""
         schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
         function = {"name": "f", "description": _MARK + "1", "parameters": schema}
         used = {"name": "f", "arguments": {"x": _MARK + "2"}}
-        call = {"id": "abcdefghi", "type": "function", "function": used}
+        call = {"id": call_id, "type": "function", "function": used}
         turns: list[Turn] = [
             user,
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "name": "f", "tool_call_id": call["id"], "content": _MARK + "3"},
         ]
         return self._shows(turns, [{"type": "function", "function": function}], marks="123")
+
+
+def _short_id(call_id: str) -> str:
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 def _join(turns: list[Turn]) -> list[Turn]:

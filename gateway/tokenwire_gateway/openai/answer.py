@@ -4,7 +4,7 @@ import asyncio
 import json
 from collections.abc import Collection
 from contextlib import ExitStack, suppress
-from typing import Any, Protocol
+from typing import Any, ClassVar, Protocol
 
 from pydantic_core import to_json
 from starlette.responses import Response
@@ -28,6 +28,7 @@ Event = dict[str, Any]
 
 class Translator(Protocol):
     streamed: bool
+    field_names: ClassVar[dict[str, str]]  # the route's own, where the protocol's differ
 
     def add(self, index: int, event: Event) -> bytes:
         """Take an event of one generation. Returns what to stream for it, or raises a failure."""
@@ -40,9 +41,11 @@ def data(payload: Event) -> bytes:
     return b"data: " + to_json(payload) + b"\n\n"
 
 
-def failure_of(done: Event) -> TokenwireError:
-    error = done["error"]
-    return TokenwireError(error["code"], error["message"], param=error.get("param"))
+def failure_of(done: Event, field_names: dict[str, str]) -> TokenwireError:
+    message, param = done["error"]["message"], done["error"].get("param")
+    if param in field_names:
+        message, param = field_names[param] + message.removeprefix(param), field_names[param]
+    return TokenwireError(done["error"]["code"], message, param=param)
 
 
 class _Gone(Exception):
@@ -111,7 +114,7 @@ class Answer(Response):
             for event in map(json.loads, await viewer.read()):
                 if index in self._unvetted and event["type"] in ("started", "done"):
                     if "error" in event and not self._committed:
-                        raise failure_of(event)
+                        raise failure_of(event, self._translator.field_names)
                     self._unvetted.discard(index)
                 if piece := self._translator.add(index, event):
                     self._held.append(piece)

@@ -9,13 +9,13 @@ from pydantic import Field
 from tokenwire import limits
 from tokenwire.parts import Parts
 from tokenwire.protocol import Score
-from tokenwire.request import ChatOptions, Message
+from tokenwire.request import ChatOptions, Message, Refused
 from tokenwire_gateway.bodies import read_body, takes
 from tokenwire_gateway.dependencies import Owner, Service
 from tokenwire_gateway.openai import shapes
 from tokenwire_gateway.openai.answer import Answer, Event
 from tokenwire_gateway.openai.choices import Choices, finish_reason, token_name
-from tokenwire_gateway.openai.requests import ChoicesCall, Refused
+from tokenwire_gateway.openai.requests import ChoicesCall
 
 router = APIRouter()
 

@@ -30,6 +30,7 @@ def finish_reason(done: Event) -> str:
 class Choices(ABC):
     """A translator. A subclass says what one choice looks like."""
 
+    field_names: ClassVar = {"json_schema": "response_format"}
     prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -64,7 +65,7 @@ class Choices(ABC):
             self._head["model"] = event["model"]
         elif event["type"] == "done":
             if "error" in event:
-                raise failure_of(event)
+                raise failure_of(event, self.field_names)
             self._ends[index] = event
         deltas = self.deltas(index, event)
         if not self.streamed:

@@ -10,13 +10,13 @@ from pydantic import Field, field_validator
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.protocol import Score
-from tokenwire.request import Request
+from tokenwire.request import Refused, Request
 from tokenwire_gateway.bodies import read_body, takes
 from tokenwire_gateway.dependencies import Owner, Service
 from tokenwire_gateway.openai import shapes
 from tokenwire_gateway.openai.answer import Answer, Event
 from tokenwire_gateway.openai.choices import Choices, finish_reason, token_name
-from tokenwire_gateway.openai.requests import ChoicesCall, Refused
+from tokenwire_gateway.openai.requests import ChoicesCall
 
 router = APIRouter()
 
@@ -56,6 +56,7 @@ class _Choice:
         self.scores: list[Score] = []
         continues = isinstance(request.prompt, str) and not request.echo
         self._offset = len(request.prompt or "") if continues else 0
+        self._echoed = request.prompt if isinstance(request.prompt, str) else ""
         self._scored = request.wants_logprobs
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
@@ -74,7 +75,8 @@ class _Choice:
 
     def _advance(self, score: Score) -> int:
         offset = self._offset
-        if not score.get("special"):
+        # A special token has text only where an echoed prompt spells it out.
+        if not score.get("special") or self._echoed.startswith(token_name(score), offset):
             self._offset += len(self._utf8.decode(bytes(score["bytes"])))
         return offset
 

@@ -1,23 +1,13 @@
 """What the OpenAI routes take. docs/openai.md lists each parameter's fate."""
 
-from typing import Annotated, Any, Literal
+from typing import Any, Literal
 
-from pydantic import AfterValidator, Field
+from pydantic import Field
 
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import Lenient, Options, Request, Schema
 from tokenwire.validation import validate
-
-
-def _refuse(value: Any) -> Any:
-    if value not in ("", []):
-        raise ValueError("not supported")
-    return value
-
-
-# A feature that would change the answer must not be dropped without a word.
-Refused = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported")]
 
 
 class SchemaFormat(Lenient):
@@ -29,11 +19,11 @@ class ResponseFormat(Lenient):
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
 
-    def constraint(self) -> dict[str, Any] | None:
+    def constraint(self, field: str = "response_format") -> dict[str, Any] | None:
         if self.type != "json_schema":
             return {"type": "object"} if self.type == "json_object" else None
         if self.json_schema is None or self.json_schema.schema_ is None:
-            raise invalid("a format of type json_schema needs a schema", "response_format")
+            raise invalid(f"{field}: the type json_schema needs a schema", field)
         return self.json_schema.schema_
 
 

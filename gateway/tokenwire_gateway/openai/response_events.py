@@ -3,6 +3,8 @@
 The translation depends on the log alone, so every gateway gives an event the same number.
 """
 
+from typing import ClassVar
+
 from tokenwire_gateway.openai.answer import Event, data, failure_of
 from tokenwire_gateway.openai.chat import chat_scores
 from tokenwire_gateway.openai.choices import finish_reason
@@ -16,6 +18,8 @@ _ITEMS = {
 
 
 class ResponseEvents:
+    field_names: ClassVar = {"json_schema": "text.format", "messages": "input"}
+
     def __init__(self, id: str, description: Event, streamed: bool, after: int = -1) -> None:
         self.streamed = streamed
         self.response: Event = {"id": id, "object": "response", **description, "output": []}
@@ -52,7 +56,7 @@ class ResponseEvents:
 
     def body(self) -> Event:
         if "error" in self._done:
-            raise failure_of(self._done)
+            raise failure_of(self._done, self.field_names)
         return self.response
 
     def _emit(self, kind: str, **fields: object) -> None:
@@ -71,14 +75,18 @@ class ResponseEvents:
             self._reasoning_tokens += event["type"] == "token"
         elif "tool_calls" not in event:
             self._unsent_scores += chat_scores(event)
+        calls = event.get("tool_calls", [])
+        # The rest of an open call comes before any text, and a new call after it.
+        if calls and "id" not in calls[0]:
+            self._append("function_call", calls[0]["function"]["arguments"])
+            calls = calls[1:]
         if event["text"]:
             self._append("message", event["text"])
-        for call in event.get("tool_calls", ()):
-            if "id" in call:
-                name = call["function"]["name"]
-                self._begin("function_call", call_id=call["id"], name=name, arguments="")
-            if call["function"]["arguments"]:
-                self._append("function_call", call["function"]["arguments"])
+        for call in calls:
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            self._begin("function_call", call_id=call["id"], name=name, arguments="")
+            if arguments:
+                self._append("function_call", arguments)
 
     def _place(self) -> Event:
         item = self.response["output"][-1]
@@ -154,7 +162,9 @@ class ResponseEvents:
         if "error" in done:
             kind = status = "failed"
             code = "invalid_prompt" if done["seq"] == 1 and "param" in done["error"] else None
-            message = str(failure_of(done))  # the API's codes are fixed, so ours goes in here
+            message = str(
+                failure_of(done, self.field_names)
+            )  # the API's codes are fixed, so ours goes in here
             self.response["error"] = {"code": code or "server_error", "message": message}
         elif done["finish_reason"] == "user_stopped":
             kind, status = "incomplete", "cancelled"  # the API has no event for it

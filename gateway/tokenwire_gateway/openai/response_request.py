@@ -3,12 +3,13 @@
 import time
 from typing import Annotated, Any, Literal
 
-from pydantic import Discriminator, Field, Tag, field_validator
+from pydantic import BeforeValidator, Discriminator, Field, Tag, field_validator
 
 from tokenwire import limits
-from tokenwire.request import Content, Function, Lenient, Request, ToolMode
+from tokenwire.request import Content, Function, Lenient, Refused, Request, ToolMode
+from tokenwire.validation import without_nulls
 from tokenwire_gateway.openai.answer import Event
-from tokenwire_gateway.openai.requests import Call, Refused, ResponseFormat, SchemaFormat
+from tokenwire_gateway.openai.requests import Call, ResponseFormat, SchemaFormat
 
 
 class InputMessage(Lenient):
@@ -73,7 +74,7 @@ class ResponseRequest(Call):
     include: list[str] = Field([])
     background: bool = False
     store: bool = True
-    metadata: dict[str, str] = Field({}, max_length=16)
+    metadata: Annotated[dict[str, str], BeforeValidator(without_nulls)] = Field({}, max_length=16)
     chat_template_kwargs: dict[str, Any] | None = None
     truncation: Literal["disabled"] = "disabled"
     conversation: Refused = None
@@ -105,7 +106,7 @@ class ResponseRequest(Call):
             tools=[_chat_tool(tool) for tool in self.tools],
             tool_choice=choice if isinstance(choice, str) else _chat_tool(choice),
             parallel_tool_calls=self.parallel_tool_calls,
-            json_schema=ResponseFormat(type=text.type, json_schema=text).constraint(),
+            json_schema=ResponseFormat(type=text.type, json_schema=text).constraint("text.format"),
             logprobs="message.output_text.logprobs" in self.include,
             top_logprobs=self.top_logprobs,
             chat_template_kwargs=self.chat_template_kwargs,

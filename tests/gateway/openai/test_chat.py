@@ -6,7 +6,7 @@ import openai
 import pydantic
 import pytest
 
-from tests.support.http import CALL, TOOLS, ask
+from tests.support.http import CALL, CITY, TOOLS, ask
 from tests.support.wire import text_of
 
 
@@ -117,6 +117,24 @@ def test_required_and_named_calls_fit_their_schemas(sdk, seed):
         assert answer.choices[0].message.content is None
 
 
+def test_a_required_call_has_only_the_listed_arguments(sdk):
+    tools = [{"type": "function", "function": {"name": "weather", "parameters": CITY}}]
+    answer = sdk.chat.completions.create(
+        model="tiny", messages=ask("Hi"), tools=tools, tool_choice=tools[0], n=8, seed=0
+    )
+    assert {
+        tuple(json.loads(c.message.tool_calls[0].function.arguments)) for c in answer.choices
+    } == {("city",)}
+
+
+def test_without_parallel_calls_the_reply_ends_after_one(system, sdk):
+    messages = ask(system.script(CALL, CALL).prompt)
+    (choice,) = sdk.chat.completions.create(
+        model="tiny", messages=messages, tools=TOOLS, parallel_tool_calls=False
+    ).choices
+    assert (len(choice.message.tool_calls), choice.finish_reason) == (1, "tool_calls")
+
+
 def test_with_tool_choice_none_a_call_stays_text(system, sdk):
     messages = ask(system.script(CALL).prompt)
     answer = sdk.chat.completions.create(
@@ -181,7 +199,7 @@ def test_nulls_and_unknown_fields_count_as_absent(system):
         ({"tool_choice": "required"}, "tool_choice: needs a tool"),
         ({"tools": TOOLS[:1], "tool_choice": TOOLS[1]}, "needs the tool 'time'"),
         ({"response_format": {"type": "json_schema"}}, "needs a schema"),
-        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "wine"}}}}, "can't be compiled"),
+        ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"type": "wine"}}}}, "response_format: can't be compiled"),
         ({"n": 129}, "n: input should be less than or equal to 128, got 129"),
         ({"extra_body": {"chat_template_kwargs": {"chat_template": "x"}}}, "can't set chat_template"),
     ],

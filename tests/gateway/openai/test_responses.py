@@ -132,6 +132,18 @@ def test_incomplete_failed_and_empty(system, sdk):
         assert events.get_final_response().output[0].content[0].text == ""
 
 
+def test_a_call_cut_short_while_text_is_held_back(system):
+    said = 'Sure\n<tool_call>{"name": "weather", "arguments": {"city": "🐱'
+    body = {
+        "input": system.script(said).prompt,
+        "tools": TOOLS,
+        "stop": "\nUser:",
+        "max_output_tokens": len(said),
+    }
+    response = stream(system.gateway, "responses", body)[-1]["response"]
+    assert response["output"][1]["arguments"] == '{"city": "\ufffd'
+
+
 def test_refusals(sdk):
     unstored = sdk.responses.create(model="tiny", input="Hi", max_output_tokens=1, store=False)
     for id in (unstored.id, "resp_none"):
