@@ -9,8 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from tokenwire.settings import Settings
-from tokenwire_gateway import bodies, http_errors, routes
+from tokenwire_gateway import bodies, http_errors, monitoring, routes
 from tokenwire_gateway.access import Access
 from tokenwire_gateway.connection import Connection
 from tokenwire_gateway.generations import Generations
@@ -18,8 +17,9 @@ from tokenwire_gateway.openai import chat, completions, responses
 from tokenwire_gateway.sources import check_source
 
 
-def create_app(settings: Settings) -> ASGIApp:
-    generations, access = Generations(settings), Access(settings.api_keys)
+def create_app(generations: Generations) -> ASGIApp:
+    settings = generations.settings
+    access = Access(settings.api_keys)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
@@ -32,7 +32,7 @@ def create_app(settings: Settings) -> ASGIApp:
     api.state.generations = generations
     api.state.access = access
     api.include_router(routes.router)
-    for module in (completions, chat, responses):
+    for module in (completions, chat, responses, monitoring):
         api.include_router(module.router)
     http_errors.install(api)
     bodies.document(api)

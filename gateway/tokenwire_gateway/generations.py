@@ -27,6 +27,7 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have non
 class Generations:
     def __init__(self, settings: Settings) -> None:
         self.settings = settings
+        self.out_of_time = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self._bus = Reader(settings)
         self.pool = Pool(self._bus, settings.redis)
         self._relay = Relay(self._bus, self.pool, settings.redis)

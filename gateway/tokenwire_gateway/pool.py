@@ -10,6 +10,7 @@ from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.reader import Reader, unavailable
 from tokenwire.bus.tasks import celery_app, send_task
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.logs import about
 
 SWEEP_INTERVAL = 0.2
 
@@ -28,6 +29,13 @@ class Pool:
         self._workers = await self._bus.workers()
         return self._workers
 
+    async def survey(self) -> tuple[list[WorkerInfo], dict[str, int], dict[tuple[str, ...], int]]:
+        """The live workers, the queue depth of every model that has been served, the counters."""
+        workers, counters = await self.refresh(), await self._bus.counters()
+        models = sorted({worker.model for worker in workers} | {key[2] for key in counters})
+        depths = {model: await self._bus.queue_depth(model) for model in models}
+        return [worker for worker in workers if worker.alive], depths, counters
+
     async def resolve(self, model: str | None) -> str:
         """The model that a request is for."""
         try:
@@ -40,10 +48,11 @@ class Pool:
             self._sender.submit(self._send, task)
 
     def _send(self, task: Task) -> None:
+        log.debug("queued for %s", task.model, extra=about(keys.id_of(task.address)))
         try:
             send_task(self._celery, task)
         except Exception as error:  # kombu passes on whatever its transport raises
-            log.warning("%s: task left to the sweep: %s", keys.id_of(task.address), error)
+            log.warning("task left to the sweep: %s", error, extra=about(keys.id_of(task.address)))
 
     async def sweep_forever(self) -> None:
         """Queue again what lost its worker or its task, and end what timed out."""

@@ -1,5 +1,6 @@
 """Runs the gateway's application on a socket."""
 
+import asyncio
 import gc
 import logging
 import math
@@ -15,6 +16,7 @@ from tokenwire.listening import http_url, listen
 from tokenwire.logs import configure_logging
 from tokenwire.settings import Settings
 from tokenwire_gateway.app import create_app
+from tokenwire_gateway.generations import Generations
 
 log = logging.getLogger(__name__)
 
@@ -29,8 +31,17 @@ def serve(settings: Settings) -> None:
         # Closing a socket waits for its buffer to drain, which a stalled reader never allows.
         patience = round(settings.send_timeout * 2000)
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+    generations = Generations(settings)
+
+    class Server(uvicorn.Server):
+        async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
+            # uvicorn's own time limit would cut the calls off without a word.
+            loop = asyncio.get_running_loop()
+            loop.call_later(settings.drain_timeout, generations.out_of_time.set)
+            await super().shutdown(sockets)
+
     config = uvicorn.Config(
-        create_app(settings),
+        create_app(generations),
         loop="uvloop",
         ws="websockets-sansio",
         ws_max_size=limits.MESSAGE_BYTES,
@@ -39,14 +50,14 @@ def serve(settings: Settings) -> None:
         ws_ping_timeout=settings.send_timeout,
         backlog=4096,
         timeout_keep_alive=75,
-        timeout_graceful_shutdown=math.ceil(settings.drain_timeout),
+        timeout_graceful_shutdown=math.ceil(settings.drain_timeout) + 3,
         access_log=False,
         log_config=None,
     )
     gc.freeze()  # spares each full collection a walk over everything that was imported
     log.info("listening on %s", http_url(settings.host, settings.port))
     with suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+        Server(config).run([listener])
 
 
 def _allow_many_sockets() -> None:

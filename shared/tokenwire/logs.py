@@ -1,6 +1,8 @@
 """Log output, the same for every process."""
 
+import json
 import logging
+from datetime import UTC, datetime
 
 from tokenwire.settings import Settings
 
@@ -8,11 +10,32 @@ from tokenwire.settings import Settings
 _TALKATIVE = ("celery", "kombu", "httpx", "httpx2", "httpcore", "numba", "uvicorn", "websockets")
 
 
+def about(generation_id: str) -> dict[str, str]:
+    """The `extra` of a line that concerns one generation."""
+    return {"generation": generation_id}
+
+
+class _Formatter(logging.Formatter):
+    def __init__(self, role: str, as_json: bool) -> None:
+        super().__init__()
+        self._role, self._as_json = role, as_json
+
+    def format(self, record: logging.LogRecord) -> str:
+        fields = {
+            "time": datetime.fromtimestamp(record.created, UTC).isoformat(timespec="milliseconds"),
+            "role": self._role,
+            "level": record.levelname.lower(),
+            "generation": getattr(record, "generation", None),
+            "message": super().format(record),
+        }
+        present = {name: value for name, value in fields.items() if value is not None}
+        return json.dumps(present) if self._as_json else " ".join(present.values())
+
+
 def configure_logging(settings: Settings, role: str) -> None:
-    logging.basicConfig(
-        level=settings.log_level.upper(),
-        format=f"%(asctime)s {role} %(levelname)s %(message)s",
-        force=True,
-    )
+    handler = logging.StreamHandler()
+    handler.setFormatter(_Formatter(role, settings.log_format == "json"))
+    logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)
+    logging.captureWarnings(True)
     for name in _TALKATIVE:
         logging.getLogger(name).setLevel(logging.WARNING)

@@ -1,10 +1,13 @@
 """Every setting: a flag, else a TOKENWIRE_* variable, else a line in `.env`, else the default."""
 
+import difflib
 import os
 import re
+from pathlib import Path
 from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
+from dotenv.parser import parse_stream
 from pydantic import BeforeValidator, Field, ValidationError, field_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
@@ -15,7 +18,7 @@ from tokenwire.listening import is_loopback
 PREFIX = "TOKENWIRE_"
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 DEFAULT_URL = "http://127.0.0.1:8000"
-_SECRET = {"redis_url", "api_key", "api_keys"}
+_SECRET = {"redis_url", "api_key", "api_keys", "flower_auth"}
 
 
 def _split_commas(value: Any) -> Any:
@@ -45,11 +48,17 @@ class Settings(BaseSettings):
 
     redis_url: str | None = Field(None, repr=False)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
+    log_format: Literal["text", "json"] = "text"
 
     url: str = DEFAULT_URL
     api_key: str | None = Field(None, repr=False)
 
     workers: Count = 1
+    flower: bool = False
+
+    flower_host: str = "127.0.0.1"
+    flower_port: Port = 5555
+    flower_auth: str | None = Field(None, pattern=r"^[^:,]+:[^,]+$", repr=False)
 
     host: str = "127.0.0.1"
     port: Port = 8000
@@ -80,6 +89,8 @@ class Settings(BaseSettings):
     cache_mb: Annotated[float, Field(gt=0)] | None = None
     chat_template: str | None = None
     hang_timeout: Seconds = 120
+    gpu_locks: Path | None = None
+    health_file: Path | None = None
     # Set by `up`: this worker's index, and how many workers share the machine.
     place: Annotated[tuple[int, int], NoDecode, BeforeValidator(_split_commas)] = (0, 1)
 
@@ -103,6 +114,8 @@ class Settings(BaseSettings):
         for number, pair in enumerate(pairs, 1):
             if len(pair) < 2 or not pair[0] or not re.fullmatch(r"[!-~]+", pair[1]):
                 raise ValueError(f"entry {number} must be name:key, the key in ASCII with no space")
+            if re.search(r";\S+:", pair[1]):
+                raise ValueError("separate entries with commas")
         if len({key for _, key in pairs}) < len(pairs):
             raise ValueError("two entries have the same key")
         return [":".join(pair) for pair in pairs]
@@ -146,6 +159,7 @@ class Settings(BaseSettings):
 def load_settings(**flags: Any) -> Settings:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
     try:
+        _check_env_file()
         return Settings(**given)
     except ValidationError as error:
         first = error.errors()[0]
@@ -153,5 +167,22 @@ def load_settings(**flags: Any) -> Settings:
         source = "--" + name.replace("_", "-") if name in given else PREFIX + name.upper()
         value = "" if name in _SECRET else f", got {first['input']!r}"
         raise SetupError(f"{source}: {first['msg'].removeprefix('Value error, ')}{value}") from None
+    except OSError as error:
+        raise SetupError(f".env: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(".env: not UTF-8 text; save it as UTF-8") from None
+
+
+def _check_env_file() -> None:
+    """dotenv skips what it can't use, which could leave a gateway without its keys."""
+    if not Path(".env").is_file():
+        return
+    known = [PREFIX + name.upper() for name in Settings.model_fields]
+    with open(".env", encoding="utf-8-sig") as file:
+        for entry in parse_stream(file):
+            name = re.search(rf"^\s*(?:export\s+)?({PREFIX}\w*)", entry.original.string.upper())
+            if name and (entry.error or entry.value is None):
+                raise SetupError(f".env: write {name[1]}=value, with any quotes around all of it")
+            if name and (entry.key or "").upper() not in known:
+                (closest,) = difflib.get_close_matches(name[1], known, n=1, cutoff=0)
+                raise SetupError(f".env: {name[1]} is no setting; did you mean {closest}?")

@@ -31,12 +31,12 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
 )
 
 
-def wait_for(condition, timeout=60):
+def wait_for(condition, timeout=60, interval=0.01):
     deadline = time.monotonic() + timeout
     while not (result := condition()):
         if time.monotonic() > deadline:
             raise TimeoutError(f"{condition.__code__} did not hold within {timeout} s")
-        time.sleep(0.01)
+        time.sleep(interval)
     return result
 
 
@@ -88,13 +88,13 @@ class Process:
         wait_for(lambda: self.exit_code is not None, timeout)
         return self.exit_code
 
-    def wait_until(self, ready, timeout=120):
+    def wait_until(self, ready, timeout=120, interval=0.02):
         def ready_or_dead():
             assert self.exit_code is None, self.output
             with suppress(httpx.TransportError, redis.RedisError):
                 return ready()
 
-        return wait_for(ready_or_dead, timeout)
+        return wait_for(ready_or_dead, timeout, interval)
 
 
 class RedisServer(Process):

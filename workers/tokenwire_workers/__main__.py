@@ -14,6 +14,9 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
     check_redis(settings.redis)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
 
+    if settings.log_format == "json":
+        os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
+
     # These take seconds to import, which a wrong setting should not have to wait for.
     from tokenwire_workers.model import Model
     from tokenwire_workers.service import serve

@@ -13,6 +13,7 @@ from tokenwire.bus.connection import FAILURES
 from tokenwire.bus.messages import RESUMED_RANK, Claim, Task, Update
 from tokenwire.bus.writer import Writer
 from tokenwire.errors import TokenwireError
+from tokenwire.logs import about
 from tokenwire_workers.engine import Engine
 from tokenwire_workers.model import Model
 from tokenwire_workers.reply import empty_update, failed
@@ -53,7 +54,8 @@ class Attempts:
         finally:
             del self.claims[fence]
             code = self._errors.pop(fence, "timeout or stream_lost")
-        log.debug("%s: %s", keys.id_of(address), summary)
+        told = " ".join(f"{name}={value}" for name, value in summary.items())
+        log.info("%s", told, extra=about(keys.id_of(address)))
         if summary["outcome"] == "queued":
             self._requeue(address)
         elif summary["outcome"] in ("error", "constraint_violation"):
@@ -65,7 +67,7 @@ class Attempts:
             reply = self._model.prepare(claim)
         except Exception as error:
             if not isinstance(error, TokenwireError):
-                log.exception("%s: can't be prepared", keys.id_of(claim.address))
+                log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
                 error = TokenwireError("engine_error", "the worker failed to read the request")
             return {"outcome": self._publish([failed(empty_update(claim, claim.seq), error)])[0]}
         (outcome,) = self._publish([reply.take_update()])

@@ -10,6 +10,7 @@ from typing import Protocol
 
 from tokenwire.bus.messages import Update
 from tokenwire.errors import TokenwireError
+from tokenwire.logs import about
 from tokenwire_workers.reply import Reply
 
 # A request that has lost this many workers in a row may be what kills them.
@@ -111,7 +112,8 @@ class Engine:
 
     def _blame(self, error: Exception) -> None:
         involved = [reply for reply in self._decoder.in_step if not reply.finished]
-        log.error("%s: the model failed", ", ".join(r.id for r in involved), exc_info=error)
+        ids = ",".join(reply.id for reply in involved)
+        log.error("the model failed", exc_info=error, extra=about(ids))
         for reply in involved:
             self._decoder.forget(reply)
             if len(involved) > 1:

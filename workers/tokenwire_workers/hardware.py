@@ -1,5 +1,6 @@
 """The device that a worker runs on, and how much of it the worker may use."""
 
+import fcntl
 import math
 import os
 from contextlib import suppress
@@ -23,7 +24,7 @@ _CGROUP = Path("/sys/fs/cgroup")
 class Hardware:
     def __init__(self, settings: Settings) -> None:
         index, workers = settings.place
-        self.device = _find_device(settings.device, index)
+        self.device = _find_device(settings.device, index, settings.gpu_locks)
         self.is_cpu = self.device.type == "cpu"
         self.dtype = torch.float32
         # Workers start one by one, so what is free must also do for those still to come.
@@ -88,15 +89,30 @@ class Hardware:
         return True
 
 
-def _find_device(name: str, index: int) -> torch.device:
+def _find_device(name: str, index: int, locks: Path | None) -> torch.device:
     gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
     if name in ("auto", "cuda") and gpus:
-        return torch.device("cuda", index % gpus)
+        return torch.device("cuda", lock_a_gpu(locks, gpus) if locks else index % gpus)
     found = ["cpu", *(f"cuda:{gpu}" for gpu in range(gpus))]
     found += ["mps"] if torch.backends.mps.is_available() else []
     if name != "auto" and name not in found:
         raise SetupError(f"--device: this machine has {', '.join(found)}, got {name!r}")
     return torch.device("cpu" if name == "auto" else name)
+
+
+def lock_a_gpu(folder: Path, gpus: int) -> int:
+    """For replicas that are started alike and see the same GPUs. The lock ends with the process."""
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+        for gpu in range(gpus):
+            lock = os.open(folder / f"gpu-{gpu}.lock", os.O_CREAT | os.O_RDWR)
+            with suppress(BlockingIOError):
+                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+                return gpu
+            os.close(lock)
+    except OSError as error:
+        raise SetupError(f"TOKENWIRE_GPU_LOCKS: {error}") from None
+    raise SetupError(f"every GPU has a worker already; this machine has {gpus}")
 
 
 def _count_cores() -> int:

@@ -9,7 +9,9 @@ from tokenwire.bus.connection import FAILURES
 from tokenwire.bus.messages import WorkerInfo
 from tokenwire.bus.scripts import LEASE_MS
 from tokenwire.bus.writer import Writer
+from tokenwire.settings import Settings
 from tokenwire_workers.attempts import Attempts
+from tokenwire_workers.controls import stop_revoked
 from tokenwire_workers.engine import Decoder
 
 _INTERVAL = LEASE_MS / 5000
@@ -24,13 +26,14 @@ class Heartbeat:
         attempts: Attempts,
         decoder: Decoder,
         bus: Writer,
-        hang_timeout: float,
+        settings: Settings,
     ) -> None:
         self._info = info
         self._attempts = attempts
         self._decoder = decoder
         self._bus = bus
-        self._hang_timeout = hang_timeout
+        self._hang_timeout = settings.hang_timeout
+        self._health_file = settings.health_file
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="heartbeat", daemon=True)
 
@@ -66,6 +69,9 @@ class Heartbeat:
         info.tokens_computed = self._decoder.tokens_computed
         with suppress(*FAILURES):
             self._bus.heartbeat(info, claims)
+            stop_revoked(self._bus)
+            if self._health_file and info.alive:
+                self._health_file.touch()
             if info.draining and claims and any(map(self._can_take_over, self._bus.workers())):
                 self._attempts.engine.release_all()
 

@@ -19,6 +19,7 @@ from tokenwire.bus.tasks import TASK_NAME, celery_app, queue_name, send_task
 from tokenwire.bus.writer import Writer
 from tokenwire.settings import Settings
 from tokenwire_workers.attempts import Attempts, GenerationFailed
+from tokenwire_workers.controls import ThreadPool, obey_controls
 from tokenwire_workers.heartbeat import Heartbeat
 from tokenwire_workers.model import Model
 
@@ -41,7 +42,7 @@ def serve(settings: Settings, model: Model) -> None:
     )
     app, bus = celery_app(settings.redis), Writer(settings.redis)
     attempts = Attempts(name, model, bus, partial(send_task, app))
-    heartbeat = Heartbeat(info, attempts, model.decoder, bus, settings.hang_timeout)
+    heartbeat = Heartbeat(info, attempts, model.decoder, bus, settings)
 
     def generate(address: str) -> dict[str, str | int]:
         return attempts.run(address)
@@ -56,7 +57,7 @@ def serve(settings: Settings, model: Model) -> None:
 
     app.task(name=TASK_NAME, throws=(GenerationFailed,))(generate)
     signals.worker_ready.connect(ready)
-    signals.worker_shutting_down.connect(lambda **_: heartbeat.drain(), weak=False)
+    obey_controls(app, bus, heartbeat.drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery off our logging
     # Its advice for root is a flag of Celery's own command, which is not how this is started.
     warnings.simplefilter("ignore", SecurityWarning)
@@ -65,7 +66,7 @@ def serve(settings: Settings, model: Model) -> None:
     worker = app.Worker(
         hostname=f"tokenwire@{name}",
         queues=[queue_name(model.name)],
-        pool="threads",
+        pool=ThreadPool,
         concurrency=info.slots,
         without_mingle=True,
         without_gossip=True,

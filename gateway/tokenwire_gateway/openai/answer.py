@@ -77,7 +77,7 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
-        error: TokenwireError | None = unavailable("the gateway is shutting down")
+        error: TokenwireError | None = unavailable("the gateway could not finish this answer")
         try:
             try:
                 await self._follow(receive)
@@ -98,7 +98,8 @@ class Answer(Response):
     async def _follow(self, receive: Receive) -> None:
         with ExitStack() as views:
             async with asyncio.TaskGroup() as group:
-                helpers = [group.create_task(_wait_for_disconnect(receive))]
+                interruptions = (_wait_for_disconnect(receive), self._wait_for_shutdown())
+                helpers = list(map(group.create_task, interruptions))
                 if self._translator.streamed:
                     helpers.append(group.create_task(self._keep_alive()))
                 relays = []
@@ -120,6 +121,10 @@ class Answer(Response):
                     self._held.append(piece)
             if self._translator.streamed and (self._committed or not self._unvetted):
                 await self._flush()
+
+    async def _wait_for_shutdown(self) -> None:
+        await self._generations.out_of_time.wait()
+        raise unavailable("the gateway is shutting down")
 
     async def _keep_alive(self) -> None:
         while True:

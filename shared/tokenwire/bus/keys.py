@@ -19,6 +19,7 @@ DUE = VERSION + "due"  # addresses by the time the sweep must next look at them
 SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace
 WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat
 WORKER = VERSION + "worker:"  # + worker id; JSON
+METRICS = VERSION + "metrics"  # hash of counters, by "<name> <label> <model>"
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
 
 

@@ -145,6 +145,14 @@ class Reader:
     async def workers(self) -> list[WorkerInfo]:
         return [WorkerInfo.parse(*found) for found in await self._run("workers")]
 
+    async def counters(self) -> dict[tuple[str, ...], int]:
+        """The pool's metrics, by name, label and model."""
+        fields = await _answer(self._redis.hgetall(keys.METRICS))
+        return {tuple(field.split(" ", 2)): int(value) for field, value in fields.items()}
+
+    async def queue_depth(self, model: str) -> int:
+        return int(await _answer(self._redis.zcard(keys.QUEUE + model)))
+
     async def record(self, address: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that the record has."""
         values = await _answer(self._redis.hmget(keys.RECORD + address, fields))

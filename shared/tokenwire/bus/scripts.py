@@ -1,4 +1,4 @@
-"""Loads the Lua scripts. Each takes one JSON argument, and starts with lua/prelude.lua."""
+"""Loads the Lua scripts. Each takes one JSON argument, after counters.lua and prelude.lua."""
 
 import re
 from functools import cache
@@ -10,6 +10,9 @@ LEASE_MS = 2000  # how long a worker's claim lasts unless renewed
 WATCH_MS = 1200  # how long a generation counts as watched unless renewed
 RESEND_MS = 1000  # how long a task may be under way before it counts as swallowed
 MODEL_MEMORY_MS = 60_000  # how long requests still queue for a model whose last worker left
+
+# The upper bounds of the histograms of time to first token and of time between tokens.
+BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000, 30_000, 120_000)
 
 # Only new work is refused when Redis is out of memory. What has begun can always end.
 _NEEDS_MEMORY = {"create"}
@@ -23,13 +26,17 @@ def source(name: str) -> str:
         "WATCH_MS": WATCH_MS,
         "RESEND_MS": RESEND_MS,
         "MODEL_MEMORY_MS": MODEL_MEMORY_MS,
+        "BUCKETS_MS": f"{{{', '.join(map(str, BUCKETS_MS))}}}",
     }
     folder = files(__package__) / "lua"
     return "\n".join(
         [
             "#!lua" if name in _NEEDS_MEMORY else "#!lua flags=allow-oom",
             f"local {', '.join(constants)} = {', '.join(map(str, constants.values()))}",
+            (folder / "counters.lua").read_text(),
             (folder / "prelude.lua").read_text(),
+            "return counted(function()",
             (folder / f"{name}.lua").read_text(),
+            "end)",
         ]
     )

@@ -57,6 +57,10 @@ def queue_name(model: str) -> str:
     return f"model:{model}"
 
 
+def address_of(task_id: str) -> str:
+    return task_id.rpartition(".")[0]
+
+
 def send_task(app: Celery, task: Task) -> None:
     """Blocks. The task holds the address alone: kombu may write a message to a temporary file."""
     app.send_task(

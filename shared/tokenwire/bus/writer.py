@@ -9,6 +9,7 @@ from pydantic_core import to_json
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.connection import connect
 from tokenwire.bus.messages import Claim, Update, WorkerInfo
+from tokenwire.logs import about
 from tokenwire.request import Request
 
 _SCRIPTS = ("claim", "append", "stop", "heartbeat", "workers")
@@ -31,7 +32,9 @@ class Writer:
         if answer is None:
             return None
         if answer == "other weights":
-            log.warning("%s: left to a worker with the weights that began it", keys.id_of(address))
+            log.warning(
+                "left to a worker with the weights that began it", extra=about(keys.id_of(address))
+            )
             return None
         seq, (request, prompt_ids, strikes) = answer
         entries: Any = self._redis.xrange(keys.LOG + address, 1, seq) if seq else []

@@ -7,13 +7,32 @@ from typing import Any
 from rich import box
 from rich.console import Console
 from rich.progress import Progress
-from rich.table import Table
+from rich.table import Column, Table
 
 from tokenwire.cli.load import Server, run_load
 from tokenwire.cli.remote import fetch, gateway_url, headers
 from tokenwire.cli.workload import Workload
 from tokenwire.errors import TokenwireError
 from tokenwire.settings import Settings
+
+
+def status(settings: Settings, as_json: bool) -> None:
+    pool = fetch(settings, "/v1/status")
+    if as_json:
+        print(json.dumps(pool, indent=2))
+        return
+    columns = ["model", "workers", "queued", "running", "free_slots"]
+    _print_table(columns, [[model[name] for name in columns] for model in pool["models"]])
+    print()
+    rows = [
+        [
+            *(worker[name] for name in ("name", "model", "device", "backend")),
+            "{busy}/{slots}".format(**worker) + " draining" * worker["draining"],
+            f"{worker['pages_used'] / worker['pages']:.0%}" if worker["pages"] else "-",
+        ]
+        for worker in pool["workers"]
+    ]
+    _print_table(["worker", "model", "device", "back end", "busy", "cache"], rows)
 
 
 def bench(
@@ -65,7 +84,12 @@ def _print_runs(runs: list[dict[str, Any]], load: str) -> None:
 
 
 def _print_table(columns: list[str], rows: list[list[Any]]) -> None:
-    table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False, show_edge=False)
+    table = Table(
+        *(Column(name, overflow="fold") for name in columns),
+        box=box.SIMPLE_HEAD,
+        pad_edge=False,
+        show_edge=False,
+    )
     for row in rows:
         table.add_row(*map(str, row))
     # In a pipe, no cell is cut short.

@@ -1,5 +1,19 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
 -- Answers each update with 'running', 'paused', 'queued', 'lost' or the finish reason.
+local function count_tokens(g, tokens)
+  local last = get(g, 'last_token')
+  if last then
+    observe(g.model, 'between_tokens', math.max(0, now - last))
+  else
+    observe(g.model, 'first_token', now - g.created)
+    set(g, 'first_token', now)
+  end
+  if tokens > 1 then observe(g.model, 'between_tokens', 0, tokens - 1) end
+  set(g, 'last_token', now)
+  redis.call('HINCRBY', RECORD .. g.address, 'completion_tokens', tokens)
+  tally(g.model, 'tokens', 'completion', tokens)
+end
+
 local function apply(update)
   local g = load(update.address)
   if not g or g.fence ~= update.fence then return 'lost' end
@@ -12,10 +26,7 @@ local function apply(update)
   if update.after == g.seq then
     for _, event in ipairs(update.events) do emit(g, event) end
     if #update.record > 0 then set(g, unpack(update.record)) end
-    if update.tokens > 0 then
-      local total = redis.call('HINCRBY', RECORD .. g.address, 'completion_tokens', update.tokens)
-      if total == update.tokens then set(g, 'first_token', now) end
-    end
+    if update.tokens > 0 then count_tokens(g, update.tokens) end
   end
 
   if update.finish then
@@ -23,6 +34,7 @@ local function apply(update)
   elseif settle(g) and update.release then
     -- The leaving worker's own pending pop may swallow the task, so it is resent early.
     enqueue(g, 100)
+    tally(g.model, 'failovers', 'drain')
   end
   return g.state == 'done' and get(g, 'finish_reason') or g.state
 end

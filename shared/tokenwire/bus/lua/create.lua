@@ -5,14 +5,20 @@ if known then return { known == args.digest and 'exists' or 'conflict' } end
 
 local count, first = #args.generations, args.generations[1].address
 local refused = refusal(first, args.model, count, args.limits)
-if refused then return refused end
+if refused then
+  tally(args.model, 'refused', refused[1])
+  return refused
+end
 
 -- Each request moves a time ahead by its share of a minute. It may be a minute ahead at most.
 if args.limits.rate then
   local key = RATE .. owner_of(first)
   local paid = math.max(now, tonumber(redis.call('GET', key)) or 0)
   paid = paid + count * 60000 / args.limits.rate
-  if paid > now + 60001 then return { 'rate', math.ceil(paid - now - 60000) } end
+  if paid > now + 60001 then
+    tally(args.model, 'refused', 'rate')
+    return { 'rate', math.ceil(paid - now - 60000) }
+  end
   redis.call('SET', key, paid, 'PXAT', math.ceil(paid))
 end
 

@@ -67,6 +67,7 @@ end
 
 local function pause(g)
   enter(g, 'paused')
+  tally(g.model, 'pauses', '')
   index(DUE, g.unwatched == 'stop' and math.min(now + ABANDON_MS, g.deadline) or g.deadline, g)
 end
 
@@ -87,6 +88,9 @@ local function finish(g, reason, error)
     error and ',"error":' .. error or ''))
   enter(g, 'done')
   set(g, 'finish_reason', reason)
+  tally(g.model, 'finished', reason)
+  tally(g.model, 'tokens', 'prompt', f[2] or 0)
+  tally(g.model, 'tokens', 'cached', f[3] or 0)
   redis.call('ZREM', DUE, g.address)
   redis.call('DEL', STOP .. g.address)
   redis.call('PEXPIRE', RECORD .. g.address, g.retention)

@@ -21,6 +21,7 @@ local function recover(g)
       strikes .. ' workers died on this request without producing a token'))
   elseif settle(g) then
     table.insert(tasks, enqueue(g))
+    tally(g.model, 'failovers', 'lease')
   end
 end
 

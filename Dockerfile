@@ -1,0 +1,26 @@
+FROM python:3.12-slim AS base
+ENV PIP_NO_CACHE_DIR=1 PIP_CONSTRAINT=/src/constraints.txt PYTHONUNBUFFERED=1
+# The cache folder is made here so that a volume mounted on it belongs to this user.
+RUN useradd --create-home --uid 1000 tokenwire \
+    && install -d -o tokenwire -g tokenwire /home/tokenwire/.cache
+COPY constraints.txt /src/
+WORKDIR /home/tokenwire
+
+FROM base AS gateway
+COPY . /src
+RUN pip install "/src[gateway,flower]"
+USER tokenwire
+EXPOSE 8000
+CMD ["tokenwire", "gateway", "--host", "0.0.0.0"]
+
+FROM base AS worker
+# Triton builds a launcher for the CUDA attention kernel at start-up.
+RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
+    && rm -rf /var/lib/apt/lists/*
+# A layer of its own, since it is gigabytes. PyTorch's CPU index gives a much smaller one.
+ARG TORCH_INDEX=
+RUN pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
+COPY . /src
+RUN pip install "/src[worker]"
+USER tokenwire
+CMD ["tokenwire", "worker"]

@@ -1,0 +1,125 @@
+"""Prefix reuse, stalls, pipeline overhead and memory, on the default model.
+
+python -m benchmarks.worker
+"""
+
+import json
+import random
+import statistics
+import subprocess
+import sys
+import tempfile
+import time
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import pairwise
+from pathlib import Path
+
+import psutil
+from huggingface_hub import hf_hub_download
+
+from benchmarks import engine
+from tests.support.cluster import TOKENWIRE, Process, environment
+from tokenwire.cli.load import Server, run_load, time_request
+from tokenwire.cli.workload import Workload, random_prompt
+from tokenwire.listening import free_port
+from tokenwire.settings import DEFAULT_MODEL, Settings
+from tokenwire_workers.model import Model
+
+ROUNDS = 5
+CACHE_MB = 45  # exactly 32 pages of this model
+GREEDY = {"temperature": 0, "ignore_eos": True}
+IMPORTS = """
+import celery.apps.worker, psutil, tokenwire_workers.service
+import transformers.models.llama.modeling_llama
+print(psutil.Process().memory_info().rss)
+"""
+
+
+def first_token(server: Server, messages: list[dict[str, str]]) -> float:
+    body = {"messages": messages, "max_tokens": 1, "stream": True, **GREEDY}
+    timing = time_request(server, "/v1/chat/completions", body)
+    return timing.arrivals[0] - timing.started
+
+
+def second_turn(server: Server) -> dict[str, float]:
+    rng = random.Random()
+    history = [{"role": "user", "content": random_prompt(970, rng)}]
+    first = first_token(server, history)
+    history += [{"role": "assistant", "content": random_prompt(20, rng)}]
+    second = first_token(server, [*history, {"role": "user", "content": random_prompt(20, rng)}])
+    return {"first turn ms": first * 1000, "second turn ms": second * 1000, "ratio": first / second}
+
+
+def stall(server: Server) -> dict[str, float]:
+    def long_prompt() -> float:
+        return first_token(
+            server, [{"role": "user", "content": random_prompt(1970, random.Random())}]
+        )
+
+    alone = long_prompt()
+    running = Workload(8, GREEDY | {"max_tokens": 100})
+    with ThreadPoolExecutor() as pool:
+        stream = pool.submit(time_request, server, running.path, running.body(server.model))
+        time.sleep(0.2)
+        beside = long_prompt()
+    longest = max(b - a for a, b in pairwise(stream.result().arrivals))
+    figures = {"prefill alone ms": alone, "prefill beside ms": beside, "longest gap ms": longest}
+    return {name: value * 1000 for name, value in figures.items()} | {"share": longest / alone}
+
+
+def overhead(server: Server, model: Model, streams: int) -> dict[str, float]:
+    requests = max(3, streams)
+    alone = engine.run(model, streams, requests, 58, max_tokens=64, temperature=0)
+    run = run_load(server, Workload(58, GREEDY | {"max_tokens": 64}), requests, streams)
+    whole = run["tokens_per_second"]
+    return {"engine": alone, "pipeline": whole, "share": whole / alone}
+
+
+def memory(up: Process, server: Server) -> dict[str, float]:
+    """With the KV cache full, so that its size is known."""
+    run_load(server, Workload(500, GREEDY | {"max_tokens": 8}), requests=4, streams=4)
+    children = psutil.Process(up.pid).children()
+    (worker,) = (child for child in children if "tokenwire_workers" in child.cmdline())
+    imports = int(subprocess.check_output([sys.executable, "-c", IMPORTS]))
+    checkpoint = Path(hf_hub_download(DEFAULT_MODEL, "model.safetensors")).stat().st_size
+    resident, cache = worker.memory_info().rss, CACHE_MB * 2**20
+    figures = {"resident": resident, "cache": cache, "imports": imports, "checkpoint": checkpoint}
+    ratio = (resident - cache - imports) / checkpoint
+    return {f"{name} MB": value / 1e6 for name, value in figures.items()} | {"ratio": ratio}
+
+
+class System:
+    def __init__(self, folder: str, **settings: object) -> None:
+        port = free_port()
+        self.server = Server(f"http://127.0.0.1:{port}", DEFAULT_MODEL)
+        self.up = Process(
+            [*TOKENWIRE, "up"], Path(folder, str(port)), environment(port=port, **settings)
+        )
+        self.up.wait_until(lambda: "is ready" in self.up.output, interval=0.5)
+
+    def close(self) -> None:
+        self.up.signal(15)
+        self.up.wait()
+
+
+def report(name: str, rounds: list[dict[str, float]]) -> None:
+    medians = {key: round(statistics.median(each[key] for each in rounds), 3) for key in rounds[0]}
+    print(name, json.dumps(medians), flush=True)
+
+
+def main() -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        with closing(System(folder, cache_mb=CACHE_MB)) as system:
+            report("memory", [memory(system.up, system.server)])
+        with closing(System(folder)) as system:
+            report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
+            report("stall", [stall(system.server) for _ in range(3)])
+            model = Model(Settings())
+            for streams in (1, 8, 32):
+                rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]
+                report(f"{streams} streams", rounds)
+
+
+if __name__ == "__main__":
+    main()

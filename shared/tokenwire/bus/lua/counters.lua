@@ -1,0 +1,23 @@
+-- The pool's metrics. They are counted in the script that does the thing, so each counts once
+-- however many gateways there are, and they are written once per call.
+local METRICS_MS = 7 * 24 * 3600 * 1000
+local counters = {}
+
+local function tally(model, name, label, amount)
+  local field = name .. ' ' .. label .. ' ' .. model
+  counters[field] = (counters[field] or 0) + (amount or 1)
+end
+
+local function observe(model, name, ms, times)
+  local bucket = 1
+  while BUCKETS_MS[bucket] and ms > BUCKETS_MS[bucket] do bucket = bucket + 1 end
+  tally(model, name, BUCKETS_MS[bucket] or 'inf', times)
+  tally(model, name, 'sum', ms * (times or 1))
+end
+
+local function counted(script)
+  local result = script()
+  for field, amount in pairs(counters) do redis.call('HINCRBY', METRICS, field, amount) end
+  if next(counters) then redis.call('PEXPIRE', METRICS, METRICS_MS) end
+  return result
+end

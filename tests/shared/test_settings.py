@@ -1,0 +1,88 @@
+import os
+import re
+from pathlib import Path
+
+import pytest
+
+from tokenwire.errors import SetupError
+from tokenwire.settings import Settings, load_settings
+
+PLAIN = "TOKENWIRE_PORT=81\nTOKENWIRE_API_KEYS=ann:k1,bob:k2\n"
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    for name in [name for name in os.environ if name.startswith("TOKENWIRE_")]:
+        monkeypatch.delenv(name)
+
+    def load(text, encoding="utf-8", **flags):
+        (tmp_path / ".env").write_bytes(text.encode(encoding))
+        return load_settings(**flags)
+
+    return load
+
+
+@pytest.mark.parametrize(
+    "text",
+    [
+        PLAIN,
+        PLAIN.replace("\n", "\r\n"),
+        "\ufeff" + PLAIN,
+        "\n\n# ours\n" + PLAIN.replace("\n", "  \n\n") + "OTHER=1\nTOKENWIRE_HOST=",
+        "TOKENWIRE_PORT='81'\nTOKENWIRE_API_KEYS=\"ann:k1,bob:k2\"",
+        "export TOKENWIRE_PORT = 81 # web\nTOKENWIRE_API_KEYS= ann : k1 , bob:k2 ,",
+    ],
+)
+def test_a_file_reads_the_same_however_it_is_typed(load, text):
+    settings = load(text)
+    assert (settings.port, settings.api_keys, settings.host) == (
+        81,
+        ["ann:k1", "bob:k2"],
+        "127.0.0.1",
+    )
+
+
+@pytest.mark.parametrize("keys", ['"ann:k1,bob:k2"\r', "'ann:k1', 'bob:k2'", "ann:k1,\nbob:k2\n"])
+def test_keys_in_a_variable(load, monkeypatch, keys):
+    monkeypatch.setenv("TOKENWIRE_API_KEYS", keys)
+    assert load("").api_keys == ["ann:k1", "bob:k2"]
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("TOKENWIRE_PORT=eighty", "TOKENWIRE_PORT: Input should be a valid integer, unable to parse string as an integer, got 'eighty'"),
+        ("TOKENWIRE_API_KEYS=ann:k1,hunter2", "TOKENWIRE_API_KEYS: entry 2 must be name:key"),
+        ("TOKENWIRE_API_KEYS=ann:hunter2,bob:hunter2", "two entries have the same key"),
+        ("TOKENWIRE_API_KEYS=ann:hunter2;bob:k2", "separate entries with commas"),
+        ('TOKENWIRE_API_KEYS="ann:hunter2", "bob:k2"', ".env: write TOKENWIRE_API_KEYS=value"),
+        ("TOKENWIRE_API_KEYS: ann:hunter2", ".env: write TOKENWIRE_API_KEYS=value"),
+        ("TOKENWIRE_APIKEYS=ann:hunter2", "did you mean TOKENWIRE_API_KEYS?"),
+        ("TOKENWIRE_REDIS_URL=:hunter2@host", "TOKENWIRE_REDIS_URL: must look like redis://"),
+        ("TOKENWIRE_CORS_ORIGINS=app.example.com", "TOKENWIRE_CORS_ORIGINS: each must be"),
+    ],
+)  # fmt: skip
+def test_a_wrong_value_is_named_and_a_secret_is_not_shown(load, text, message):
+    with pytest.raises(SetupError, match=re.escape(message)) as raised:
+        load(text)
+    assert "hunter2" not in str(raised.value)
+
+
+def test_a_file_in_utf_16(load):
+    with pytest.raises(SetupError, match="save it as UTF-8"):
+        load(PLAIN, "utf-16")
+
+
+def test_a_flag_wins_and_a_child_gets_the_same_settings(load, monkeypatch):
+    monkeypatch.setenv("TOKENWIRE_PORT", "82")
+    assert load(PLAIN).port == 82
+    settings = load(PLAIN, port=83, model=["a", "b"], flower=True)
+    for name, value in settings.environment().items():
+        monkeypatch.setenv(name, value)
+    assert (load("").model_dump(), settings.port) == (settings.model_dump(), 83)
+
+
+def test_the_manual_lists_every_setting():
+    manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
+    assert {name for name in Settings.model_fields if f"`{name}`" not in manual} == {"place"}

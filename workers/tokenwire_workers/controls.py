@@ -1,0 +1,42 @@
+"""What Celery's remote controls, and so Flower's buttons, mean for a generation."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery, bootsteps, signals
+from celery.concurrency.thread import TaskPool
+from celery.worker import state
+
+from tokenwire.bus.connection import FAILURES
+from tokenwire.bus.tasks import address_of
+from tokenwire.bus.writer import Writer
+
+
+class ThreadPool(TaskPool):  # type: ignore[misc]
+    def terminate_job(self, pid: int, signal: int | None = None) -> None:
+        """Celery's own raises. A thread can't be killed, but its generation can be stopped."""
+
+
+def obey_controls(app: Celery, bus: Writer, drain: Callable[[], None]) -> None:
+    def revoked(request: Any, **_: Any) -> None:
+        # Otherwise the sweep would send the task again.
+        with suppress(*FAILURES):
+            bus.stop(address_of(request.id))
+
+    class Drain(bootsteps.StartStopStep):  # type: ignore[misc]
+        def close(self, worker: Any) -> None:
+            """A shutdown from afar sends no signal, but closes the steps before it waits."""
+            drain()
+
+    app.steps["worker"].add(Drain)
+    signals.task_revoked.connect(revoked, weak=False)
+    signals.worker_shutting_down.connect(lambda **_: drain(), weak=False)
+
+
+def stop_revoked(bus: Writer) -> None:
+    """A revoke without `terminate` does nothing to a running task but put it in this set."""
+    if state.revoked:
+        for task_id in list(state.requests):
+            if task_id in state.revoked:
+                bus.stop(address_of(task_id))
