@@ -3,6 +3,7 @@
 import asyncio
 import json
 import random
+import re
 import signal
 import time
 import zlib
@@ -16,6 +17,7 @@ from websockets.asyncio.client import connect
 from websockets.exceptions import WebSocketException
 
 from tests.support import local
+from tests.support.cluster import wait_for
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.bus import keys
 
@@ -52,6 +54,10 @@ class Chaos:
     def run(self, faults, streams=0, moved=0):
         """Goes on until there have been at least this many of each."""
         asyncio.run(self._run(faults, streams, moved))
+        # Two writers of one reply write the same tokens, so only their own logs give them away.
+        logs = "".join(worker.output for worker in self.workers)
+        finishers = Counter(re.findall(r"(chaos-\d+) outcome=(?:max_length|stop_seq|eos)", logs))
+        self.problems += [f"{id}: written by two workers" for id, n in finishers.items() if n > 1]
         model = local.load(self.cluster.model, threads=1, max_batch=64)
         for start in range(0, len(self.streams), 64):
             some = self.streams[start : start + 64]
@@ -119,7 +125,9 @@ class Chaos:
             worker = max(self.workers, key=lambda w: getattr(cluster.info(w), "busy", -1))
             if fault == "freeze worker":
                 worker.signal(signal.SIGSTOP)
-                time.sleep(self.rng.uniform(2, 3))  # so that it wakes about when others take over
+                # It wakes, with tokens in hand, just as others take over or soon after.
+                wait_for(lambda: self._has_lost_its_streams(worker), interval=0.02)
+                time.sleep(self.rng.choice([0, 0.05, 0.3]))
                 worker.signal(signal.SIGCONT)
                 return
             worker.signal(signal.SIGKILL if fault == "kill worker" else signal.SIGTERM)
@@ -127,6 +135,10 @@ class Chaos:
             starts = worker.output.count(" serves ")
             worker.start()
             worker.wait_until(lambda: worker.output.count(" serves ") > starts)
+
+    def _has_lost_its_streams(self, worker):
+        records = [self.cluster.record(stream.id) for stream in list(self._open.values())]
+        return not any(r.get("worker") == worker.name and r["state"] == "running" for r in records)
 
     async def _observe(self):
         seen = {}
