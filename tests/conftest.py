@@ -4,6 +4,7 @@ import pytest
 import torch
 
 from tests.support.cluster import Cluster
+from tests.support.diffusion import train_copier, train_counter
 from tests.support.models import save_model
 
 
@@ -25,6 +26,16 @@ def model_folder(tmp_path_factory):
     return cache(
         lambda kind="llama", **more: save_model(tmp_path_factory.mktemp(kind), kind, **more)
     )
+
+
+@pytest.fixture(scope="session")
+def copier(tmp_path_factory):
+    return train_copier(tmp_path_factory.mktemp("copier"))
+
+
+@pytest.fixture(scope="session")
+def counter(tmp_path_factory):
+    return train_counter(tmp_path_factory.mktemp("counter"))
 
 
 @pytest.fixture

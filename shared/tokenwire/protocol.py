@@ -14,8 +14,17 @@ ID_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
 Id = Annotated[str, Field(pattern=ID_PATTERN)]
 State = Literal["queued", "running", "paused", "done"]
 FinishReason = Literal[
-    "eos_token", "stop_sequence", "user_stopped", "max_length", "constraint_violation", "error"
+    "eos_token",
+    "stop_sequence",
+    "user_stopped",
+    "max_length",
+    "max_nfe",
+    "repetition",
+    "constraint_violation",
+    "error",
 ]
+
+MASK_TEXT = "<|MASK|>"  # how a draft shows a position that is still open
 
 CLOSE_UNAUTHORIZED = 4401
 CLOSE_TRY_AGAIN = 1013
@@ -86,6 +95,10 @@ class Score(TypedDict):
 def encode(kind: str, **fields: Any) -> str:
     """One server frame. `type` comes first, so that `is_done` needs no parser."""
     return to_json({"type": kind, **fields}).decode()
+
+
+def is_draft(frame: str) -> bool:
+    return frame.startswith('{"type":"draft"')
 
 
 def is_done(frame: str) -> bool:

@@ -147,6 +147,8 @@ class Options(Lenient):
         [], max_length=limits.STOP_STRINGS
     )
     ignore_eos: bool = False
+    max_nfe: int | None = Field(None, ge=1, lt=2**31)
+    max_repetition_run: int | None = Field(None, ge=1, lt=2**31)
     priority: Priority = "normal"
     timeout: float | None = Field(None, gt=0, le=limits.TIMEOUT_SECONDS)
 
@@ -174,6 +176,7 @@ class Request(Options, ChatOptions):
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
+    drafts: bool = False
     json_schema: Schema | None = None
     regex: GrammarText | None = None
     grammar: GrammarText | None = None

@@ -91,6 +91,15 @@ class Settings(BaseSettings):
     hang_timeout: Seconds = 120
     gpu_locks: Path | None = None
     health_file: Path | None = None
+    diffusion: Literal["auto", "full", "block-causal"] = "auto"
+    stock_model: str | None = None
+    mask_id: Annotated[int, Field(ge=0)] | None = None
+    shift_logits: bool | None = None
+    block_size: Count | None = None
+    threshold: Annotated[float, Field(ge=0)] = 0.9
+    look_ahead: Annotated[int, Field(ge=0)] | None = None
+    block_cache: bool = True
+    pass_tokens: Count | None = None
     # Set by `up`: this worker's index, and how many workers share the machine.
     place: Annotated[tuple[int, int], NoDecode, BeforeValidator(_split_commas)] = (0, 1)
 

@@ -4,6 +4,7 @@ import os
 
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401  (slow to import)
 
+from tests.support.diffusion import Gate
 from tests.support.scripts import ScriptedBackend
 from tokenwire.logs import configure_logging
 from tokenwire.settings import Settings
@@ -26,4 +27,6 @@ def main(options, scripts, log_path, step_seconds):
             return next(run.reply for run in decoder._runs.values() if run.sequence is sequence)
 
         decoder._backend = ScriptedBackend(decoder._backend, scripts, reply_of, step_seconds)
+    else:
+        Gate(scripts).guard(decoder)
     serve(settings, model)

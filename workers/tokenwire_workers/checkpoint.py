@@ -20,14 +20,14 @@ _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repeti
 
 
 class Checkpoint:
+    closing_id: int | None = None  # a token that must end every text that the model reads
+
     def __init__(self, name: str, max_context: int | None = None) -> None:
         self.name = name
         self._source = str(Path(name).expanduser()) if name.startswith("~") else name
         with self._explained():
-            config = AutoConfig.from_pretrained(self._source, trust_remote_code=False)
-            self.tokenizer: Any = AutoTokenizer.from_pretrained(
-                self._source, trust_remote_code=False
-            )
+            config = self._read_config()
+            self.tokenizer = self._read_tokenizer()
         if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
             raise SetupError(f"can't load model {name}: it has no tokenizer files")
         model = self._load()
@@ -46,11 +46,20 @@ class Checkpoint:
         model, self._model = self._model, None
         return self._load() if model is None else model
 
+    def _read_config(self) -> Any:
+        return AutoConfig.from_pretrained(self._source, trust_remote_code=False)
+
+    def _read_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self._source, trust_remote_code=False)
+
+    def _read_model(self) -> Any:
+        return AutoModelForCausalLM.from_pretrained(
+            self._source, dtype="auto", trust_remote_code=False
+        )
+
     def _load(self) -> Any:
         with self._explained():
-            model = AutoModelForCausalLM.from_pretrained(
-                self._source, dtype="auto", trust_remote_code=False
-            )
+            model = self._read_model()
         for module in model.modules():
             # Gemma's was rounded to the checkpoint's type, which may not be the one computed in.
             if hasattr(module, "scalar_embed_scale"):

@@ -12,6 +12,9 @@ from tokenwire_workers.backends.choice import choose_backend
 from tokenwire_workers.backends.interface import PAGE
 from tokenwire_workers.causal import CausalDecoder
 from tokenwire_workers.checkpoint import Checkpoint
+from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
+from tokenwire_workers.diffusion.decoder import DiffusionDecoder
+from tokenwire_workers.diffusion.families import recognise
 from tokenwire_workers.engine import Decoder
 from tokenwire_workers.grammar import Grammars
 from tokenwire_workers.hardware import Hardware
@@ -27,18 +30,17 @@ _GPU_PREFILL_TOKENS = 1024
 class Model:
     def __init__(self, settings: Settings) -> None:
         self.name = settings.served_name or settings.model[0]
-        self.hardware = hardware = Hardware(settings)
-        self._checkpoint = checkpoint = Checkpoint(settings.model[0], settings.max_context)
+        self.hardware = Hardware(settings)
+        checkpoint, self.decoder, self.context = _load(settings, self.hardware)
+        self._checkpoint = checkpoint
         self.fingerprint = checkpoint.fingerprint
-        backend = choose_backend(checkpoint, hardware, settings)
-        self.context = min(checkpoint.context, backend.pages * PAGE or checkpoint.context)
-        budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
-        self.decoder: Decoder = CausalDecoder(
-            backend, checkpoint.sampling_defaults, settings.prefill_tokens or budget
-        )
         self._vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.eos_ids)
         self._prompts = Prompts(
-            checkpoint.tokenizer, checkpoint.vocab_size, self.context, settings.chat_template
+            checkpoint.tokenizer,
+            checkpoint.vocab_size,
+            self.context,
+            settings.chat_template,
+            checkpoint.closing_id,
         )
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
         self._parsers = Parsers(checkpoint.tokenizer, self._vocabulary, checkpoint.eos_ids)
@@ -49,6 +51,8 @@ class Model:
     def prepare(self, claim: Claim) -> Reply:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         request = claim.request
+        if isinstance(self.decoder, DiffusionDecoder):
+            self.decoder.check(request)
         prompt_ids = claim.prompt_ids or self._prompts.encode(request)
         constraint = self._grammars.compile(request)
         reply = Reply(
@@ -71,6 +75,19 @@ class Model:
         self.decoder.step([reply])
         self.decoder.forget(reply)
         self.decoder.tokens_computed = 0
+
+
+def _load(settings: Settings, hardware: Hardware) -> tuple[Checkpoint, Decoder, int]:
+    """The checkpoint, its decoder, and the longest sequence that they can hold."""
+    if family := recognise(settings):
+        masked = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
+        return masked, DiffusionDecoder(masked, hardware, settings), masked.context
+    checkpoint = Checkpoint(settings.model[0], settings.max_context)
+    backend = choose_backend(checkpoint, hardware, settings)
+    context = min(checkpoint.context, backend.pages * PAGE or checkpoint.context)
+    budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
+    defaults = checkpoint.sampling_defaults
+    return checkpoint, CausalDecoder(backend, defaults, settings.prefill_tokens or budget), context
 
 
 def _return_memory() -> None:

@@ -11,8 +11,14 @@ _TRANSCRIPT_STOPS = ["\nUser:", "\nSystem:", "\nAssistant:"]
 
 class Prompts:
     def __init__(
-        self, tokenizer: Any, vocab_size: int, context: int, template_file: str | None = None
+        self,
+        tokenizer: Any,
+        vocab_size: int,
+        context: int,
+        template_file: str | None = None,
+        closing_id: int | None = None,
     ) -> None:
+        self._closing_id = closing_id
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
         self._context = context
@@ -49,6 +55,8 @@ class Prompts:
         ids: list[int] = self._tokenizer.encode(
             text, add_special_tokens=special_tokens, verbose=False
         )
+        if special_tokens and ids[-1:] == [self._closing_id]:  # it belongs after the reply
+            ids.pop()
         bos = self._tokenizer.bos_token_id
         doubled = (
             special_tokens

@@ -9,11 +9,13 @@ from pydantic_core import to_json
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
-from tokenwire.protocol import FinishReason, Score, encode
+from tokenwire.protocol import MASK_TEXT, FinishReason, Score, encode
 from tokenwire_workers.grammar import Constraint
 from tokenwire_workers.parsing import Parser
 from tokenwire_workers.sampling import Drawn, Mask
 from tokenwire_workers.text import Detokenizer, StopFilter, Vocabulary
+
+_HOLE = "\uffff"  # no character of any text, so that a stop string can't match inside a mask
 
 
 def empty_update(claim: Claim, after: int) -> Update:
@@ -52,7 +54,7 @@ class Reply:
         self.needs_prompt_scores = request.echo and request.wants_logprobs
         self._vocabulary = vocabulary
         # Nothing can follow the EOS of a grammar.
-        self._eos_ids = () if request.ignore_eos and not constraint else eos_ids
+        self.eos_ids = () if request.ignore_eos and not constraint else eos_ids
         self._parser = parser
         self._constraint = constraint
         self._text = Detokenizer(vocabulary, () if request.messages else prompt_ids)
@@ -60,9 +62,13 @@ class Reply:
         self._seq = claim.seq
         self._update = empty_update(claim, claim.seq)
         self._tail: dict[str, Any] | None = None
+        self._repeats = 0
+        # Only a diffusion decoder counts its passes: so far, and up to the last token.
+        self.nfe = self.logged_nfe = 0
         for event in map(json.loads, claim.events):
             if event["type"] == "token":
                 self._read(event["token_id"])
+                self.nfe = self.logged_nfe = event.get("nfe", 0)
             elif event["type"] == "prompt_scores":
                 self.needs_prompt_scores = False
 
@@ -99,15 +105,35 @@ class Reply:
         fields = self._read(drawn.token_id)
         if drawn.logprob is not None:
             fields |= self._score(drawn)
+        if self.nfe:
+            fields["nfe"] = self.logged_nfe = self.nfe
         self._emit("token", **fields)
         if not self._update["tokens"] and self.claim.strikes:
             self.record(strikes=0, on_trial=0)
         self._update["tokens"] += 1
         if self._stops.stopped or self._has_made_its_one_call():
             self.finish("stop_sequence")
-        elif drawn.token_id in self._eos_ids:
+        elif drawn.token_id in self.eos_ids:
             self.finish("eos_token")
+        elif self._repeats == self.request.max_repetition_run:
+            self.finish("repetition")
         self._finish_if_full()
+        if not self.nfe and len(self.token_ids) == self.request.max_nfe:  # a pass for each token
+            self.finish("max_nfe")
+
+    def show_draft(self, tokens: list[int | None], mask_id: int) -> None:
+        """`tokens` follow the final ones, with None for a hole."""
+        text = self._text.preview(tokens, _HOLE)
+        if self._parser:
+            text = self._parser.ending_with(text, False).text
+        self._update["draft"] = encode(
+            "draft",
+            id=self.id,
+            text=self._stops.ending_with(text).replace(_HOLE, MASK_TEXT),
+            token_ids=[mask_id if token is None else token for token in tokens],
+            token_offset=len(self.token_ids),
+            nfe=self.nfe,
+        )
 
     def finish(self, reason: FinishReason) -> None:
         self._update.setdefault("finish", reason)
@@ -122,10 +148,12 @@ class Reply:
     def take_update(self) -> Update:
         """All that is new since the last call."""
         # The record keeps what is held back, so that `done` can be written without this worker.
-        tail = {"text": self._text.held}
+        tail: dict[str, Any] = {"text": self._text.held}
         if self._parser:
             tail = self._parser.ending_with(tail["text"], self.finished).fields()
         tail["text"] = self._stops.ending_with(tail["text"])
+        if self.nfe:
+            tail["nfe"] = self.nfe
         if tail != self._tail:
             self._tail = tail
             self.record(tail=to_json(tail).decode()[1:-1])
@@ -133,6 +161,7 @@ class Reply:
         return update
 
     def _read(self, token: int) -> dict[str, Any]:
+        self._repeats = self._repeats + 1 if self.token_ids[-1:] == [token] else 1
         self.token_ids.append(token)
         if self._constraint:
             self._constraint.accept(token)

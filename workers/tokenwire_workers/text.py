@@ -4,6 +4,7 @@ import codecs
 import re
 from bisect import bisect_left
 from collections.abc import Collection, Sequence
+from copy import copy
 from functools import lru_cache, partial
 from typing import Any
 
@@ -81,6 +82,20 @@ class Detokenizer:
         piece = self._vocabulary.piece(token, self._previous)
         self._remember(token)
         return self._utf8.decode(piece)
+
+    def preview(self, tokens: Sequence[int | None], hole: str) -> str:
+        """What `tokens` would add, with `hole` for each None. Changes nothing."""
+        ahead = copy(self)
+        ahead._utf8 = copy(self._utf8)
+        text = ""
+        for token in tokens:
+            if token is None:
+                text += hole
+                ahead._utf8.reset()  # the rest of a character may be in the hole
+                ahead._previous = self._vocabulary.neutral
+            else:
+                text += ahead.add(token)
+        return text + ahead.held
 
     @property
     def held(self) -> str:

@@ -90,6 +90,7 @@ class Update(TypedDict):
     events: list[str]
     tokens: int
     record: list[str | int]  # fields and values, alternating
+    draft: NotRequired[str]  # published before the events, and not logged
     finish: NotRequired[str]
     error: NotRequired[str]
     release: NotRequired[bool]

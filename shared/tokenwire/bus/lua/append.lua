@@ -24,6 +24,10 @@ local function apply(update)
 
   -- Behind the log's end, this is a retry of an update that was written.
   if update.after == g.seq then
+    -- A draft goes out under the seq that it follows, so a viewer can tell when it is stale.
+    if update.draft then
+      redis.call('PUBLISH', CHANNEL .. g.address, g.seq .. '-0 ' .. update.draft)
+    end
     for _, event in ipairs(update.events) do emit(g, event) end
     if #update.record > 0 then set(g, unpack(update.record)) end
     if update.tokens > 0 then count_tokens(g, update.tokens) end

@@ -1,0 +1,1 @@
+"""Masked-diffusion models, which fill a block of masks over several passes."""

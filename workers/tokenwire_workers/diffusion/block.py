@@ -1,0 +1,46 @@
+"""The block that a reply is filling: its holes, and when it is complete. Holds no tensors."""
+
+import math
+from collections.abc import Collection, Sequence
+from itertools import groupby, takewhile
+
+from tokenwire_workers.sampling import Drawn
+
+
+class Block:
+    def __init__(self, size: int, eos_ids: Collection[int]) -> None:
+        self.cells: list[Drawn | None] = [None] * size
+        self.passes = 0
+        self._eos_ids = eos_ids
+
+    @property
+    def tokens(self) -> list[int | None]:
+        """None for a hole. Nothing after an EOS can be part of the reply, so they end there."""
+        tokens = [cell.token_id if cell else None for cell in self.cells]
+        end = next((at for at, token in enumerate(tokens) if token in self._eos_ids), len(tokens))
+        return tokens[: end + 1]
+
+    @property
+    def holes(self) -> list[int]:
+        return [at for at, token in enumerate(self.tokens) if token is None]
+
+    @property
+    def prefix(self) -> list[Drawn]:
+        """What is committed before the first hole."""
+        return list(filter(None, takewhile(bool, self.cells)))
+
+    def commit(self, draws: list[Drawn], threshold: float) -> list[Drawn]:
+        """Given a draw for each hole, keep those over the threshold, and at least the best."""
+        confidences = [math.exp(drawn.logprob or 0) for drawn in draws]
+        best = confidences.index(max(confidences))
+        kept = [row for row, sure in enumerate(confidences) if sure > threshold or row == best]
+        holes = self.holes
+        for row in kept:
+            self.cells[holes[row]] = draws[row]
+        self.passes += 1
+        return [draws[row] for row in kept]
+
+    def has_run(self, length: int, before: Sequence[int]) -> bool:
+        """Whether one token fills `length` adjacent positions, here and `before` the block."""
+        runs = groupby([*before[-length:], *self.tokens])
+        return any(token is not None and len(list(run)) >= length for token, run in runs)

@@ -1,0 +1,32 @@
+"""What the diffusion decoder asks of a model."""
+
+from collections.abc import Hashable
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+
+
+@dataclass(frozen=True, slots=True)
+class Canvas:
+    """One sequence as a pass sees it: prompt, final tokens, the block and what follows."""
+
+    key: Hashable
+    tokens: list[int]
+    wanted: list[int]  # the positions whose logits are needed
+    settled: int  # the states of this many tokens will never change or be wanted again
+
+
+class Network(Protocol):
+    @property
+    def page_use(self) -> tuple[int, int]:
+        """Pages of the KV cache in use, and in all."""
+
+    def cached(self, key: Hashable) -> int:
+        """How many of a sequence's tokens need no computing."""
+
+    def forward(self, canvases: list[Canvas]) -> torch.Tensor:
+        """The wanted logits in float32, canvas after canvas."""
+
+    def release(self, key: Hashable) -> None:
+        """Forget a sequence."""
