@@ -8,7 +8,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Entry
 from tokenwire.bus.reader import Progress, Reader
 from tokenwire.errors import TokenwireError
-from tokenwire.protocol import encode, is_done
+from tokenwire.protocol import encode, is_done, is_draft
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.
 INBOX_LIMIT = 256
@@ -25,6 +25,7 @@ class Viewer:
         self._patience = patience
         self._inbox: deque[Entry] = deque()
         self._advice: str | None = None
+        self._draft: Entry | None = None  # the newest, under the seq that it follows
         self._behind = False
         self._reported_seq = -1
         self._position = 0
@@ -36,9 +37,12 @@ class Viewer:
 
     def offer(self, entry: Entry) -> None:
         """Take a live event. Never waits: one connection serves every viewer."""
-        if len(self._inbox) >= INBOX_LIMIT:
-            self.distrust()
-        self._inbox.append(entry)
+        if is_draft(entry.event):
+            self._draft = entry
+        else:
+            if len(self._inbox) >= INBOX_LIMIT:
+                self.distrust()
+            self._inbox.append(entry)
         self._wake.set()
 
     def distrust(self) -> None:
@@ -69,19 +73,29 @@ class Viewer:
                 return frames
             if advice:
                 return [advice]
-            if not self._behind:
+            if not self._behind and not self._draft_is_due():
                 await self._wake.wait()
 
     def _read_inbox(self) -> list[str]:
-        frames = []
+        frames = self._read_draft()
         while self._inbox and not self._behind:
             entry = self._inbox.popleft()
             if entry.seq == self.seq + 1:
                 self._last = entry
-                frames.append(entry.event)
+                frames += [entry.event, *self._read_draft()]
             elif entry.seq > self.seq:
                 self.distrust()
         return frames
+
+    def _draft_is_due(self) -> bool:
+        return self._draft is not None and self._draft.seq == self.seq
+
+    def _read_draft(self) -> list[str]:
+        """A draft is relayed right after the event that it follows, or never."""
+        if self._draft is None or not self._draft_is_due():
+            return []
+        draft, self._draft = self._draft, None
+        return [draft.event]
 
     async def _read_log(self) -> list[str]:
         self._behind = False

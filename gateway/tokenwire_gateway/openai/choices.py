@@ -11,8 +11,9 @@ from tokenwire.request import Request
 from tokenwire_gateway.generations import Generations
 from tokenwire_gateway.openai.answer import Answer, Event, data, failure_of
 from tokenwire_gateway.openai.requests import ChoicesCall
+from tokenwire_gateway.openai.snapshots import Snapshots
 
-_LENGTH = {"max_length"}
+_LENGTH = {"max_length", "max_nfe", "repetition"}
 
 
 def token_name(score: Score) -> str:
@@ -46,6 +47,7 @@ class Choices(ABC):
             "created": int(time.time()),
         }
         self._ends: dict[int, Event] = {}
+        self._snapshots = [Snapshots() for _ in self.requests if call.denoises]
 
     async def answer(self, generations: Generations, owner: str) -> Answer:
         id, count = self._head["id"], len(self.requests)
@@ -67,18 +69,27 @@ class Choices(ABC):
             if "error" in event:
                 raise failure_of(event, self.field_names)
             self._ends[index] = event
-        deltas = self.deltas(index, event)
+        payloads = (self._denoised if self._snapshots else self._chunked)(index, event)
         if not self.streamed:
             return b""
         with_usage = self._call.stream_options.include_usage
         head = self._head | {"usage": None} if with_usage else self._head
-        blank = {"index": index, "logprobs": None, "finish_reason": None}
-        chunks = [data(head | {"choices": [blank | delta]}) for delta in deltas]
+        chunks = [data(head | payload) for payload in payloads]
         if event["type"] == "done" and len(self._ends) == len(self.requests):
             if with_usage:
                 chunks.append(data(head | {"choices": [], "usage": self._usage()}))
             chunks.append(b"data: [DONE]\n\n")
         return b"".join(chunks)
+
+    def _chunked(self, index: int, event: Event) -> list[Event]:
+        blank = {"index": index, "logprobs": None, "finish_reason": None}
+        return [{"choices": [blank | delta]} for delta in self.deltas(index, event)]
+
+    def _denoised(self, index: int, event: Event) -> list[Event]:
+        payloads = self._snapshots[index].add(event)
+        if event["type"] == "done":
+            payloads.append(self._snapshots[index].final(finish_reason(event)))
+        return [payload | {"index": index} for payload in payloads]
 
     def body(self) -> Event:
         ends = sorted(self._ends.items())

@@ -45,7 +45,17 @@ class ChoicesCall(Call):
 
     n: int = Field(1, ge=1, le=limits.CHOICES)
     stream_options: StreamOptions = StreamOptions()
+    stream_mode: Literal["block_append", "denoise"] = "block_append"
     response_format: ResponseFormat = ResponseFormat(type="text")
 
+    @property
+    def denoises(self) -> bool:
+        return self.stream and self.stream_mode == "denoise"
+
     def request(self, **fields: Any) -> Request:
-        return super().request(json_schema=self.response_format.constraint(), **fields)
+        schema = self.response_format.constraint()
+        request = super().request(json_schema=schema, drafts=self.denoises, **fields)
+        if self.denoises and (request.echo or request.wants_logprobs):
+            name = "echo" if request.echo else "logprobs"
+            raise invalid(f"{name}: not supported with a stream_mode of denoise", name)
+        return request
