@@ -2,7 +2,7 @@
 
 from tokenwire.client.asynchronous import AsyncClient, AsyncStream
 from tokenwire.client.blocking import Client, Stream
-from tokenwire.client.transcript import Token
+from tokenwire.client.transcript import Draft, Token
 from tokenwire.errors import TokenwireError
 
-__all__ = ["AsyncClient", "AsyncStream", "Client", "Stream", "Token", "TokenwireError"]
+__all__ = ["AsyncClient", "AsyncStream", "Client", "Draft", "Stream", "Token", "TokenwireError"]

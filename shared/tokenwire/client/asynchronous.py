@@ -3,13 +3,13 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Callable, Generator, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
 from weakref import WeakSet, finalize
 
 from tokenwire.client.link import Gateways, Link, socket_url
-from tokenwire.client.transcript import Reply, Token, Transcript
+from tokenwire.client.transcript import Draft, Reply, Token, Transcript
 from tokenwire.errors import TokenwireError
 from tokenwire.settings import DEFAULT_URL
 
@@ -58,6 +58,14 @@ class AsyncStream(Reply):
         if self._transcript.unread:
             return self._transcript.unread.popleft()
         raise self._transcript.error or StopAsyncIteration
+
+    async def updates(self) -> AsyncIterator[Token | Draft]:
+        """The tokens, and between them the drafts of a generation that asked for `drafts`."""
+        while True:
+            await self._read_until(self._transcript.has_update)
+            if (update := self._transcript.take_update()) is None:
+                return
+            yield update
 
     async def stop(self) -> None:
         """Stop the generation for good and wait for its end. Unread tokens can still be read."""

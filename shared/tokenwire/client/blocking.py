@@ -3,12 +3,12 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Mapping, Sequence
+from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Self, TypeVar
 
 from tokenwire.client.asynchronous import AsyncClient, AsyncStream
-from tokenwire.client.transcript import Reply, Token
+from tokenwire.client.transcript import Draft, Reply, Token
 from tokenwire.settings import DEFAULT_URL
 
 Result = TypeVar("Result")
@@ -50,6 +50,14 @@ class Stream(Reply):
         if self._transcript.unread:
             return self._transcript.unread.popleft()
         raise self._transcript.error or StopIteration
+
+    def updates(self) -> Iterator[Token | Draft]:
+        """The tokens, and between them the drafts of a generation that asked for `drafts`."""
+        while True:
+            _run(self._stream._read_until(self._transcript.has_update))
+            if (update := self._transcript.take_update()) is None:
+                return
+            yield update
 
     def stop(self) -> None:
         """Stop the generation for good and wait for its end. Unread tokens can still be read."""

@@ -22,6 +22,16 @@ class Token:
     tool_calls: list[dict[str, Any]] | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Draft:
+    """What a diffusion model has so far after the final tokens. The next update replaces it."""
+
+    text: str
+    token_ids: list[int]
+    token_offset: int
+    nfe: int
+
+
 class Transcript:
     def __init__(self, generation_id: str, request: dict[str, Any] | None) -> None:
         self.id = generation_id
@@ -33,6 +43,8 @@ class Transcript:
         self.finish_reason: str | None = None
         self.usage: Usage | None = None
         self.error: TokenwireError | None = None
+        self.draft: Draft | None = None
+        self._draft_is_read = False
         self.stopping = False
         self.seq = -1
         self._crc = 0
@@ -56,9 +68,14 @@ class Transcript:
             if error.code == "not_found" and self.seq >= 0:
                 raise TokenwireError("stream_lost", f"the server no longer has {self.id}")
             raise error
+        if frame["type"] == "draft":
+            self.draft = Draft(
+                frame["text"], frame["token_ids"], frame["token_offset"], frame["nfe"]
+            )
+            self._draft_is_read = False
         if frame.get("seq", -1) <= self.seq:
             return
-        self.seq = frame["seq"]
+        self.seq, self.draft = frame["seq"], None
         if frame["type"] == "accepted":
             self.model = frame["model"]
         elif frame["type"] == "token":
@@ -70,6 +87,18 @@ class Transcript:
             self.finish_reason, self.usage = frame["finish_reason"], frame["usage"]
             if "error" in frame:
                 self.error = _error(frame["error"])
+
+    def has_update(self) -> bool:
+        return bool(self.unread) or (self.draft is not None and not self._draft_is_read)
+
+    def take_update(self) -> Token | Draft | None:
+        """The next token, else a new draft, else None at the end. A failure is raised."""
+        if self.unread:
+            return self.unread.popleft()
+        if self.error:
+            raise self.error
+        self._draft_is_read = True
+        return self.draft
 
     def worth_retrying(self, error: TokenwireError) -> bool:
         """A generation that was accepted is waited for; a new one is refused at once."""
@@ -120,6 +149,10 @@ class Reply:
     @property
     def text(self) -> str:
         return self._transcript.parts.text
+
+    @property
+    def draft(self) -> Draft | None:
+        return self._transcript.draft
 
     @property
     def reasoning(self) -> str:
