@@ -96,6 +96,7 @@ def test_llada_is_llama_under_other_names(tmp_path):
     save_file(weights, tmp_path / "model.safetensors")
     sizes = {"d_model": 48, "mlp_hidden_size": 80, "n_layers": 2, "n_heads": 4, "n_kv_heads": 2}
     config = {"model_type": "llada", "embedding_size": VOCABULARY, "max_sequence_length": 99}
+    config |= {"block_type": "llama", "rope": True, "alibi": False, "multi_query_attention": None}
     config |= {"weight_tying": False, "rope_theta": 500.0, "mask_token_id": MASK}
     Path(folder, "config.json").write_text(json.dumps(config | sizes))
     stock.config.rope_parameters["rope_theta"] = 500.0
@@ -124,6 +125,9 @@ def test_a_model_that_does_not_fit_is_explained(tmp_path):
     edit_config(folder, model_type="llama")
     with pytest.raises(SetupError, match=f"--mask-id: .* {VOCABULARY - 1}, got 999"):
         load(folder, diffusion="full", mask_id=999)
+    _, folder = save_random(tmp_path / "biased", "qwen2")
+    with pytest.raises(SetupError, match="has weights that LlamaForCausalLM lacks"):
+        load(folder, diffusion="full", stock_model="llama")
 
 
 @pytest.fixture(scope="module")
@@ -183,6 +187,21 @@ def test_the_counter_counts_from_every_alignment(counter, block_cache):
     prompts = ["ab", "cde", "fghi", "jklmn", "uvwx"]
     results = local.run(load(counter, block_cache=block_cache), *({"prompt": p} for p in prompts))
     assert [result.text for result in results] == list(map(rest_of_alphabet, prompts))
+
+
+def test_padding_changes_nothing_for_a_masked_lm(copier):
+    model = load(copier, threshold=2)
+    requests = [{"prompt": "abc" * n, "max_tokens": 4, "logprobs": True} for n in (1, 8, 3, 7)]
+    for request, batched in zip(requests, local.run(model, *requests), strict=True):
+        (alone,) = local.run(model, request)
+        assert batched.logprobs == pytest.approx(alone.logprobs, abs=1e-4)
+
+
+@pytest.mark.gpu
+def test_known_answers_on_a_gpu(copier, counter):
+    for folder, prompt, answer in [(copier, "hagbeddcfa", "hagbeddcfa"), (counter, "uvwx", "yz")]:
+        results = local.run(load(folder, device="cuda"), {"prompt": prompt}, {"prompt": prompt})
+        assert [result.text for result in results] == [answer] * 2
 
 
 def test_a_masked_lm_ends_when_its_context_is_full(copier):

@@ -68,11 +68,13 @@ class DiffusionCheckpoint(Checkpoint):
         )
         if missing := sorted(report["missing_keys"]):  # they would be left random
             raise ValueError(f"it lacks weights that {type(model).__name__} needs: {missing[0]}")
-        if self.family.masked_lm:
+        if self.family.masked_lm:  # its other heads, such as the pooler, may be left out
             try:
                 model.generation_config = GenerationConfig.from_pretrained(self._source)
             except OSError:
                 model.generation_config = GenerationConfig()
+        elif unused := sorted(report["unexpected_keys"]):
+            raise ValueError(f"it has weights that {type(model).__name__} lacks: {unused[0]}")
         return model
 
     def _find_mask(self) -> int:

@@ -28,6 +28,17 @@ class PaddedNetwork:
 
     @torch.inference_mode()
     def forward(self, canvases: list[Canvas]) -> torch.Tensor:
+        # Only lengths within a factor of two go together, or one long text would pad all others.
+        groups: dict[int, list[Canvas]] = {}
+        for canvas in canvases:
+            groups.setdefault(len(canvas.tokens).bit_length(), []).append(canvas)
+        logits: dict[Hashable, torch.Tensor] = {}
+        for group in groups.values():
+            parts = self._run(group).split([len(canvas.wanted) for canvas in group])
+            logits |= {canvas.key: part for canvas, part in zip(group, parts, strict=True)}
+        return torch.cat([logits[canvas.key] for canvas in canvases])
+
+    def _run(self, canvases: list[Canvas]) -> torch.Tensor:
         self._wanted = (
             [row for row, canvas in enumerate(canvases) for _ in canvas.wanted],
             [position for canvas in canvases for position in canvas.wanted],
