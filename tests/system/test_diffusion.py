@@ -190,7 +190,7 @@ def test_a_killed_worker_changes_nothing_final(pool, wire):
 
 def test_refusals_are_400s(pool):
     for options, name in [
-        ({"response_format": {"type": "json_object"}}, "json_schema"),
+        ({"response_format": {"type": "json_object"}}, "response_format"),
         ({"stream_mode": "denoise", "logprobs": True}, "logprobs"),
         ({"stream_mode": "sharpen"}, "stream_mode"),
         ({"max_nfe": 0}, "max_nfe"),
