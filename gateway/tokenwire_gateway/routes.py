@@ -28,6 +28,7 @@ class Model(BaseModel):
     owned_by: str = "tokenwire"
     max_model_len: int
     chat_template: bool
+    diffusion: bool
 
 
 class ModelList(BaseModel):
@@ -86,6 +87,7 @@ async def models(generations: Service, owner: Owner) -> ModelList:
             created=worker.started,
             max_model_len=worker.context,
             chat_template=worker.chat_template,
+            diffusion=worker.diffusion,
         )
         for worker in await generations.pool.refresh()
         if worker.serving

@@ -45,6 +45,7 @@ class Model:
         self._grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
         self._parsers = Parsers(checkpoint.tokenizer, self._vocabulary, checkpoint.eos_ids)
         self.has_chat_template = self._prompts.has_template
+        self.is_diffusion = isinstance(self.decoder, DiffusionDecoder)
         self._warm_up()
         _return_memory()
 

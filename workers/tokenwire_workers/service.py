@@ -37,6 +37,7 @@ def serve(settings: Settings, model: Model) -> None:
         backend=model.decoder.name,
         context=model.context,
         chat_template=model.has_chat_template,
+        diffusion=model.is_diffusion,
         started=int(time.time()),
         slots=model.hardware.max_batch,
     )

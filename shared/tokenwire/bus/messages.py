@@ -46,6 +46,7 @@ class WorkerInfo(BaseModel):
     chat_template: bool
     started: int
     slots: int
+    diffusion: bool = False
     busy: int = 0
     draining: bool = False
     pages: int = 0
