@@ -8,7 +8,11 @@ x-role: &role
   depends_on:
     redis: {condition: service_healthy}
 
-x-redis: &redis
+# Each role gets back only the secrets that it needs.
+x-environment: &environment
+  TOKENWIRE_API_KEYS: ""
+  TOKENWIRE_FLOWER_AUTH: ""
+  HF_TOKEN: ""
   TOKENWIRE_REDIS_URL: redis://:${REDIS_PASSWORD:?set it in .env}@redis:6379/0
 
 services:
@@ -30,7 +34,7 @@ services:
     build: {context: ., target: gateway}
     command: [tokenwire, gateway, --host, 0.0.0.0, --port, "8000"]
     environment:
-      <<: *redis
+      <<: *environment
       TOKENWIRE_API_KEYS: ${TOKENWIRE_API_KEYS:?set it in .env}
     deploy: {replicas: 2}
     stop_grace_period: 30s
@@ -43,7 +47,9 @@ services:
     build: {context: ., target: worker}
     command: [tokenwire, worker]
     environment:
-      <<: *redis
+      <<: *environment
+      HF_TOKEN: ${HF_TOKEN:-}
+      TRITON_CACHE_DIR: /home/tokenwire/.cache/triton
       TOKENWIRE_HEALTH_FILE: /tmp/healthy
       # Every replica sees all GPUs, and takes the first that has no worker.
       TOKENWIRE_GPU_LOCKS: /home/tokenwire/.cache/gpus
@@ -77,7 +83,7 @@ services:
     build: {context: ., target: gateway}
     command: [tokenwire, flower, --flower-host, 0.0.0.0, --flower-port, "5555"]
     environment:
-      <<: *redis
+      <<: *environment
       TOKENWIRE_FLOWER_AUTH: ${TOKENWIRE_FLOWER_AUTH:?set it in .env}
     ports: ["127.0.0.1:5555:5555"]
     healthcheck:

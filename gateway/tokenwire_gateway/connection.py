@@ -29,6 +29,7 @@ from tokenwire_gateway.generations import Generations
 
 _REF_LENGTH = 256
 _AUTH_SECONDS = 10
+_AUTH_FRAME_LENGTH = 8192
 _NO_CREDENTIAL = "send an Authorization header, or an auth frame first"
 # Starlette raises RuntimeError for a send on a socket that has just closed.
 _CLOSED = (WebSocketDisconnect, RuntimeError, OSError)
@@ -108,6 +109,8 @@ class Connection:
         try:
             if text is None:
                 raise invalid("binary frames are not accepted; send JSON in a text frame")
+            if self._caller is None and len(text) > _AUTH_FRAME_LENGTH:
+                raise unauthorized(_NO_CREDENTIAL)
             frame = parse_object(text)
             ref = _ref_of(frame)
             if self._caller is None and frame.get("type") != "auth":

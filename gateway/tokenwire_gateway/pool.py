@@ -2,7 +2,6 @@
 
 import asyncio
 import logging
-from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 
 from tokenwire.bus import keys
@@ -59,11 +58,7 @@ class Pool:
         failing = False
         while True:
             try:
-                free_slots: Counter[str] = Counter()
-                for worker in await self.refresh():
-                    if worker.serving:
-                        free_slots[worker.model] += worker.free_slots
-                self.send(await self._bus.sweep(free_slots))
+                self.send(await self._bus.sweep(await self.refresh()))
                 if failing:
                     log.info("Redis is back")
                 failing = False

@@ -1,7 +1,11 @@
 """Fixed limits on what a client may send. docs/protocol.md lists them."""
 
 MESSAGE_BYTES = 8 * 2**20
+CALL_BYTES = 32 * 2**20  # a request times its choices, each of which Redis keeps a copy for
 JSON_DEPTH = 64
+JSON_VALUES = 50_000  # not counting a prompt's token ids, which cost little to check
+JSON_PUNCTUATION = 1_100_000  # room for a prompt of a million token ids
+MESSAGES = 4096
 STOP_STRINGS = 256
 STOP_LENGTH = 1024
 SCHEMA_BYTES = 256 * 2**10

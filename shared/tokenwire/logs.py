@@ -4,10 +4,21 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from tokenwire.settings import Settings
+from tokenwire.settings import Settings, misspelt_variables
 
 # Below warnings these write a line per task or per frame, and frames hold prompts.
-_TALKATIVE = ("celery", "kombu", "httpx", "httpx2", "httpcore", "numba", "uvicorn", "websockets")
+_TALKATIVE = (
+    "celery",
+    "kombu",
+    "httpx",
+    "httpx2",
+    "httpcore",
+    "numba",
+    "uvicorn",
+    "websockets",
+    "tornado",
+    "flower",
+)
 
 
 def about(generation_id: str) -> dict[str, str]:
@@ -39,3 +50,5 @@ def configure_logging(settings: Settings, role: str) -> None:
     logging.captureWarnings(True)
     for name in _TALKATIVE:
         logging.getLogger(name).setLevel(logging.WARNING)
+    for hint in misspelt_variables():
+        logging.warning("%s", hint)

@@ -172,7 +172,7 @@ class Request(Options, ChatOptions):
     model_config = ConfigDict(extra="forbid")
 
     prompt: str | list[int] | None = None
-    messages: list[Message] | None = Field(None, min_length=1)
+    messages: list[Message] | None = Field(None, min_length=1, max_length=limits.MESSAGES)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
@@ -185,7 +185,7 @@ class Request(Options, ChatOptions):
     @field_validator("prompt", mode="before")
     @classmethod
     def _text_or_token_ids(cls, prompt: Any) -> Any:
-        ids = isinstance(prompt, list) and all(type(token) is int for token in prompt)
+        ids = isinstance(prompt, list) and set(map(type, prompt)) <= {int}
         if not ids and not isinstance(prompt, str):
             raise ValueError("must be a string or an array of token ids")
         if not prompt:

@@ -8,7 +8,7 @@ from typing import Annotated, Any, Literal
 from urllib.parse import urlsplit
 
 from dotenv.parser import parse_stream
-from pydantic import BeforeValidator, Field, ValidationError, field_validator
+from pydantic import BeforeValidator, Field, ValidationError, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenwire import limits
@@ -24,7 +24,7 @@ _SECRET = {"redis_url", "api_key", "api_keys", "flower_auth"}
 def _split_commas(value: Any) -> Any:
     if not isinstance(value, str):
         return value
-    # Docker passes on the quotes of an env file's line, and people put them around single items.
+    # People put quotes around single items, too.
     return [item for part in value.split(",") if (item := part.strip().strip("\"'").strip())]
 
 
@@ -103,6 +103,24 @@ class Settings(BaseSettings):
     # Set by `up`: this worker's index, and how many workers share the machine.
     place: Annotated[tuple[int, int], NoDecode, BeforeValidator(_split_commas)] = (0, 1)
 
+    @model_validator(mode="before")
+    @classmethod
+    def _unquote(cls, given: dict[str, Any]) -> dict[str, Any]:
+        """`docker run --env-file` passes a line's quotes on."""
+        return {
+            name: re.sub(r"""^\s*(["'])([^"']*)\1\s*$""", r"\2", value)
+            if isinstance(value, str)
+            else value
+            for name, value in given.items()
+        }
+
+    @field_validator("allowed_hosts")
+    @classmethod
+    def _are_hosts(cls, hosts: list[str]) -> list[str]:
+        if any("/" in host for host in hosts):
+            raise ValueError("each must be a bare name, such as api.example.com")
+        return hosts
+
     @field_validator("redis_url")
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:
@@ -142,7 +160,8 @@ class Settings(BaseSettings):
         origins = [origin.lower().rstrip("/") for origin in given]
         if not all(re.fullmatch(r"\*|[a-z][a-z0-9+.-]*://[^/*\s]+", origin) for origin in origins):
             raise ValueError("each must be * or look like https://app.example.com")
-        return origins
+        # A browser leaves the default port out.
+        return [re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", each) for each in origins]
 
     def check_exposure(self) -> None:
         if not (self.api_keys or self.allow_anonymous or is_loopback(self.host)):
@@ -182,16 +201,26 @@ def load_settings(**flags: Any) -> Settings:
         raise SetupError(".env: not UTF-8 text; save it as UTF-8") from None
 
 
+def misspelt_variables() -> list[str]:
+    """Only worth a warning: Kubernetes makes up such names for a service called tokenwire."""
+    names = (name.upper() for name in os.environ)
+    return [hint for name in names if name.startswith(PREFIX) and (hint := _misspelling(name))]
+
+
+def _misspelling(name: str) -> str | None:
+    known = [PREFIX + field.upper() for field in Settings.model_fields]
+    (closest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    return None if name == closest else f"{name} is no setting; did you mean {closest}?"
+
+
 def _check_env_file() -> None:
     """dotenv skips what it can't use, which could leave a gateway without its keys."""
     if not Path(".env").is_file():
         return
-    known = [PREFIX + name.upper() for name in Settings.model_fields]
     with open(".env", encoding="utf-8-sig") as file:
         for entry in parse_stream(file):
-            name = re.search(rf"^\s*(?:export\s+)?({PREFIX}\w*)", entry.original.string.upper())
+            name = re.search(rf"^\s*(?:EXPORT\s+)?({PREFIX}\w*)", entry.original.string.upper())
             if name and (entry.error or entry.value is None):
                 raise SetupError(f".env: write {name[1]}=value, with any quotes around all of it")
-            if name and (entry.key or "").upper() not in known:
-                (closest,) = difflib.get_close_matches(name[1], known, n=1, cutoff=0)
-                raise SetupError(f".env: {name[1]} is no setting; did you mean {closest}?")
+            if name and (hint := _misspelling((entry.key or "").upper())):
+                raise SetupError(f".env: {hint}")

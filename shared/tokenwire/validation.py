@@ -2,7 +2,8 @@
 
 import difflib
 import json
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
+from itertools import count
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -20,6 +21,13 @@ _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} levels deep"
 
 
 def parse_object(text: str | bytes) -> dict[str, Any]:
+    # Parsing holds up every stream of the gateway, and this is what makes it slow.
+    raw = text.encode(errors="replace") if isinstance(text, str) else text
+    if (
+        marks := raw.count(b",") + 2 * (raw.count(b"[") + raw.count(b"{"))
+    ) > limits.JSON_PUNCTUATION:
+        most = limits.JSON_PUNCTUATION
+        raise invalid(f"JSON may have at most {most} commas and brackets, got {marks}")
     try:
         value = json.loads(text)
     except RecursionError:
@@ -33,13 +41,14 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
 
 def validate(model: type[Model], fields: dict[str, Any]) -> Model:
     """Check `fields` against `model`. A null field counts as absent."""
+    values = count(1)
     for name, value in fields.items():
-        _check_tree(name, "a field name", 1)
-        _check_tree(value, name, 1)
+        _check_text(name, "a field name")
+        _check_tree(value, name[:100], 1, values)
     try:
         return model.model_validate(without_nulls(fields))
     except ValidationError as error:
-        first = error.errors()[0]
+        first = error.errors(include_url=False)[0]
         path = ".".join(map(str, first["loc"]))[:100]
         raise invalid(_describe(first, path, model.model_fields), path or None) from None
 
@@ -50,18 +59,29 @@ def without_nulls(value: Any) -> Any:
     return {name: member for name, member in value.items() if member is not None}
 
 
-def _check_tree(value: Any, field: str, depth: int) -> None:
+def _check_tree(value: Any, field: str, depth: int, values: Iterator[int]) -> None:
+    if next(values) > limits.JSON_VALUES:
+        message = f"{field}: JSON may hold at most {limits.JSON_VALUES} values besides token ids"
+        raise invalid(message, field)
     if isinstance(value, str):
-        try:
-            value.encode()
-        except UnicodeEncodeError:
-            raise invalid(f"{field}: holds a lone surrogate, which is not text", field) from None
+        _check_text(value, field)
     elif isinstance(value, dict | list):
         if depth >= limits.JSON_DEPTH:
             raise invalid(f"{field}: {_TOO_DEEP}", field)
-        for member in [*value, *value.values()] if isinstance(value, dict) else value:
-            if type(member) is not int:
-                _check_tree(member, field, depth + 1)
+        if isinstance(value, dict):
+            _check_text("".join(value), field)
+        members = value.values() if isinstance(value, dict) else value
+        # A long run of integers is token ids, which only a prompt has.
+        if field != "prompt" or set(map(type, members)) != {int}:
+            for member in members:
+                _check_tree(member, field, depth + 1, values)
+
+
+def _check_text(text: str, field: str) -> None:
+    try:
+        text.encode()
+    except UnicodeEncodeError:
+        raise invalid(f"{field}: holds a lone surrogate, which is not text", field) from None
 
 
 def _describe(error: ErrorDetails, path: str, known: Iterable[str]) -> str:

@@ -92,6 +92,9 @@ def nested(depth):
         ({"response_format": {"type": "json_schema", "json_schema": {"schema": {"title": "a" * 300_000}}}}, "at most 262144 bytes, got 300012"),
         ({"tools": [{"function": {"name": "f"}}] * 257}, "at most 256"),
         ({"logit_bias": {str(token): 1 for token in range(4097)}}, "at most 4096"),
+        ({"messages": [{}] * 4097}, "messages: list should have at most 4096"),
+        ({"stop": ["a"] * 50_001}, "at most 50000 values"),
+        ({"unknown": [[]] * 400_000}, "at most 1100000 commas and brackets"),
         ({"top_logprobs": 21}, "less than or equal to 20, got 21"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -110,6 +113,8 @@ def test_a_body_or_frame_that_is_too_large(system, wire):
             b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999999\r\n\r\n"
         )
         assert connection.recv(100).startswith(b"HTTP/1.1 413")
+    many = {"prompt": "a" * 2**20, "n": 33}
+    assert system.gateway.http.post("/v1/completions", json=many).status_code == 413
     unannounced = iter([b" " * 2**20] * 9)
     assert system.gateway.http.post("/v1/completions", content=unannounced).status_code == 413
     with pytest.raises(ConnectionClosed) as closed:

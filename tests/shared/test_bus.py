@@ -129,7 +129,7 @@ class Bus(RuleBasedStateMachine):
             return
         self.redis.zadd(keys.DUE, {g.address: 0}, xx=True)
         self.redis.hset(keys.SWEEP, mapping={"ran": FOREVER, "grace": 0})
-        tasks, was = self.run(self.reader.sweep({})), g.state
+        tasks, was = self.run(self.reader.sweep([])), g.state
         if g.settle():
             g.state, g.fence = "queued", None
         assert len(tasks) == ((was, g.state) == ("running", "queued"))
@@ -149,6 +149,7 @@ class Bus(RuleBasedStateMachine):
             clocks = {"watched": FOREVER * g.watched} | ({"deadline": 1} if g.overdue else {})
             self.redis.hset(keys.RECORD + g.address, mapping=clocks)
             self.redis.zadd(keys.DUE, {g.address: FOREVER}, xx=True)
+        self.redis.delete(keys.SWEEP)
         owner = keys.address("", "").rstrip(".")
         assert set(self.redis.zrange(keys.QUEUE + "model", 0, -1)) == addresses("queued")
         assert set(self.redis.zrange(keys.OPEN + owner, 0, -1)) == addresses("queued", "running")

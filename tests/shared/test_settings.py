@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tokenwire.errors import SetupError
-from tokenwire.settings import Settings, load_settings
+from tokenwire.settings import Settings, load_settings, misspelt_variables
 
 PLAIN = "TOKENWIRE_PORT=81\nTOKENWIRE_API_KEYS=ann:k1,bob:k2\n"
 
@@ -67,6 +67,13 @@ def test_a_wrong_value_is_named_and_a_secret_is_not_shown(load, text, message):
     with pytest.raises(SetupError, match=re.escape(message)) as raised:
         load(text)
     assert "hunter2" not in str(raised.value)
+
+
+def test_quoted_and_misspelt_variables(load, monkeypatch):
+    monkeypatch.setenv("TOKENWIRE_FLOWER_AUTH", '"op:pw"')
+    monkeypatch.setenv("TOKENWIRE_PROT", "81")
+    assert load("").flower_auth == "op:pw"
+    assert misspelt_variables() == ["TOKENWIRE_PROT is no setting; did you mean TOKENWIRE_PORT?"]
 
 
 def test_a_file_in_utf_16(load):

@@ -10,6 +10,7 @@ from tests.support.cluster import wait_for
 from tests.support.http import CALL, TOOLS, ask, payloads
 from tests.support.models import save_model
 from tests.support.wire import ids_of, seqs_of, text_of
+from tokenwire.bus import keys
 from tokenwire.parts import Parts
 
 SCHEMA = {
@@ -113,6 +114,7 @@ def test_sigterm_hands_streams_over_and_the_last_worker_finishes_them(cluster):
         assert not any(int(cluster.record(id).get("strikes", 0)) for id in "xyz")
         last.signal(signal.SIGTERM)
         wait_for(lambda: cluster.info(last).draining)
+        cluster.redis.client.client_pause(2500)  # longer than a call waits
         script.allow()
         frames += wire.until("done", 3)
     assert [text_of(of(frames, id)) for id in "xyz"] == ["abc" * 50] * 3
@@ -163,15 +165,20 @@ def test_other_weights_never_continue_a_reply_which_times_out_instead(cluster, t
     other_model = save_model(tmp_path / "other", seed=1)
     script = cluster.script("abc", gated=True)
     with gateway.wire() as wire:
-        wire.send("generate", prompt=script.prompt, timeout=6)
+        wire.send("generate", id="x", prompt=script.prompt, timeout=6)
         script.allow(1)
         frames = wire.until("token")
         worker.kill()
         script.allow()
         stranger = cluster.add_worker(model=other_model)
+        wait_for(lambda: cluster.record("x")["state"] != "running")
+        assert (
+            cluster.bus.claim(keys.address("", "x"), "f", "w", cluster.info(stranger).weights)
+            is None
+        )
         frames += wire.until("done")
     assert (text_of(frames), frames[-1]["error"]["code"]) == ("a", "timeout")
-    assert "left to a worker with the weights that began it" in stranger.output
+    assert "outcome=" not in stranger.output
 
 
 def test_a_gateway_that_is_told_to_leave_sends_sockets_away_and_drains_http(cluster):

@@ -112,6 +112,9 @@ def test_flower_shows_workers_and_generations_and_its_controls_work(cluster):
     names = {f"tokenwire@{name}" for name in workers}
     flower.wait_until(lambda: set(api.get("/workers?refresh=1").json()) == names)
 
+    for foreign in ({"Origin": "https://foreign.example"}, {"Host": "foreign.example"}):
+        assert api.post(f"/worker/shutdown/{min(names)}", headers=foreign).status_code == 403
+
     def task(id, state):
         def found():
             tasks = api.get("/tasks").json().values()

@@ -135,7 +135,10 @@ def test_out_of_memory_refuses_new_work_and_lets_streams_stop_and_end(durable):
 
 
 def test_when_redis_stays_away_streams_are_told_and_a_worker_can_still_leave(cluster):
-    worker, gateway = cluster.add_worker(), cluster.add_gateway(outage_timeout=0.5)
+    worker, gateway = (
+        cluster.add_worker(outage_timeout=0.5),
+        cluster.add_gateway(outage_timeout=0.5),
+    )
     with gateway.wire() as wire:
         script, _ = begin(cluster, wire)
         cluster.redis.kill()

@@ -107,6 +107,14 @@ def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_fo
     assert cramped.decoder.page_use[0] == 0
 
 
+def test_a_request_that_went_to_nan_leaves_nothing_behind():
+    model = random_model("llama", VOCABULARY, **ODD)
+    model.model.embed_tokens.weight[7] = torch.nan
+    fused = Fused(model, hardware(), 4096)
+    assert logits_in_pieces(fused, [7] * 9, []).isnan().all()
+    assert logits_in_pieces(fused, [8] * 5, []).isfinite().all()
+
+
 def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
     model = random_model("llama", VOCABULARY)
     model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))

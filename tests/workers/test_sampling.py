@@ -13,7 +13,8 @@ from transformers import (
 from tests.support import local
 from tests.support.models import load_stock, save_model
 from tokenwire.request import Request
-from tokenwire_workers.sampling import Sampler, sample
+from tokenwire_workers.kernels.truncation import truncate
+from tokenwire_workers.sampling import Sampler, sample, truncate_on_device
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 DEVICES = ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)]
@@ -84,6 +85,28 @@ def test_penalties_and_bias(device):
     logits = logits.to(device)
     assert sample(logits, [penalised])[0].token_id == expected.argmax()
     torch.testing.assert_close(logits.cpu(), expected)
+
+
+@pytest.mark.parametrize("spread", [0.1, 3, 60])
+def test_the_cpu_kernel_and_the_gpus_torch_code_cut_alike(spread):
+    options = [
+        {"top_k": k, "top_p": p, "min_p": m}
+        for k in (0, 7, 1500)
+        for p in (0.3, 0.9, 1)
+        for m in (0, 0.01)
+    ]
+    logits = logits_of(3072, spread, len(options))
+    weights, samplers = (
+        (logits - logits.amax(-1, True)).exp(),
+        [sampler(**each) for each in options],
+    )
+    quick, settled = truncate_on_device(weights, samplers, 1024)
+    exact, everyone = truncate_on_device(weights, samplers, 4096)
+    for row, each in zip(weights.numpy(), options, strict=True):
+        truncate(row, **each)
+    assert (everyone.all(), settled.all(), settled.any()) == (True, False, True)
+    assert torch.equal(weights, exact)
+    assert torch.equal(quick[settled], exact[settled])
 
 
 def test_logprobs_are_the_models_own():

@@ -10,6 +10,8 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
     settings = load_settings()
     if len(settings.model) > 1:
         raise SetupError(f"--model: a worker serves one model, got {', '.join(settings.model)}")
+    if settings.health_file and not os.access(settings.health_file.parent, os.W_OK):
+        raise SetupError(f"TOKENWIRE_HEALTH_FILE: can't write in {settings.health_file.parent}")
     configure_logging(settings, "worker")
     check_redis(settings.redis)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's

@@ -3,9 +3,11 @@
 import json
 import logging
 import secrets
+import threading
 import time
 from collections.abc import Callable
-from contextlib import suppress
+from concurrent.futures import wait
+from contextlib import nullcontext, suppress
 from typing import TypeVar
 
 from tokenwire.bus import keys
@@ -16,7 +18,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire_workers.engine import Engine
 from tokenwire_workers.model import Model
-from tokenwire_workers.reply import empty_update, failed
+from tokenwire_workers.reply import Reply, empty_update, failed
 
 Result = TypeVar("Result")
 _RETRY_INTERVAL = 0.1
@@ -29,13 +31,22 @@ class GenerationFailed(Exception):
 
 
 class Attempts:
-    def __init__(self, name: str, model: Model, bus: Writer, send: Callable[[Task], None]) -> None:
+    def __init__(
+        self,
+        name: str,
+        model: Model,
+        bus: Writer,
+        send: Callable[[Task], None],
+        outage_timeout: float,
+    ) -> None:
         self.claims: dict[str, str] = {}  # addresses by fence, for the heartbeat to renew
         self.draining = False
         self._name = name
         self._model = model
         self._bus = bus
         self._send = send
+        self._outage_timeout = outage_timeout
+        self._trial = threading.Lock()
         self._errors: dict[str, str] = {}  # error codes by fence
         self.engine = Engine(model.decoder, self._publish, model.hardware.is_sound)
 
@@ -63,21 +74,37 @@ class Attempts:
         return summary
 
     def _continue(self, claim: Claim) -> dict[str, str | int]:
-        try:
-            reply = self._model.prepare(claim)
-        except Exception as error:
-            if not isinstance(error, TokenwireError):
-                log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
-                error = TokenwireError("engine_error", "the worker failed to read the request")
-            return {"outcome": self._publish([failed(empty_update(claim, claim.seq), error)])[0]}
-        (outcome,) = self._publish([reply.take_update()])
-        if outcome == "running":
-            outcome = self.engine.submit(reply).result()
+        # Suspects go one at a time up to their next token, so that a death names its cause.
+        with self._trial if claim.is_suspect else nullcontext():
+            if claim.is_suspect:
+                on_trial = empty_update(claim, claim.seq)
+                on_trial["record"] += ["on_trial", 1]
+                self._publish([on_trial])
+            try:
+                reply = self._prepare(claim)
+            except TokenwireError as error:
+                (outcome,) = self._publish([failed(empty_update(claim, claim.seq), error)])
+                return {"outcome": outcome}
+            (outcome,) = self._publish([reply.take_update()])
+            tokens = len(reply.token_ids)
+            ending = self.engine.submit(reply) if outcome == "running" else None
+            while claim.is_suspect and ending and len(reply.token_ids) == tokens:
+                if wait([ending], _RETRY_INTERVAL).done:
+                    break
         return {
-            "outcome": outcome,
+            "outcome": ending.result() if ending else outcome,
             "prompt_tokens": len(reply.prompt_ids),
             "completion_tokens": len(reply.token_ids),
         }
+
+    def _prepare(self, claim: Claim) -> Reply:
+        try:
+            return self._model.prepare(claim)
+        except TokenwireError:
+            raise
+        except Exception:
+            log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
+            raise TokenwireError("engine_error", "the worker failed to read the request") from None
 
     def _publish(self, updates: list[Update]) -> list[str]:
         for update in updates:
@@ -88,12 +115,13 @@ class Attempts:
     def _patiently(
         self, call: Callable[[], Result], fallback: Result | None = None
     ) -> Result | None:
-        """Wait out a Redis outage. A worker that is told to leave doesn't: its leases lapse."""
+        """Wait out a Redis outage. Only a worker that is told to leave ever gives up."""
+        give_up = time.monotonic() + self._outage_timeout
         while True:
             try:
                 return call()
             except FAILURES:
-                if self.draining:
+                if self.draining and time.monotonic() > give_up:
                     return fallback
             time.sleep(_RETRY_INTERVAL)
 

@@ -89,7 +89,7 @@ class CausalDecoder:
             if run.reply.finished:  # its grammar has come to a dead end
                 continue
             if not run.reply.token_ids:
-                run.reply.record(cached_tokens=run.sequence.reused)
+                run.reply.record(cached_tokens=run.sequence.reused or 0)
             run.reply.add(drawn)
             if drawn.token_id is not None:
                 run.sequence.tokens.append(drawn.token_id)

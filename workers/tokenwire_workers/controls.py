@@ -1,4 +1,4 @@
-"""What Celery's remote controls, and so Flower's buttons, mean for a generation."""
+"""Where Celery's worker is bent to fit: its remote controls (Flower's buttons), its retries."""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -7,6 +7,7 @@ from typing import Any
 from celery import Celery, bootsteps, signals
 from celery.concurrency.thread import TaskPool
 from celery.worker import state
+from celery.worker.consumer import Consumer
 
 from tokenwire.bus.connection import FAILURES
 from tokenwire.bus.tasks import address_of
@@ -16,6 +17,14 @@ from tokenwire.bus.writer import Writer
 class ThreadPool(TaskPool):  # type: ignore[misc]
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
         """Celery's own raises. A thread can't be killed, but its generation can be stopped."""
+
+
+class EagerConsumer(Consumer):  # type: ignore[misc]
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
+        steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
+        connection.ensure_connection(callback=state.maybe_shutdown, **steps)
+        return super().ensure_connected(connection)
 
 
 def obey_controls(app: Celery, bus: Writer, drain: Callable[[], None]) -> None:

@@ -13,9 +13,6 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire_workers.reply import Reply
 
-# A request that has lost this many workers in a row may be what kills them.
-_SUSPECT_STRIKES = 2
-
 log = logging.getLogger(__name__)
 
 
@@ -85,18 +82,13 @@ class Engine:
             if (arrival := self._inbox.get()) is None:
                 return False
             reply, self._running[reply] = arrival
-            if reply.claim.strikes >= _SUSPECT_STRIKES:
+            if reply.claim.is_suspect:
                 self._suspects[reply] = len(reply.token_ids)
         return True
 
     def _step(self) -> None:
         # A suspect runs alone until its next token, so that a failure is known to be its own.
         suspect = next(iter(self._suspects), None)
-        if suspect:
-            suspect.record(on_trial=1)
-            self._flush()
-            if suspect not in self._running:
-                return
         self._stepping_since = time.monotonic()
         try:
             self._decoder.step([suspect] if suspect else list(self._running))
@@ -107,7 +99,6 @@ class Engine:
         finally:
             self._stepping_since = None
         if suspect and len(suspect.token_ids) > self._suspects[suspect]:
-            suspect.record(on_trial=0)
             del self._suspects[suspect]
 
     def _blame(self, error: Exception) -> None:

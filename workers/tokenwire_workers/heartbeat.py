@@ -70,10 +70,10 @@ class Heartbeat:
         with suppress(*FAILURES):
             self._bus.heartbeat(info, claims)
             stop_revoked(self._bus)
-            if self._health_file and info.alive:
-                self._health_file.touch()
             if info.draining and claims and any(map(self._can_take_over, self._bus.workers())):
                 self._attempts.engine.release_all()
+            if self._health_file and info.alive:
+                self._health_file.touch()
 
     def _can_take_over(self, other: WorkerInfo) -> bool:
         mine = self._info

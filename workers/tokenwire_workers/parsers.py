@@ -30,6 +30,9 @@ class DeclaredParser:
     def add(self, text: str) -> Delta:
         return self._translate(lambda: self._parser.feed(text), text)
 
+    def peek(self, text: str) -> str:
+        return ""
+
     def ending_with(self, text: str, final: bool) -> Delta:
         if not final:
             return Delta(text)

@@ -32,6 +32,9 @@ class Parser(Protocol):
 
     def add(self, text: str) -> Delta: ...
 
+    def peek(self, text: str) -> str:
+        """As much of the answer as `add` is certain to give for `text`."""
+
     def ending_with(self, text: str, final: bool) -> Delta:
         """What is still to come out if the reply ends with `text`. Only `final` may change it."""
 
@@ -84,6 +87,9 @@ class TagParser:
                 break
             self._state = state
         return delta
+
+    def peek(self, text: str) -> str:
+        return copy(self).add(text).text
 
     def ending_with(self, text: str, final: bool) -> Delta:
         if not (text or self._buffer or self._state == "call"):

@@ -121,6 +121,16 @@ class Reply:
         if not self.nfe and len(self.token_ids) == self.request.max_nfe:  # a pass for each token
             self.finish("max_nfe")
 
+    def would_stop(self, tokens: list[int | None]) -> bool:
+        """Whether adding `tokens` is certain to reach a stop string."""
+        if not self._stops.is_set:
+            return False
+        text = self._text.preview(tokens, _HOLE).rstrip("\ufffd")
+        if self._parser:
+            marked = not self._parser.markers.keys().isdisjoint(tokens)
+            text = "" if marked else self._parser.peek(text)
+        return self._stops.would_stop(text)
+
     def show_draft(self, tokens: list[int | None], mask_id: int) -> None:
         """`tokens` follow the final ones, with None for a hole."""
         text = self._text.preview(tokens, _HOLE)

@@ -11,12 +11,13 @@ import torch
 from numpy.typing import NDArray
 
 from tokenwire.request import Request
+from tokenwire_workers.kernels.truncation import truncate
 
 Tensor = torch.Tensor
 Mask = NDArray[np.bool_]
 
 _BLOCK = 256  # a draw picks a block of the vocabulary, then a token in it
-_CANDIDATES = 1024  # top-k and top-p are settled among these, and by a full sort only if need be
+_CANDIDATES = 1024  # on a GPU, top-k and top-p are settled among these, or else by a full sort
 _GREEDY_BELOW = 1e-5
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
@@ -149,8 +150,27 @@ def _weigh(logits: Tensor, peaks: Tensor, samplers: list[Sampler]) -> Tensor:
 
 def _draw(weights: Tensor, samplers: list[Sampler], candidates: int) -> tuple[Tensor, Tensor]:
     """A token for each row, and whether `candidates` were enough to find its cut-off."""
-    options = [(s.min_p, s.top_k, s.top_p, *uniforms(s.seed, s.position)) for s in samplers]
-    floor, top_k, top_p, block_draw, token_draw = _upload(options, weights).split(1, 1)
+    settled = torch.ones(len(weights), dtype=torch.bool, device=weights.device)
+    if weights.is_cpu:
+        for row, sampler in zip(weights.numpy(), samplers, strict=True):
+            if sampler.truncates or sampler.min_p:
+                truncate(row, sampler.top_k, sampler.top_p, sampler.min_p)
+    elif any(sampler.truncates or sampler.min_p for sampler in samplers):
+        weights, settled = truncate_on_device(weights, samplers, candidates)
+    draws = [uniforms(sampler.seed, sampler.position) for sampler in samplers]
+    block_draw, token_draw = _upload(draws, weights).split(1, 1)
+    blocks = weights.view(len(weights), -1, _BLOCK)
+    block = _pick(blocks.sum(-1), block_draw)
+    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
+    return (block * _BLOCK + _pick(inside, token_draw))[:, 0], settled
+
+
+def truncate_on_device(
+    weights: Tensor, samplers: list[Sampler], candidates: int
+) -> tuple[Tensor, Tensor]:
+    """The weights with what is cut off zeroed, and the rows for which that is certain."""
+    options = [(sampler.min_p, sampler.top_k, sampler.top_p) for sampler in samplers]
+    floor, top_k, top_p = _upload(options, weights).split(1, 1)
     settled = torch.ones_like(floor, dtype=torch.bool)
     if truncating := [row for row, sampler in enumerate(samplers) if sampler.truncates]:
         if candidates == _CANDIDATES and all(samplers[row].top_k for row in truncating):
@@ -159,12 +179,7 @@ def _draw(weights: Tensor, samplers: list[Sampler], candidates: int) -> tuple[Te
         rows = slice(None) if everyone else _upload(truncating, weights, np.int64)
         cutoff, settled[rows] = _cutoff(weights[rows], top_k[rows], top_p[rows], candidates)
         floor[rows] = floor[rows].maximum(cutoff)
-    if truncating or any(sampler.min_p for sampler in samplers):
-        weights = weights.where(weights >= floor, 0)
-    blocks = weights.view(len(weights), -1, _BLOCK)
-    block = _pick(blocks.sum(-1), block_draw)
-    inside = blocks.gather(1, block[:, :, None].expand(-1, 1, _BLOCK))[:, 0]
-    return (block * _BLOCK + _pick(inside, token_draw))[:, 0], settled[:, 0]
+    return weights.where(weights >= floor, 0), settled[:, 0]
 
 
 def _cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor, count: int) -> tuple[Tensor, Tensor]:

@@ -17,7 +17,7 @@ class Sequence:
     tenant: str = ""  # prefixes are shared within a tenant only
     scoring: bool = False  # needs logits at every position, so it can reuse nothing
     computed: int = 0
-    reused: int = 0
+    reused: int | None = None
     pages: list[int] = field(default_factory=list)
     names: list[bytes] = field(default_factory=list)
 
@@ -97,8 +97,11 @@ class Scheduler:
                 if (page := self.pages.reuse(sequence.page_name(index))) is None:
                     break
                 sequence.pages.append(page)
-        sequence.computed = sequence.reused = len(sequence.pages) * PAGE
-        return self._fill(sequence)
+        sequence.computed = len(sequence.pages) * PAGE
+        admitted = self._fill(sequence)
+        if admitted and sequence.reused is None:  # later on, it would find its own pages
+            sequence.reused = sequence.computed
+        return admitted
 
     def _grow(self, sequence: Sequence, younger: list[Sequence]) -> bool:
         """When pages run out the youngest gives way, to be computed again later."""

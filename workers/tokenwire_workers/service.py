@@ -19,7 +19,7 @@ from tokenwire.bus.tasks import TASK_NAME, celery_app, queue_name, send_task
 from tokenwire.bus.writer import Writer
 from tokenwire.settings import Settings
 from tokenwire_workers.attempts import Attempts, GenerationFailed
-from tokenwire_workers.controls import ThreadPool, obey_controls
+from tokenwire_workers.controls import EagerConsumer, ThreadPool, obey_controls
 from tokenwire_workers.heartbeat import Heartbeat
 from tokenwire_workers.model import Model
 
@@ -42,7 +42,7 @@ def serve(settings: Settings, model: Model) -> None:
         slots=model.hardware.max_batch,
     )
     app, bus = celery_app(settings.redis), Writer(settings.redis)
-    attempts = Attempts(name, model, bus, partial(send_task, app))
+    attempts = Attempts(name, model, bus, partial(send_task, app), settings.outage_timeout)
     heartbeat = Heartbeat(info, attempts, model.decoder, bus, settings)
 
     def generate(address: str) -> dict[str, str | int]:
@@ -68,6 +68,7 @@ def serve(settings: Settings, model: Model) -> None:
         hostname=f"tokenwire@{name}",
         queues=[queue_name(model.name)],
         pool=ThreadPool,
+        consumer_cls=EagerConsumer,
         concurrency=info.slots,
         without_mingle=True,
         without_gossip=True,

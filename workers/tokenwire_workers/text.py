@@ -114,6 +114,7 @@ class StopFilter:
         self._initials = {stop[0] for stop in stops}
         self.held = ""
         self.stopped = False
+        self.is_set = bool(stops)
 
     def add(self, text: str) -> str:
         if not self._stops:
@@ -134,6 +135,9 @@ class StopFilter:
         if self.stopped:
             return ""
         return (self.held + text)[: self._first_stop(self.held + text) if text else None]
+
+    def would_stop(self, text: str) -> bool:
+        return self._first_stop(self.held + text) is not None
 
     def _first_stop(self, text: str) -> int | None:
         return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)

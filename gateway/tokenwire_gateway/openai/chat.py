@@ -23,7 +23,7 @@ _DELTA_NAMES = {"text": "content", "reasoning": "reasoning_content", "tool_calls
 
 
 class ChatRequest(ChoicesCall, ChatOptions):
-    messages: list[Message] = Field(min_length=1)
+    messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)

@@ -62,7 +62,7 @@ class TextOptions(Lenient):
 
 
 class ResponseRequest(Call):
-    input: list[InputItem] = Field([])
+    input: list[InputItem] = Field([], max_length=limits.MESSAGES)
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)

@@ -79,7 +79,12 @@ class Claim:
     request: Request
     prompt_ids: list[int] | None
     events: list[str]
-    strikes: int
+    strikes: int  # workers lost since its last token
+
+    @property
+    def is_suspect(self) -> bool:
+        """It may be what kills them. lua/sweep.lua fails it if it costs one more."""
+        return self.strikes >= 2
 
 
 class Update(TypedDict):

@@ -8,6 +8,7 @@ from pydantic_core import to_json
 from redis.asyncio.retry import Retry
 from redis.backoff import NoBackoff
 
+from tokenwire import limits
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
 from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
@@ -82,15 +83,21 @@ class Reader:
         `group` is an address that stops them all. `note` is kept for the route's own use.
         """
         address, first = next(iter(requests.items()))
+        stored, size = {}, 0
+        for member, request in requests.items():
+            stored[member] = request.model_dump_json(exclude_defaults=True, exclude={"id"})
+            if (size := size + len(stored[member])) > limits.CALL_BYTES:
+                message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
+                raise TokenwireError("too_large", message)
         outcome, *details = await self._run(
             "create",
             generations=[
                 {
                     "address": address,
-                    "request": request.model_dump_json(exclude_defaults=True, exclude={"id"}),
+                    "request": request,
                     "accepted": encode("accepted", id=keys.id_of(address), seq=0, model=model),
                 }
-                for address, request in requests.items()
+                for address, request in stored.items()
             ],
             model=model,
             digest=digest,
@@ -139,8 +146,14 @@ class Reader:
             raise self._refusal(answer[0], answer[1], 1)
         return _tasks(answer[0]), Progress(*answer[1][0])
 
-    async def sweep(self, free_slots: dict[str, int]) -> list[Task]:
-        return _tasks(await self._run("sweep", free_slots=free_slots))
+    async def sweep(self, workers: list[WorkerInfo]) -> list[Task]:
+        models: dict[str, Any] = {}
+        for worker in workers:
+            if worker.serving:
+                model = models.setdefault(worker.model, {"free": 0, "weights": {}})
+                model["free"] += worker.free_slots
+                model["weights"][worker.weights] = True
+        return _tasks(await self._run("sweep", models=models))
 
     async def workers(self) -> list[WorkerInfo]:
         return [WorkerInfo.parse(*found) for found in await self._run("workers")]

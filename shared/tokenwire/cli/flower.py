@@ -1,11 +1,14 @@
 """Runs Flower on Tokenwire's Celery app, whose keys have a prefix that Flower must know."""
 
 import os
+from contextlib import suppress
+from typing import Any
 
 from tokenwire.bus.connection import check_redis
 from tokenwire.bus.tasks import celery_app
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.listening import is_loopback, listen
+from tokenwire.logs import configure_logging
 from tokenwire.settings import Settings, load_settings
 
 
@@ -18,16 +21,34 @@ def check_flower(settings: Settings) -> None:
 def serve(settings: Settings) -> None:
     check_flower(settings)
     check_redis(settings.redis)
+    configure_logging(settings, "flower")
+    # Only this process needs these, and `up` may be installed without them.
+    from flower import command
+    from flower.app import Flower
+    from tornado.web import ErrorHandler
+
+    class Guarded(Flower):  # type: ignore[misc]
+        def find_handler(self, request: Any, **more: Any) -> Any:
+            """Without a password, Flower obeys any web page that the operator has open."""
+            origin = request.headers.get("Origin", f"://{request.host}").partition("://")[2]
+            local = origin == request.host and is_loopback(request.host_name.strip("[]"))
+            if settings.flower_auth or local:
+                return super().find_handler(request, **more)
+            return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
+
     if settings.flower_auth:
         os.environ["FLOWER_BASIC_AUTH"] = settings.flower_auth
     else:
         os.environ["FLOWER_UNAUTHENTICATED_API"] = "true"
+    os.environ.update(FLOWER_ADDRESS=settings.flower_host, FLOWER_PORT=str(settings.flower_port))
     os.environ.setdefault("FLOWER_TASKS_COLUMNS", "uuid,state,result,received,runtime,worker")
     os.environ.setdefault("FLOWER_PURGE_OFFLINE_WORKERS", "600")
-    app = celery_app(settings.redis)
-    app.set_current()
-    place = [f"--address={settings.flower_host}", f"--port={settings.flower_port}"]
-    app.start(["--quiet", "flower", *place, "--logging=warning"])
+    command.apply_env_options()
+    command.extract_settings()
+    app = Guarded(capp=celery_app(settings.redis), options=command.options, **command.settings)
+    app.start_http_server()
+    with suppress(KeyboardInterrupt):
+        app.start()
 
 
 if __name__ == "__main__":

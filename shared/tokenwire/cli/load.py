@@ -4,13 +4,14 @@ Plain threads and http.client: they cost little per token, and may share cores w
 """
 
 import json
+import math
 import time
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
 from dataclasses import dataclass, field
 from http.client import HTTPConnection, HTTPException, HTTPSConnection
 from itertools import pairwise
+from threading import Semaphore, Thread
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -49,7 +50,7 @@ def time_request(server: Server, path: str, body: dict[str, Any], due: float = 0
             finished = [_take(line, timing) for line in response if line.startswith(b"data:")]
         if not any(finished):
             raise ValueError("the stream ended with no finish reason")
-    except (OSError, HTTPException, ValueError) as error:
+    except (OSError, HTTPException, ValueError, AttributeError, TypeError) as error:
         timing.error = str(error) or type(error).__name__
     timing.tokens = timing.tokens or len(timing.arrivals)
     return timing
@@ -79,18 +80,27 @@ def run_load(
     progress: Callable[[], None] = lambda: None,
 ) -> dict[str, Any]:
     """`streams` requests at a time or, whatever the server does, `rate` new ones a second."""
-    pool, futures = ThreadPoolExecutor(streams or _MOST_THREADS), []
+    timings: list[Timing] = []
+    places = Semaphore(streams or _MOST_THREADS)
+
+    def request(due: float) -> None:
+        try:
+            timings.append(time_request(server, workload.path, workload.body(server.model), due))
+            progress()
+        finally:
+            places.release()
+
     started = time.perf_counter()
-    try:
-        for index in range(requests):
-            due = started + index / rate if rate else 0
-            time.sleep(max(0, due - time.perf_counter()))
-            body = workload.body(server.model)
-            futures.append(pool.submit(time_request, server, workload.path, body, due))
-            futures[-1].add_done_callback(lambda _: progress())
-        timings = [future.result() for future in futures]
-    finally:
-        pool.shutdown(wait=False, cancel_futures=True)
+    threads = []
+    for index in range(requests):
+        due = started + index / rate if rate else 0
+        time.sleep(max(0, due - time.perf_counter()))
+        places.acquire()
+        # Daemons, so that Ctrl-C need not wait for the server.
+        threads.append(Thread(target=request, args=(due,), daemon=True))
+        threads[-1].start()
+    for thread in threads:
+        thread.join()
     seconds = time.perf_counter() - started
     good = [timing for timing in timings if not timing.error]
     tokens = sum(timing.tokens for timing in good)
@@ -111,6 +121,8 @@ def percentiles(seconds: list[float]) -> dict[str, float | None]:
     """In milliseconds."""
     ordered = sorted(seconds)
     return {
-        f"p{rank}": round(1000 * ordered[len(ordered) * rank // 100], 2) if ordered else None
+        f"p{rank}": round(1000 * ordered[math.ceil(len(ordered) * rank / 100) - 1], 2)
+        if ordered
+        else None
         for rank in (50, 99)
     }

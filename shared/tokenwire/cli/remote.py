@@ -30,7 +30,9 @@ def fetch(settings: Settings, path: str) -> Any:
                 return json.load(response)
         except HTTPError as refusal:
             error = json.load(refusal)["error"]
-            raise TokenwireError(error["code"], error["message"]) from None
+            keyless = error["code"] == "unauthorized" and not settings.api_key
+            message = "set TOKENWIRE_API_KEY to a key" if keyless else error["message"]
+            raise TokenwireError(error["code"], message) from None
     except OSError as error:
         reason = getattr(error, "reason", error)
         raise TokenwireError("unavailable", f"can't reach a gateway at {url}: {reason}") from None

@@ -73,7 +73,7 @@ def _print_runs(runs: list[dict[str, Any]], load: str) -> None:
         [
             *(run[name] for name in (load, "requests", "errors", "tokens_per_second")),
             *(
-                "{p50} / {p99}".format(**run[name])
+                "{p50} / {p99}".format(**run[name]).replace("None", "-")
                 for name in ("first_token_ms", "between_tokens_ms")
             ),
         ]

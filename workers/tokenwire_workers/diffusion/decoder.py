@@ -156,7 +156,8 @@ class DiffusionDecoder:
         longest = request.max_repetition_run
         repeats = longest is not None and block.has_run(longest, reply.token_ids)
         spent = reply.nfe == request.max_nfe
-        if block.holes and not (repeats or spent):
+        stops = reply.would_stop([drawn.token_id for drawn in block.prefix])
+        if block.holes and not (repeats or spent or stops):
             return
         for drawn in block.prefix:
             if not reply.finished:

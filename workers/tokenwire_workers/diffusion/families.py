@@ -42,7 +42,7 @@ def recognise(settings: Settings) -> Family | None:
     if any(str(each).endswith("ForMaskedLM") for each in config.get("architectures") or ()):
         family = family or _BERT
     if family is _DLLM:  # its two kinds have the same config
-        family = replace(family, block_causal="bd3lm" in name.lower())
+        family = replace(family, block_causal="bd3lm" in Path(name).name.lower())
     if family is None and settings.diffusion == "auto":
         return None
     stated = {"mask_id": config.get("mask_token_id"), "block_size": config.get("bd_size")}

@@ -18,6 +18,7 @@ class PaddedNetwork:
         self._model = model
         self._device = hardware.device
         self._pad = model.config.pad_token_id or 0
+        self._pads = model.config.model_type not in ("fnet", "convbert")  # these mix padding in
         self._wanted: tuple[list[int], list[int]] = ([], [])
         # Logits for every position would take more memory than all the rest.
         if head := model.get_output_embeddings():
@@ -31,7 +32,8 @@ class PaddedNetwork:
         # Only lengths within a factor of two go together, or one long text would pad all others.
         groups: dict[int, list[Canvas]] = {}
         for canvas in canvases:
-            groups.setdefault(len(canvas.tokens).bit_length(), []).append(canvas)
+            length = len(canvas.tokens)
+            groups.setdefault(length.bit_length() if self._pads else length, []).append(canvas)
         logits: dict[Hashable, torch.Tensor] = {}
         for group in groups.values():
             parts = self._run(group).split([len(canvas.wanted) for canvas in group])

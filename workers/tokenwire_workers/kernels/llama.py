@@ -1,6 +1,6 @@
 """A whole forward pass of the Llama family in one compiled call.
 
-Rows of activations are padded with zeros to whole panels, and the padding stays zero.
+Rows of activations are padded with zeros to whole panels.
 """
 
 import math
@@ -89,6 +89,7 @@ def _embed(board: Board, thread: int, layout: Layout, ends: Ends, buffers: Buffe
             for i in range(width):
                 store(lanes, 0, load(ends.embedding, (panel * width + i) * PANEL))
                 buffers.hidden[row, i] = lanes[lane]
+            buffers.hidden[row, width:] = 0  # a failed request may have left NaN there
             for i in range(half):
                 angle = np.float32(layout.positions[row]) * ends.frequencies[i]
                 buffers.turns[row, i] = math.cos(angle) * ends.rotary_scale

@@ -4,8 +4,10 @@ redis.call('SET', WORKER .. args.id, args.info, 'PXAT', alive_until + MODEL_MEMO
 redis.call('ZADD', WORKERS, alive_until, args.id)
 redis.call('ZREMRANGEBYSCORE', WORKERS, 0, now - MODEL_MEMORY_MS)
 keep(WORKERS, alive_until + MODEL_MEMORY_MS)
+note_contact()
 
 for fence, address in pairs(args.claims) do
   local g = load(address)
-  if g and g.fence == fence then index(DUE, alive_until, g) end
+  -- A timeout holds even for one that is stuck before its first step.
+  if g and g.fence == fence and (now < g.deadline or settle(g)) then index(DUE, alive_until, g) end
 end

@@ -101,6 +101,23 @@ local function finish(g, reason, error)
   end
 end
 
+-- Sweeps and heartbeats come several times a second. If none has, Redis was away, and a watch
+-- that lapsed meanwhile says nothing about its viewers.
+local SILENCE_MS = 800
+
+local function watches_excused()
+  local f = redis.call('HMGET', SWEEP, 'heard', 'excused')
+  return now - (f[1] or now) > SILENCE_MS or now < (tonumber(f[2]) or 0)
+end
+
+local function note_contact()
+  if now - (redis.call('HGET', SWEEP, 'heard') or now) > SILENCE_MS then
+    redis.call('HSET', SWEEP, 'excused', now + WATCH_MS)
+  end
+  redis.call('HSET', SWEEP, 'heard', now)
+  redis.call('PEXPIRE', SWEEP, MODEL_MEMORY_MS)
+end
+
 -- Ends or pauses a generation that should not go on. Returns whether it may.
 local function settle(g)
   if redis.call('EXISTS', STOP .. g.address) == 1 then
@@ -108,7 +125,8 @@ local function settle(g)
   elseif now >= g.deadline then
     finish(g, 'error', failure('timeout',
       'not finished within its timeout of ' .. (g.deadline - g.created) / 1000 .. ' s'))
-  elseif g.state ~= 'paused' and g.unwatched ~= 'run' and now > g.watched then
+  elseif g.state ~= 'paused' and g.unwatched ~= 'run' and now > g.watched
+    and not watches_excused() then
     pause(g)
   end
   return g.state == 'queued' or g.state == 'running'

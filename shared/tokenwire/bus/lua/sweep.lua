@@ -10,7 +10,7 @@ local times = redis.call('HMGET', SWEEP, 'ran', 'grace')
 local grace = tonumber(times[2]) or 0
 if now - (tonumber(times[1]) or 0) > OUTAGE_MS then grace = now + LEASE_MS end
 redis.call('HSET', SWEEP, 'ran', now, 'grace', grace)
-redis.call('PEXPIRE', SWEEP, MODEL_MEMORY_MS)
+note_contact()
 
 -- A strike is a lost worker with no token since. Only a generation that was running alone, on
 -- trial, is failed for it: its batch-mates lose the same workers through no fault of theirs.
@@ -42,16 +42,25 @@ end
 
 -- A task can be swallowed, for one by a frozen worker's pending pop. It shows as a generation
 -- that waits beside a free slot, or while later ones are served.
-for model, free in pairs(args.free_slots) do
-  for _, address in ipairs(redis.call('ZRANGE', QUEUE .. model, 0, free + 8)) do
-    local f = redis.call('HMGET', RECORD .. address, 'resend_at', 'overtaken')
+local function resend(model, free, weights)
+  local looks, rank = free + 8, 0
+  while looks > 0 do
+    local address = redis.call('ZRANGE', QUEUE .. model, rank, rank)[1]
+    if not address then return end
+    local f = redis.call('HMGET', RECORD .. address, 'resend_at', 'overtaken', 'weights')
+    rank = rank + 1
     if not f[1] then
       redis.call('ZREM', QUEUE .. model, address)
-    elseif now >= tonumber(f[1]) and (free > 0 or f[2] == '1') then
-      redis.call('HSET', RECORD .. address, 'resend_at', now + RESEND_MS, 'overtaken', 0)
-      table.insert(tasks, { address, model, RESUMED })
-      free = free - 1
+    elseif not f[3] or weights[f[3]] then -- one that no live worker can continue must block nobody
+      looks = looks - 1
+      if now >= tonumber(f[1]) and (free > 0 or f[2] == '1') then
+        redis.call('HSET', RECORD .. address, 'resend_at', now + RESEND_MS, 'overtaken', 0)
+        table.insert(tasks, { address, model, RESUMED })
+        free = free - 1
+      end
     end
   end
 end
+
+for model, served in pairs(args.models) do resend(model, served.free, served.weights) end
 return tasks
