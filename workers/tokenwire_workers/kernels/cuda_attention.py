@@ -65,7 +65,7 @@ def _attend(
         written = (offered[:, None] < end) & (lane < size)
         key = tl.load(keys + at, written, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
-        if softcap:
+        if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
         age = position + token - offered[None, :]
         visible = (age >= 0) & (age < window) if window else age >= 0
@@ -94,12 +94,14 @@ def attend(
     tile_size = max(16, triton.next_power_of_2(size))
     q = q if q.stride(2) == 1 else q.contiguous()
     out = q.new_zeros(q.shape)
-    _attend[len(blocks), kv_heads](
-        *(q, keys, values, out, blocks, positions, pages, q.stride(0), q.stride(1)),
-        *(rule.scale, rule.window, rule.softcap, kv_heads, group, size, PAGE),
-        tile_queries=max(_QUERIES, triton.next_power_of_2(group)),
-        tile_keys=max(16, min(128, _TILE_BYTES // (tile_size * q.element_size()))),
-        tile_size=tile_size,
-        num_stages=2,
-    )
+    # Triton launches on the thread's current GPU, which in a new thread is the first.
+    with torch.cuda.device_of(q):
+        _attend[len(blocks), kv_heads](
+            *(q, keys, values, out, blocks, positions, pages, q.stride(0), q.stride(1)),
+            *(rule.scale, rule.window, rule.softcap, kv_heads, group, size, PAGE),
+            tile_queries=max(_QUERIES, triton.next_power_of_2(group)),
+            tile_keys=max(16, min(128, _TILE_BYTES // (tile_size * q.element_size()))),
+            tile_size=tile_size,
+            num_stages=2,
+        )
     return out
