@@ -110,6 +110,8 @@ class Batched:
         config = model.config.get_text_config()
         self._windows = attention_windows(config)
         self._model = model
+        # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
+        model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if hardware.is_cpu:
             pack_model(model, hardware.team)
             hardware.leave_cores_to_kernels(model)
