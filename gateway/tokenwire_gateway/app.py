@@ -9,7 +9,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from tokenwire_gateway import bodies, http_errors, monitoring, routes
+from tokenwire_gateway import bodies, http_errors, monitoring, playground, routes
 from tokenwire_gateway.access import Access
 from tokenwire_gateway.connection import Connection
 from tokenwire_gateway.generations import Generations
@@ -32,7 +32,7 @@ def create_app(generations: Generations) -> ASGIApp:
     api.state.generations = generations
     api.state.access = access
     api.include_router(routes.router)
-    for module in (completions, chat, responses, monitoring):
+    for module in (completions, chat, responses, monitoring, playground):
         api.include_router(module.router)
     http_errors.install(api)
     bodies.document(api)

@@ -1,0 +1,68 @@
+// A turn is a prompt and its reply, as plain data, so that it can be stored and taken up again.
+
+const SPEED_WINDOW = 2000;
+
+export function newTurn(prompt, earlier, model, { system, options }) {
+  const request = { model: model.id, ...options };
+  if (model.diffusion) request.drafts = true;
+  if (model.chat_template) {
+    const history = earlier
+      .filter((turn) => turn.text)
+      .flatMap((turn) => [message("user", turn.prompt), message("assistant", turn.text)]);
+    const opening = system ? [message("system", system)] : [];
+    request.messages = [...opening, ...history, message("user", prompt)];
+  } else {
+    request.prompt = prompt;
+  }
+  return { prompt, request, text: "", reasoning: "", draft: "", tokens: 0, ended: false };
+}
+
+const message = (role, content) => ({ role, content });
+
+/** Starts the turn's generation, or goes back to it, and keeps the turn up to date. */
+export function follow(client, turn, changed) {
+  const arrivals = [];
+  const startedAt = turn.id ? null : Date.now();
+  let replayedUpTo = -1;
+
+  function onEvent(event, stream) {
+    turn.reconnecting = event.type === "reconnecting";
+    turn.position = stream.position;
+    if (event.type === "accepted") delete turn.request;
+    if (event.type === "attached") replayedUpTo = event.last_seq;
+    if (event.type === "token" || event.type === "draft") turn.heardAt = Date.now();
+    if (event.type === "token" && event.seq > replayedUpTo) {
+      if (startedAt) turn.firstTokenMs ??= Date.now() - startedAt;
+      turn.speed = recentSpeed(arrivals) ?? turn.speed;
+    }
+    // After a reload, what was on the page stays there while the replay catches up with it.
+    if (stream.tokenIds.length >= turn.tokens) {
+      const { text, reasoning, draft } = stream;
+      Object.assign(turn, { text, reasoning, draft, tokens: stream.tokenIds.length });
+    }
+    if (event.type === "done") Object.assign(turn, summary(event));
+    changed();
+  }
+
+  // A page that was reloaded before the answer came sends the same id and request again.
+  const stream = turn.request
+    ? client.generate({ ...turn.request, id: turn.id }, { onEvent })
+    : client.attach(turn.id, { onEvent });
+  turn.id = stream.id;
+  return stream;
+}
+
+function recentSpeed(arrivals) {
+  const now = performance.now();
+  arrivals.push(now);
+  // One arrival from before the window stays, since a diffusion model's come in bursts.
+  while (arrivals[1] < now - SPEED_WINDOW) arrivals.shift();
+  const span = now - arrivals[0];
+  return span > 100 ? (1000 * (arrivals.length - 1)) / span : null;
+}
+
+function summary({ finish_reason, usage, timings }) {
+  const seconds = (timings.total_ms - timings.queue_ms) / 1000;
+  const speed = usage.completion_tokens && seconds > 0 ? usage.completion_tokens / seconds : null;
+  return { finishReason: finish_reason, firstTokenMs: timings.first_token_ms, speed };
+}

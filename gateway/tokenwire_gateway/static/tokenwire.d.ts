@@ -1,0 +1,195 @@
+// Types for tokenwire.js. What goes over the wire keeps the protocol's names.
+
+export interface ClientOptions {
+  /** One gateway, or several to try in turn. By default, the one that served this module. */
+  url?: string | URL | readonly (string | URL)[];
+  /** A key or a token. A function is called again before its token expires, and if it is refused. */
+  token?: string | (() => string | Promise<string>);
+  /** Milliseconds to keep reconnecting for. 60 000 by default. */
+  reconnectTimeout?: number;
+  /** Milliseconds of silence before a socket is probed, and again before it is replaced. 10 000. */
+  probeAfter?: number;
+  /** For runtimes that have none of their own: the `ws` package's class, for example. */
+  WebSocket?: new (url: string) => unknown;
+}
+
+export interface StreamOptions {
+  /** Aborting is like `close()`, but readers throw the signal's reason. */
+  signal?: AbortSignal;
+  /** Called for each event once, after the stream has taken it in. Ignore types you don't know. */
+  onEvent?: (event: StreamEvent, stream: Stream) => void;
+}
+
+export class Client {
+  constructor(options?: ClientOptions);
+  /** Starts a generation at once. */
+  generate(request: GenerateRequest, options?: StreamOptions): Stream;
+  /** Watches a generation from its first token. */
+  attach(id: string, options?: StreamOptions): Stream;
+  /** What live workers serve. */
+  models(options?: { signal?: AbortSignal }): Promise<Model[]>;
+}
+
+/** One generation, as received so far. Leaving a `for await` early closes it. */
+export interface Stream extends AsyncIterable<Token> {
+  readonly id: string;
+  readonly model: string | null;
+  readonly text: string;
+  readonly reasoning: string;
+  readonly toolCalls: readonly ToolCall[];
+  readonly tokenIds: readonly number[];
+  /** A diffusion model's guess at what follows `text`. A masked position reads `<|MASK|>`. */
+  readonly draft: string;
+  /** Its place in the queue, from 1, while it waits. */
+  readonly position: number | null;
+  readonly finishReason: FinishReason | null;
+  readonly usage: Usage | null;
+  readonly timings: Timings | null;
+  /** Waits for the end. Rejects if the generation failed. */
+  finished(): Promise<this>;
+  /** Stops the generation for good and waits for its end. Unread tokens can still be read. */
+  stop(): Promise<void>;
+  /** Stops watching. A generation that this client started is stopped, unless `background`. */
+  close(): Promise<void>;
+}
+
+/** A refused command or a failed generation. */
+export class TokenwireError extends Error {
+  constructor(fields: { code: string; message: string; param?: string; retry_after?: number });
+  /** One of the protocol's error codes, or `closed`. */
+  readonly code: string;
+  readonly param: string | null;
+  /** In seconds. */
+  readonly retryAfter: number | null;
+}
+
+export type GenerateRequest = GenerateOptions &
+  (
+    | { prompt: string | readonly number[]; messages?: never }
+    | { messages: readonly Message[]; prompt?: never }
+  );
+
+export interface GenerateOptions {
+  id?: string;
+  model?: string;
+  max_tokens?: number;
+  temperature?: number;
+  top_p?: number;
+  top_k?: number;
+  min_p?: number;
+  repetition_penalty?: number;
+  presence_penalty?: number;
+  frequency_penalty?: number;
+  logit_bias?: Record<number, number>;
+  seed?: number;
+  stop?: string | readonly string[];
+  ignore_eos?: boolean;
+  logprobs?: boolean;
+  top_logprobs?: number;
+  echo?: boolean;
+  json_schema?: object;
+  regex?: string;
+  grammar?: string;
+  tools?: readonly Tool[];
+  tool_choice?: "auto" | "none" | "required" | Tool;
+  parallel_tool_calls?: boolean;
+  chat_template_kwargs?: Record<string, boolean | number | string>;
+  background?: boolean;
+  priority?: "high" | "normal" | "low";
+  /** In seconds. */
+  timeout?: number;
+  drafts?: boolean;
+  max_nfe?: number;
+  max_repetition_run?: number;
+}
+
+export interface Message {
+  role: "system" | "developer" | "user" | "assistant" | "tool";
+  content?: string | readonly { type: "text"; text: string }[] | null;
+  name?: string;
+  reasoning_content?: string;
+  tool_calls?: readonly ToolCall[];
+  tool_call_id?: string;
+}
+
+export interface Tool {
+  type: "function";
+  function: { name: string; description?: string; parameters?: object };
+}
+
+export interface ToolCall {
+  id: string;
+  type: "function";
+  function: { name: string; arguments: string };
+}
+
+export interface Model {
+  id: string;
+  max_model_len: number;
+  chat_template: boolean;
+  diffusion: boolean;
+}
+
+/** What one event adds to the reply. */
+export interface Delta {
+  text: string;
+  reasoning?: string;
+  tool_calls?: { index: number; id?: string; function: { name?: string; arguments: string } }[];
+}
+
+/** One sampled token. What was held back to the very end comes last, with a null `token_id`. */
+export interface Token extends Delta, Partial<Omit<Score, "token_id">> {
+  token_id: number | null;
+}
+
+export interface Score {
+  token_id: number;
+  bytes: number[];
+  logprob: number | null;
+  special?: boolean;
+  top_logprobs?: Score[];
+}
+
+export interface Usage {
+  prompt_tokens: number;
+  cached_tokens: number;
+  completion_tokens: number;
+}
+
+export interface Timings {
+  queue_ms?: number;
+  first_token_ms?: number;
+  total_ms?: number;
+}
+
+export type FinishReason =
+  | "eos_token"
+  | "stop_sequence"
+  | "user_stopped"
+  | "max_length"
+  | "max_nfe"
+  | "repetition"
+  | "constraint_violation"
+  | "error"
+  | (string & {});
+
+export interface Done extends Delta {
+  type: "done";
+  seq: number;
+  finish_reason: FinishReason;
+  usage: Usage;
+  timings: Timings;
+  error?: { code: string; message: string };
+}
+
+/** The protocol's events, and the client's own `reconnecting`. */
+export type StreamEvent =
+  | { type: "accepted"; seq: 0; model: string }
+  | { type: "attached"; state: "queued" | "running" | "paused" | "done"; last_seq: number }
+  | { type: "queued"; position: number }
+  | { type: "started"; seq: 1; prompt_tokens: number; prompt?: string }
+  | { type: "prompt_scores"; seq: number; scores: Score[] }
+  | ({ type: "token"; seq: number; token_id: number } & Token)
+  | { type: "draft"; text: string; token_ids: number[]; token_offset: number; nfe: number }
+  | Done
+  | { type: "reconnecting"; error: Error };

@@ -1,0 +1,392 @@
+// Tokenwire's client for browsers and Node. tokenwire.d.ts describes what it exports.
+
+const LOCAL_URL = "http://127.0.0.1:8000";
+const DEFAULT_URL = import.meta.url?.startsWith("http") ? new URL(".", import.meta.url) : LOCAL_URL;
+const CLOSE_UNAUTHORIZED = 4401;
+const FINAL_CLOSE_CODES = [1008, 1009];
+const PASSING_ERRORS = ["unavailable", "overloaded", "rate_limited"];
+const MAX_BACKOFF = 1000;
+// Leaving waits this long for its stop to be confirmed. With no viewer it is paused anyway.
+const LEAVE_TIMEOUT = 5000;
+const LONGEST_TIMER = 2 ** 31 - 1;
+
+export class TokenwireError extends Error {
+  name = "TokenwireError";
+
+  constructor({ code, message, param, retry_after }) {
+    super(message);
+    Object.assign(this, { code, param: param ?? null, retryAfter: retry_after ?? null });
+  }
+}
+
+const failure = (code, message) => new TokenwireError({ code, message });
+
+export class Client {
+  #gateways;
+
+  constructor(options = {}) {
+    const { token, WebSocket = globalThis.WebSocket } = options;
+    const { url = DEFAULT_URL, reconnectTimeout = 60_000, probeAfter = 10_000 } = options;
+    const urls = [url].flat().map(baseUrl);
+    if (!urls.length) throw new TypeError("url: give at least one gateway");
+    if (!WebSocket) throw new TypeError("WebSocket: pass a class, or use --experimental-websocket");
+    const credentials = sharedToken(token);
+    this.#gateways = { urls, credentials, WebSocket, reconnectTimeout, probeAfter };
+  }
+
+  generate({ id, ...request }, options = {}) {
+    // A copy, since a retry must send the very same request.
+    const copy = JSON.parse(JSON.stringify(request));
+    return new Stream(this.#gateways, id ?? randomId(), copy, options);
+  }
+
+  attach(id, options = {}) {
+    return new Stream(this.#gateways, id, null, options);
+  }
+
+  async models({ signal } = {}) {
+    const { credentials } = this.#gateways;
+    const token = await credentials.get();
+    let response = await this.#get("/v1/models", token, signal);
+    if (response.status === 401 && credentials.renewable) {
+      response = await this.#get("/v1/models", await credentials.renew(token), signal);
+    }
+    const body = await response.json().catch(() => ({}));
+    if (body.data) return body.data;
+    if (body.error?.code) throw new TokenwireError(body.error);
+    throw failure("unavailable", `${response.url} answered ${response.status}`);
+  }
+
+  async #get(path, token, signal) {
+    const headers = token ? { Authorization: `Bearer ${token}` } : {};
+    for (const url of this.#gateways.urls) {
+      const response = await fetch(url + path, { headers, signal }).catch(() => null);
+      signal?.throwIfAborted();
+      if (response) return response;
+    }
+    throw failure("unavailable", `can't reach a gateway at ${this.#gateways.urls.join(", ")}`);
+  }
+}
+
+/** One generation: what has been received of it, and what to send to get the rest. */
+class Stream {
+  model = null;
+  text = "";
+  reasoning = "";
+  toolCalls = [];
+  tokenIds = [];
+  draft = "";
+  position = null;
+  finishReason = null;
+  usage = null;
+  timings = null;
+
+  #request;
+  #link;
+  #onEvent;
+  #forgetSignal;
+  #seq = -1;
+  #crc = 0;
+  #unread = [];
+  #waiting = [];
+  #stopping = false;
+  #ended = false;
+  #error = null;
+
+  constructor(gateways, id, request, { signal, onEvent }) {
+    signal?.throwIfAborted();
+    [this.id, this.#request, this.#onEvent] = [id, request, onEvent];
+    const abort = () => this.#leave(signal.reason);
+    signal?.addEventListener("abort", abort);
+    this.#forgetSignal = () => signal?.removeEventListener("abort", abort);
+    this.#link = new Link(gateways, {
+      opening: () => this.#opening(),
+      accepted: () => this.#seq >= 0,
+      receive: (frame) => this.#receive(frame),
+      fail: (error) => this.#end(error),
+    });
+  }
+
+  async *[Symbol.asyncIterator]() {
+    try {
+      while (true) {
+        await this.#until(() => this.#unread.length || this.#error);
+        if (!this.#unread.length) break;
+        yield this.#unread.shift();
+      }
+      if (this.#error) throw this.#error;
+    } finally {
+      await this.close();
+    }
+  }
+
+  async finished() {
+    await this.#until(() => this.#error);
+    if (this.#error) throw this.#error;
+    return this;
+  }
+
+  async stop() {
+    this.#sendStop();
+    await this.#until(() => false);
+    if (!this.finishReason) throw this.#error;
+  }
+
+  close() {
+    return this.#leave(failure("closed", "the stream was closed"));
+  }
+
+  async #leave(reason) {
+    if (this.#ended) return;
+    this.#error ??= reason;
+    this.#unread = [];
+    this.#wake();
+    if (!this.#request || this.#request.background) return this.#end();
+    const timer = setTimeout(() => this.#end(), LEAVE_TIMEOUT);
+    this.#sendStop();
+    await this.#until(() => false);
+    clearTimeout(timer);
+  }
+
+  #sendStop() {
+    this.#stopping = true;
+    // Until it is accepted, the id may be another request's.
+    if (this.#seq >= 0) this.#link.send({ type: "stop", id: this.id });
+  }
+
+  #opening() {
+    const { id } = this;
+    // Repeating a generate is safe: the same id with the same request attaches.
+    if (this.#seq < 0 && this.#request) return [{ ...this.#request, type: "generate", id }];
+    const attach = { type: "attach", id, after: this.#seq, crc: this.#crc };
+    return this.#stopping ? [attach, { type: "stop", id }] : [attach];
+  }
+
+  #receive(frame) {
+    if (frame.seq <= this.#seq) return;
+    this.#seq = frame.seq ?? this.#seq;
+    if ("seq" in frame || frame.type === "draft") this.position = null;
+    if (frame.type === "accepted") this.model = frame.model;
+    if (frame.type === "accepted" && this.#stopping) this.#sendStop();
+    if (frame.type === "queued") this.position = frame.position;
+    if (frame.type === "draft") this.draft = frame.text;
+    if (frame.type === "token") this.#add(frame);
+    if (frame.type === "done") this.#finish(frame);
+    this.#wake();
+    this.#onEvent?.(frame, this);
+  }
+
+  #add(token) {
+    if (token.token_id !== null) this.tokenIds.push(token.token_id);
+    this.draft = "";
+    this.text += token.text;
+    this.reasoning += token.reasoning ?? "";
+    this.#crc = crc32(token.text, this.#crc);
+    for (const { index, id, function: delta } of token.tool_calls ?? []) {
+      this.toolCalls[index] ??= { id, type: "function", function: { ...delta, arguments: "" } };
+      this.toolCalls[index].function.arguments += delta.arguments;
+    }
+    if (!this.#error) this.#unread.push(token);
+  }
+
+  #finish({ text, reasoning, tool_calls, finish_reason, usage, timings, error }) {
+    if (text || reasoning || tool_calls) this.#add({ token_id: null, text, reasoning, tool_calls });
+    Object.assign(this, { finishReason: finish_reason, usage, timings });
+    this.#end(error && new TokenwireError(error));
+  }
+
+  #end(error) {
+    this.#error ??= error;
+    [this.#ended, this.draft, this.position] = [true, "", null];
+    this.#link.close();
+    this.#forgetSignal();
+    this.#wake();
+  }
+
+  async #until(condition) {
+    while (!this.#ended && !condition()) await new Promise((wake) => this.#waiting.push(wake));
+  }
+
+  #wake() {
+    for (const wake of this.#waiting.splice(0)) wake();
+  }
+}
+
+/** Keeps one stream's frames coming, over as many sockets as it takes. */
+class Link {
+  #gateways;
+  #stream;
+  #socket = null;
+  #token;
+  #timers = {};
+  #closed = false;
+  #everOpened = false;
+  #justRenewed = false;
+  #turn = 0;
+  #failures = 0;
+  #failingSince = 0;
+
+  constructor(gateways, stream) {
+    [this.#gateways, this.#stream] = [gateways, stream];
+    this.#connect(gateways.credentials.get());
+  }
+
+  /** Dropped while there is no socket: the next one opens with all that matters. */
+  send(command) {
+    if (this.#socket?.readyState === 1) this.#socket.send(JSON.stringify(command));
+  }
+
+  close() {
+    this.#closed = true;
+    this.#hangUp();
+  }
+
+  async #connect(token) {
+    const { urls, WebSocket } = this.#gateways;
+    const url = `${urls[this.#turn % urls.length].replace(/^http/, "ws")}/v1/ws`;
+    let socket;
+    try {
+      this.#token = await token;
+      if (this.#closed) return;
+      socket = this.#socket = new WebSocket(url);
+    } catch (error) {
+      return this.#broken(error, this.#stream.accepted());
+    }
+    const on = (name, handle) =>
+      socket.addEventListener(name, (event) => socket === this.#socket && handle(event));
+    on("open", () => {
+      this.#everOpened = true;
+      if (this.#token) this.send({ type: "auth", token: this.#token });
+      this.#ask();
+    });
+    on("message", ({ data }) => this.#receive(data));
+    on("error", () => this.#lost({}));
+    on("close", (event) => this.#lost(event));
+    this.#expectFrames();
+  }
+
+  #ask() {
+    for (const command of this.#stream.opening()) this.send(command);
+  }
+
+  /** A page can't send pings. Asking again is harmless, and a live gateway answers it. */
+  #expectFrames() {
+    const { probeAfter } = this.#gateways;
+    this.#after("silence", probeAfter, () => {
+      this.#ask();
+      this.#after("silence", probeAfter, () => this.#lost({ reason: "it does not answer" }));
+    });
+  }
+
+  #receive(data) {
+    const frame = JSON.parse(data);
+    this.#expectFrames();
+    if (frame.type === "error") return this.#refused(new TokenwireError(frame));
+    if (frame.type === "authenticated") return this.#authenticated(frame.expires_at);
+    this.#failures = 0;
+    this.#stream.receive(frame);
+  }
+
+  #authenticated(expiresAt) {
+    const { credentials } = this.#gateways;
+    this.#justRenewed = false;
+    // A clock that is wrong or a renewal that fails costs only a reconnect, when the token ends.
+    const left = expiresAt * 1000 - Date.now();
+    if (!credentials.renewable || !(left > 0)) return;
+    this.#after("renewal", Math.max(left * 0.75, 250), async () => {
+      const token = await credentials.renew(this.#token).catch(() => null);
+      if (token) this.send({ type: "auth", token: (this.#token = token) });
+    });
+  }
+
+  #refused(error) {
+    const accepted = this.#stream.accepted();
+    if (error.code === "unauthorized") {
+      const { credentials } = this.#gateways;
+      if (!credentials.renewable || this.#justRenewed) return this.#broken(error, false);
+      this.#justRenewed = true;
+      this.#hangUp();
+      this.#connect(credentials.renew(this.#token));
+    } else if (error.code === "not_found" && accepted) {
+      this.#broken(failure("stream_lost", "the server no longer has this generation"), false);
+    } else {
+      // A generation that was accepted is waited for; a new one is refused at once.
+      this.#broken(error, accepted && PASSING_ERRORS.includes(error.code));
+    }
+  }
+
+  #lost({ code, reason }) {
+    const { urls } = this.#gateways;
+    if (code === CLOSE_UNAUTHORIZED) {
+      this.#refused(failure("unauthorized", reason || "the key is missing, wrong or expired"));
+    } else if (FINAL_CLOSE_CODES.includes(code)) {
+      this.#broken(failure("invalid_request", reason || `the gateway closed with ${code}`), false);
+    } else {
+      const message = `can't reach a gateway at ${urls[this.#turn % urls.length]}`;
+      const error = failure("unavailable", reason ? `${message}: ${reason}` : message);
+      this.#broken(error, this.#everOpened || this.#failures + 1 < urls.length);
+    }
+  }
+
+  #broken(error, worthRetrying) {
+    if (this.#closed) return;
+    const { credentials, reconnectTimeout } = this.#gateways;
+    this.#hangUp();
+    if (!this.#failures++) this.#failingSince = performance.now();
+    const patient = performance.now() - this.#failingSince < reconnectTimeout;
+    if (!worthRetrying || !patient) return this.#stream.fail(error);
+    this.#turn++;
+    const backoff = Math.min(MAX_BACKOFF, 20 * 2 ** this.#failures) * (0.5 + Math.random() / 2);
+    this.#after("retry", backoff, () => this.#connect(credentials.get()));
+    this.#stream.receive({ type: "reconnecting", error });
+  }
+
+  #hangUp() {
+    const socket = this.#socket;
+    this.#socket = null;
+    Object.values(this.#timers).forEach(clearTimeout);
+    socket?.close();
+  }
+
+  #after(name, delay, action) {
+    clearTimeout(this.#timers[name]);
+    this.#timers[name] = setTimeout(action, Math.min(delay, LONGEST_TIMER));
+  }
+}
+
+/** The token that a client's streams share, so that it is minted once for them all. */
+function sharedToken(source) {
+  if (typeof source !== "function") return { renewable: false, get: async () => source };
+  let token, minting;
+  const mint = async () => (token = await source());
+  const get = async () => token ?? (minting ??= mint().finally(() => (minting = null)));
+  function renew(stale) {
+    if (token === stale) token = null;
+    return get();
+  }
+  return { renewable: true, get, renew };
+}
+
+function baseUrl(given) {
+  const text = String(given);
+  const absolute = text.includes("://") || text.startsWith("/");
+  const url = new URL(absolute ? text : `http://${text}`, globalThis.location?.href);
+  if (!/^(http|ws)s?:$/.test(url.protocol)) throw new TypeError(`${text} is not like ${LOCAL_URL}`);
+  const path = url.pathname.replace(/(\/v1(\/ws)?)?\/*$/, "");
+  return `${url.protocol.replace("ws", "http")}//${url.host}${path}`;
+}
+
+function randomId() {
+  // randomUUID is missing from pages that are served over plain HTTP.
+  const bytes = crypto.getRandomValues(new Uint8Array(12));
+  return Array.from(bytes, (byte) => byte.toString(16).padStart(2, "0")).join("");
+}
+
+function crc32(text, previous) {
+  let crc = ~previous;
+  for (const byte of new TextEncoder().encode(text)) {
+    crc ^= byte;
+    for (let bit = 0; bit < 8; bit++) crc = (crc >>> 1) ^ (crc & 1 ? 0xedb88320 : 0);
+  }
+  return ~crc >>> 0;
+}
