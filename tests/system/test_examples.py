@@ -1,0 +1,60 @@
+"""The examples, run as a reader would. tests/browser has the one that needs a browser."""
+
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import environment
+from tests.support.http import payloads
+
+EXAMPLES = Path(__file__).parents[2] / "examples"
+KEY = "k" * 32
+REPLY = "Paris is in France."
+
+
+@pytest.fixture(scope="module")
+def locked_gateway(_standing_system):
+    gateway = _standing_system.add_gateway(api_keys=f"shop:{KEY}")
+    yield gateway
+    gateway.kill()
+
+
+@pytest.fixture
+def run(system, locked_gateway):
+    def run(program, example):
+        result = subprocess.run(
+            [program, EXAMPLES / example],
+            input=f'Where is "Paris" \\ $HOME? {system.script(REPLY).prompt}\n',
+            env=environment(url=locked_gateway.url, api_key=KEY),
+            capture_output=True,
+            text=True,
+            timeout=60,
+        )
+        assert result.returncode == 0, result.stderr
+        return result.stdout
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("example", "ending"),
+    [
+        ("python_client.py", "[eos_token]\nReplayed 20 tokens"),
+        ("raw_websocket.py", "[eos_token]"),
+        ("openai_sdk.py", "[stop]"),
+    ],
+)
+def test_in_python(run, example, ending):
+    assert run(sys.executable, example).startswith(f"Ask: {REPLY}\n{ending}")
+
+
+@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
+def test_with_curl(run):
+    models, events = run("sh", "curl.sh").split("Ask: ")
+    *chunks, end = payloads(events.splitlines())
+    assert '"tiny"' in models
+    assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == REPLY
+    assert end == "[DONE]"
