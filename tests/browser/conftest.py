@@ -1,0 +1,44 @@
+import shutil
+
+import pytest
+from playwright.sync_api import expect, sync_playwright
+
+from tests.support.cluster import Cluster
+
+expect.set_options(timeout=30_000)
+
+
+# Not for the whole session: while Playwright runs, its event loop makes `asyncio.run` raise.
+@pytest.fixture(scope="module")
+def browser():
+    path = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not path:
+        pytest.skip("chromium is not on PATH")
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=path)
+
+
+@pytest.fixture
+def page(browser):
+    """A tab that fails its test on an uncaught error or a breach of the security policy."""
+    problems = []
+    with browser.new_context() as context:
+        page = context.new_page()
+        page.on("pageerror", problems.append)
+        page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
+        yield page
+    assert not problems
+
+
+@pytest.fixture(scope="module")
+def _own_pool(tmp_path_factory, model_folder):
+    with Cluster(tmp_path_factory.mktemp("pool"), model_folder()) as cluster:
+        cluster.gateway = cluster.add_gateway()
+        yield cluster
+
+
+@pytest.fixture
+def pool(_own_pool):
+    """A gateway with no workers, for tests that bring their own."""
+    yield _own_pool
+    _own_pool.open_gates()

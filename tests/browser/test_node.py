@@ -1,0 +1,203 @@
+"""The JavaScript client in Node, as the gateway serves it."""
+
+import json
+import shutil
+import signal
+import subprocess
+
+import pytest
+
+from tests.support.cluster import Process
+from tests.support.http import CALL, TOOLS
+from tokenwire.listening import free_port
+
+pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
+
+KEY = "k" * 32
+PRELUDE = """
+import assert from "node:assert/strict";
+import { Client, TokenwireError } from "./tokenwire.mjs";
+const read = async (stream) => {
+  const texts = [];
+  for await (const token of stream) texts.push(token.text);
+  return texts;
+};
+"""
+
+
+@pytest.fixture(scope="module")
+def command():
+    def has_websocket(*flags):
+        check = subprocess.run(["node", *flags, "-e", "WebSocket"], capture_output=True)
+        return check.returncode == 0
+
+    for flags in ([], ["--experimental-websocket"]):
+        if has_websocket(*flags):
+            return ["node", *flags]
+    return pytest.skip("this node has no WebSocket")
+
+
+@pytest.fixture
+def node(command, system, tmp_path):
+    """Starts a program whose constants are `given`. It must end by itself, with no failure."""
+    (tmp_path / "tokenwire.mjs").write_bytes(system.gateway.http.get("/tokenwire.js").content)
+    started = []
+
+    def start(source, **given):
+        given.setdefault("url", system.gateway.url)
+        constants = f"const {{ {', '.join(given)} }} = {json.dumps(given)};"
+        (tmp_path / "main.mjs").write_text(PRELUDE + constants + source)
+        started.append(Process([*command, "main.mjs"], tmp_path / "node.log"))
+        return started[-1]
+
+    yield start
+    for process in started:
+        process.kill()
+
+
+def succeeds(process):
+    assert process.wait(30) == 0, process.output
+
+
+def test_a_stream_its_parts_and_a_second_viewer(node, system):
+    source = """
+    const client = new Client({ url: url + "/v1/" });
+    assert.deepEqual((await client.models()).map((model) => model.id), ["tiny"]);
+    const types = [];
+    const onEvent = (event) => "seq" in event && types.push(event.type);
+    const stream = client.generate({ prompt, stop: "ENDING", max_tokens: 2 }, { onEvent });
+    assert.deepEqual(await read(stream), ["red", " ", "EN"]);
+    assert.deepEqual(types, ["accepted", "started", "token", "token", "done"]);
+    assert.deepEqual([stream.text, stream.tokenIds], ["red EN", ids]);
+    assert.deepEqual([stream.finishReason, stream.usage.completion_tokens], ["max_length", 2]);
+    assert.equal((await client.attach(stream.id).finished()).text, "red EN");
+
+    const messages = [{ role: "user", content: calling }];
+    const { reasoning, toolCalls } = await client.generate({ messages, tools }).finished();
+    assert.equal(reasoning, "Hm");
+    assert.equal(toolCalls[0].function.name, "weather");
+    assert.deepEqual(JSON.parse(toolCalls[0].function.arguments), { city: "Oslo" });
+    """
+    script, calling = system.script("red", " EN"), system.script("<think>Hm</think>", CALL)
+    succeeds(
+        node(source, prompt=script.prompt, ids=script.ids, calling=calling.prompt, tools=TOOLS)
+    )
+
+
+def test_every_way_to_stop(node, system):
+    source = """
+    const client = new Client({ url });
+    const ending = async ({ id }) => (await client.attach(id).finished()).finishReason;
+
+    const stopped = client.generate({ prompt });
+    for await (const _ of stopped) await stopped.stop();
+    assert.equal(stopped.finishReason, "user_stopped");
+
+    const early = client.generate({ prompt });
+    await early.stop();
+    assert.equal(early.finishReason, "user_stopped");
+
+    const left = client.generate({ prompt });
+    for await (const _ of left) break;
+    assert.equal(await ending(left), "user_stopped");
+
+    const controller = new AbortController();
+    const { signal } = controller;
+    const onEvent = (event) => event.type === "token" && controller.abort();
+    const aborted = client.generate({ prompt }, { signal, onEvent });
+    await assert.rejects(read(aborted), { name: "AbortError" });
+    assert.equal(await ending(aborted), "user_stopped");
+    assert.throws(() => client.generate({ prompt }, { signal }), { name: "AbortError" });
+
+    const background = client.generate({ prompt, background: true, max_tokens: 30 });
+    for await (const _ of background) break;
+    for await (const _ of client.attach(background.id)) break;
+    assert.equal(await ending(background), "max_length");
+    """
+    succeeds(node(source, prompt=system.script("a", endless=True).prompt))
+
+
+def test_failures_throw(node, system):
+    source = """
+    const client = new Client({ url: [down, url] });
+    await assert.rejects(read(client.generate({ prompt, topp: 1 })), /did you mean top_p/);
+    await assert.rejects(client.attach("nothing").finished(), { code: "not_found" });
+    const failing = client.generate({ prompt });
+    await assert.rejects(read(failing), (error) => error instanceof TokenwireError);
+    assert.deepEqual([failing.text, failing.finishReason], ["ab", "error"]);
+    const other = client.generate({ id: failing.id, prompt: "another" });
+    await assert.rejects(other.stop(), { code: "conflict" });
+
+    const nowhere = new Client({ url: down });
+    await assert.rejects(read(nowhere.generate({ prompt })), { code: "unavailable" });
+    await assert.rejects(nowhere.models(), { code: "unavailable" });
+    assert.throws(() => new Client({ url: "ftp://127.0.0.1" }), TypeError);
+    """
+    prompt = system.script("abc", fault="raise", fault_at=2).prompt
+    succeeds(node(source, prompt=prompt, down=f"127.0.0.1:{free_port()}"))
+
+
+def test_it_leaves_a_frozen_gateway_and_gives_up_on_a_dead_one(node, system):
+    source = """
+    let sockets = 0;
+    class Counted extends WebSocket {
+      constructor(url) { super(url); sockets++; }
+    }
+    const client = new Client({ url: [url, spare], probeAfter: 300, WebSocket: Counted });
+    const stream = client.generate({ prompt });
+    let impatient, text = "";
+    for await (const token of stream) {
+      text += token.text;
+      if (text === "é") {
+        impatient = new Client({ url, reconnectTimeout: 100 }).attach(stream.id, {
+          onEvent: (event) => event.type === "attached" && console.log("both watch"),
+        });
+      }
+    }
+    assert.deepEqual([text, sockets > 1], ["é日本cdef", true]);
+    console.log("resumed");
+    await assert.rejects(impatient.finished(), { code: "unavailable" });
+    """
+    gateway, script = system.add_gateway(), system.script("é", "日本", "cdef", gated=True)
+    script.allow(2)
+    program = node(source, url=gateway.url, spare=system.gateway.url, prompt=script.prompt)
+    program.wait_until(lambda: "both watch" in program.output)
+    gateway.signal(signal.SIGSTOP)
+    script.allow()
+    program.wait_until(lambda: "resumed" in program.output)
+    gateway.kill()
+    succeeds(program)
+
+
+def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system):
+    source = """
+    await assert.rejects(read(new Client({ url }).generate({ prompt })), { code: "unauthorized" });
+    for (const token of ["wrong", () => "wrong"]) {
+      const refused = new Client({ url, token });
+      await assert.rejects(read(refused.generate({ prompt })), { code: "unauthorized" });
+      await assert.rejects(refused.models(), { code: "unauthorized" });
+    }
+    const broken = new Client({ url, token: () => assert.fail("logged out") });
+    await assert.rejects(read(broken.generate({ prompt })), /logged out/);
+
+    let calls = 0, sockets = 0;
+    async function token() {
+      if (++calls === 1) return "stale";
+      const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
+      const body = JSON.stringify({ subject: "ann", expires_in: 2 });
+      const response = await fetch(`${url}/v1/tokens`, { method: "POST", headers, body });
+      const minted = await response.json();
+      expiry ??= minted.expires_at * 1000;
+      return minted.token;
+    }
+    class Counted extends WebSocket {
+      constructor(url) { super(url); sockets++; }
+    }
+    let expiry;
+    const stream = new Client({ url, token, WebSocket: Counted }).generate({ prompt });
+    for await (const _ of stream) if (Date.now() > expiry + 200) await stream.stop();
+    assert.deepEqual([stream.finishReason, calls > 2, sockets], ["user_stopped", true, 2]);
+    """
+    gateway = system.add_gateway(api_keys=f"shop:{KEY}")
+    succeeds(node(source, url=gateway.url, key=KEY, prompt=system.script("a", endless=True).prompt))
+    gateway.kill()

@@ -1,0 +1,156 @@
+"""The playground in headless Chromium, against real processes."""
+
+import json
+
+from playwright.sync_api import expect
+
+from tests.support.models import byte_tokenizer, save_model
+
+
+def visit(page, gateway):
+    page.goto(gateway.url)
+    expect(page.get_by_label("Model")).to_be_enabled()
+
+
+def say(page, text):
+    page.get_by_label("Message").fill(text)
+    page.keyboard.press("Enter")
+
+
+def last(page, part):
+    return page.locator(f".turn:last-child .{part}")
+
+
+def record_commands(page):
+    commands = []
+    page.on(
+        "websocket", lambda socket: socket.on("framesent", lambda f: commands.append(json.loads(f)))
+    )
+    return commands
+
+
+def test_send_watch_tokens_arrive_and_stop(page, system):
+    commands = record_commands(page)
+    script = system.script("abc", endless=True, gated=True)
+    visit(page, system.gateway)
+    say(page, script.prompt)
+    for count, text in ((1, "a"), (2, "ab"), (4, "abca")):
+        script.allow(count)
+        expect(last(page, "reply")).to_have_text(text)
+    script.allow()
+    expect(last(page, "figures")).to_contain_text("tokens/s")
+    page.get_by_role("button", name="Stop").click()
+    expect(last(page, "state")).to_have_text("Stopped")
+    generation = system.gateway.generation(commands[0]["id"])
+    assert generation["finish_reason"] == "user_stopped"
+    expect(last(page, "reply")).to_have_text(generation["text"])
+
+    # The focus has come back to the box, and Escape stops too.
+    page.keyboard.type(script.prompt + "\n")
+    expect(last(page, "state")).to_have_text("Streaming")
+    page.keyboard.press("Escape")
+    expect(last(page, "state")).to_have_text("Stopped")
+
+
+def test_a_reply_carries_on_after_a_reload(page, system):
+    commands = record_commands(page)
+    script = system.script("é", "日本", "cdef", gated=True)
+    visit(page, system.gateway)
+    say(page, script.prompt)
+    script.allow(3)
+    expect(last(page, "reply")).to_have_text("é日本c")
+    page.reload()
+    script.allow(4)
+    expect(last(page, "reply")).to_have_text("é日本cd")
+    script.allow()
+    expect(last(page, "state")).to_have_text("Finished")
+    assert [command["type"] for command in commands] == ["generate", "attach"]
+    page.reload()
+    expect(last(page, "reply")).to_have_text("é日本cdef")
+
+
+def test_markup_stays_text(page, system):
+    markup = '<script>window.ran=1</script><img src=x onerror="window.ran=1">'
+    script = system.script(f"<think><i>a</i></think>{markup}\n```\n<b>\n```\n**<u>**")
+    visit(page, system.gateway)
+    say(page, markup + script.prompt)
+    expect(last(page, "state")).to_have_text("Finished")
+    expect(last(page, "prompt")).to_have_text(markup + script.prompt)
+    expect(last(page, "reasoning p")).to_have_text("<i>a</i>")
+    expect(last(page, "reply > *")).to_have_text([markup, "<b>", "<u>"])
+    assert page.locator(".turn :is(script, img, i, u), .reply b").count() == 0
+    assert page.evaluate("window.ran") is None
+
+
+def test_on_a_phone_settings_and_history_go_into_the_request(page, system):
+    commands = record_commands(page)
+    first, second = system.script("red").prompt, system.script("abc", fault="raise").prompt
+    page.set_viewport_size({"width": 360, "height": 640})
+    visit(page, system.gateway)
+    page.get_by_role("button", name="Settings").click()
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Top-p").fill("7")
+    page.keyboard.press("Escape")
+    say(page, first)
+    expect(page.get_by_label("Top-p")).to_be_focused()
+    page.get_by_label("Top-p").fill("0.5")
+    page.reload()
+    expect(page.get_by_label("Model")).to_be_enabled()
+    say(page, first)
+    expect(last(page, "state")).to_have_text("Finished")
+    say(page, second)
+    expect(last(page, "state")).to_have_text("Failed")
+    expect(last(page, "problem")).not_to_be_empty()
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+    request = commands[-1]
+    assert request.keys() == {"type", "id", "model", "messages", "max_tokens", "top_p"}
+    assert request["top_p"] == 0.5
+    assert [each["content"] for each in request["messages"]] == ["Be brief.", first, "red", second]
+
+
+def test_a_reply_waits_in_the_queue_and_outlives_its_worker(page, pool):
+    page.goto(pool.gateway.url)
+    expect(page.get_by_role("status")).to_contain_text("Waiting for a worker")
+    doomed = pool.add_worker(max_batch=1)
+    expect(page.get_by_label("Model")).to_be_enabled()
+    script = pool.script("abcdef", gated=True)
+    with pool.gateway.client().generate(pool.script("x", endless=True).prompt) as ahead:
+        next(ahead)
+        say(page, script.prompt)
+        expect(last(page, "state")).to_have_text("Number 1 in the queue")
+    script.allow(3)
+    expect(last(page, "reply")).to_have_text("abc")
+    doomed.kill()
+    script.allow()
+    expect(last(page, "state")).to_have_text("Waiting for the model")
+    pool.add_worker()
+    expect(last(page, "state")).to_have_text("Finished")
+    expect(last(page, "reply")).to_have_text("abcdef")
+
+
+def test_a_model_with_no_template_continues_the_text(page, pool, tmp_path):
+    commands = record_commands(page)
+    folder = save_model(tmp_path, tokenizer=byte_tokenizer(template=None))
+    pool.add_worker(model=folder, served_name="base")
+    visit(page, pool.gateway)
+    page.get_by_label("Model").select_option("base")
+    prompt = pool.script("red").prompt
+    say(page, prompt)
+    expect(last(page, "reply")).to_have_text("red")
+    assert (commands[0]["model"], commands[0]["prompt"]) == ("base", prompt)
+
+
+def test_it_asks_for_a_key(page, system):
+    key = "k" * 32
+    gateway = system.add_gateway(api_keys=f"shop:{key}")
+    page.goto(gateway.url)
+    box = page.get_by_label("Key", exact=True)
+    box.fill("wrong")
+    box.press("Enter")
+    expect(page.get_by_role("alert")).to_be_visible()
+    box.fill(key)
+    box.press("Enter")
+    expect(page.get_by_label("Model")).to_be_enabled()
+    say(page, system.script("red").prompt)
+    expect(last(page, "reply")).to_have_text("red")
+    gateway.kill()
