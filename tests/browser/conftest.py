@@ -4,6 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.cluster import Cluster
+from tokenwire.listening import free_port
 
 expect.set_options(timeout=30_000)
 
@@ -28,6 +29,16 @@ def page(browser):
         page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
         yield page
     assert not problems
+
+
+@pytest.fixture(scope="session")
+def locked(_standing_system):
+    """A gateway that wants its `key`, and lets in pages from the port `page_port`."""
+    key, port = "a-key-for-tests", free_port()
+    origin = f"http://127.0.0.1:{port}"
+    gateway = _standing_system.add_gateway(api_keys=f"shop:{key}", cors_origins=origin)
+    gateway.key, gateway.page_port = key, port
+    return gateway
 
 
 @pytest.fixture(scope="module")

@@ -5,17 +5,13 @@ import httpx
 from playwright.sync_api import expect
 
 from tests.support.cluster import Process, environment
-from tokenwire.listening import free_port
 
 SERVER = Path(__file__).parents[2] / "examples/browser/server.py"
-KEY = "k" * 32
 
 
-def test_a_page_on_another_origin_streams_with_a_minted_token(page, system, tmp_path):
-    port = free_port()
-    origin = f"http://127.0.0.1:{port}"
-    gateway = system.add_gateway(api_keys=f"shop:{KEY}", cors_origins=origin)
-    env = environment(url=gateway.url, api_key=KEY) | {"PORT": str(port)}
+def test_a_page_on_another_origin_streams_with_a_minted_token(page, system, locked, tmp_path):
+    origin = f"http://127.0.0.1:{locked.page_port}"
+    env = environment(url=locked.url, api_key=locked.key) | {"PORT": str(locked.page_port)}
     server = Process([sys.executable, SERVER], tmp_path / "server.log", env)
     try:
         server.wait_until(lambda: httpx.get(origin, trust_env=False))
@@ -25,7 +21,6 @@ def test_a_page_on_another_origin_streams_with_a_minted_token(page, system, tmp_
         expect(page.locator("#reply")).to_contain_text("<b><b>")
         page.get_by_role("button", name="Stop").click()
         expect(page.get_by_role("status")).to_have_text("user_stopped")
-        assert KEY not in page.content()
+        assert locked.key not in page.content()
     finally:
         server.kill()
-        gateway.kill()

@@ -13,7 +13,6 @@ from tokenwire.listening import free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
 
-KEY = "k" * 32
 PRELUDE = """
 import assert from "node:assert/strict";
 import { Client, TokenwireError } from "./tokenwire.mjs";
@@ -169,7 +168,7 @@ def test_it_leaves_a_frozen_gateway_and_gives_up_on_a_dead_one(node, system):
     succeeds(program)
 
 
-def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system):
+def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system, locked):
     source = """
     await assert.rejects(read(new Client({ url }).generate({ prompt })), { code: "unauthorized" });
     for (const token of ["wrong", () => "wrong"]) {
@@ -180,7 +179,7 @@ def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system):
     const broken = new Client({ url, token: () => assert.fail("logged out") });
     await assert.rejects(read(broken.generate({ prompt })), /logged out/);
 
-    let calls = 0, sockets = 0;
+    let calls = 0, sockets = 0, expiry;
     async function token() {
       if (++calls === 1) return "stale";
       const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
@@ -193,11 +192,9 @@ def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system):
     class Counted extends WebSocket {
       constructor(url) { super(url); sockets++; }
     }
-    let expiry;
     const stream = new Client({ url, token, WebSocket: Counted }).generate({ prompt });
     for await (const _ of stream) if (Date.now() > expiry + 200) await stream.stop();
     assert.deepEqual([stream.finishReason, calls > 2, sockets], ["user_stopped", true, 2]);
     """
-    gateway = system.add_gateway(api_keys=f"shop:{KEY}")
-    succeeds(node(source, url=gateway.url, key=KEY, prompt=system.script("a", endless=True).prompt))
-    gateway.kill()
+    prompt = system.script("a", endless=True).prompt
+    succeeds(node(source, url=locked.url, key=locked.key, prompt=prompt))

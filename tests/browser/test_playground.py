@@ -140,17 +140,14 @@ def test_a_model_with_no_template_continues_the_text(page, pool, tmp_path):
     assert (commands[0]["model"], commands[0]["prompt"]) == ("base", prompt)
 
 
-def test_it_asks_for_a_key(page, system):
-    key = "k" * 32
-    gateway = system.add_gateway(api_keys=f"shop:{key}")
-    page.goto(gateway.url)
+def test_it_asks_for_a_key(page, system, locked):
+    page.goto(locked.url)
     box = page.get_by_label("Key", exact=True)
     box.fill("wrong")
     box.press("Enter")
     expect(page.get_by_role("alert")).to_be_visible()
-    box.fill(key)
+    box.fill(locked.key)
     box.press("Enter")
     expect(page.get_by_label("Model")).to_be_enabled()
     say(page, system.script("red").prompt)
     expect(last(page, "reply")).to_have_text("red")
-    gateway.kill()
