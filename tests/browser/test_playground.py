@@ -140,7 +140,7 @@ def test_a_model_with_no_template_continues_the_text(page, pool, tmp_path):
     assert (commands[0]["model"], commands[0]["prompt"]) == ("base", prompt)
 
 
-def test_it_asks_for_a_key(page, system, locked):
+def test_it_asks_for_a_key_and_outlives_its_gateway(page, system, locked):
     page.goto(locked.url)
     box = page.get_by_label("Key", exact=True)
     box.fill("wrong")
@@ -149,5 +149,12 @@ def test_it_asks_for_a_key(page, system, locked):
     box.fill(locked.key)
     box.press("Enter")
     expect(page.get_by_label("Model")).to_be_enabled()
-    say(page, system.script("red").prompt)
-    expect(last(page, "reply")).to_have_text("red")
+    script = system.script("é", "bcd", gated=True)
+    say(page, script.prompt)
+    script.allow(2)
+    expect(last(page, "reply")).to_have_text("éb")
+    locked.kill()
+    script.allow()
+    expect(last(page, "state")).to_have_text("Reconnecting")
+    locked.start()
+    expect(last(page, "reply")).to_have_text("ébcd")

@@ -179,6 +179,8 @@ export interface Done extends Delta {
   finish_reason: FinishReason;
   usage: Usage;
   timings: Timings;
+  /** A diffusion model's forward passes. */
+  nfe?: number;
   error?: { code: string; message: string };
 }
 

@@ -17,7 +17,6 @@ export function createView(turn, retry) {
   view.querySelector(".prompt").textContent = turn.prompt;
   view.querySelector(".retry").addEventListener("click", retry);
   const copy = view.querySelector(".copy");
-  copy.hidden = !navigator.clipboard; // a page that is served over plain HTTP has none
   copy.addEventListener("click", async () => {
     await navigator.clipboard.writeText(turn.text);
     copy.animate({ color: ["var(--accent)", "var(--accent)"], scale: [1.3, 1] }, 400);
@@ -34,6 +33,8 @@ export function draw(view, turn) {
   drawReasoning(part(".reasoning"), turn);
   part(".problem").hidden = !turn.error;
   part(".problem").textContent = turn.error ?? "";
+  // A page that is served over plain HTTP has no clipboard.
+  part(".copy").hidden = !turn.text || !navigator.clipboard;
   part(".state").textContent = label;
   part(".figures").replaceChildren(...figures(turn));
 }
