@@ -3,7 +3,6 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tests.support.cluster import Cluster
 from tokenwire.listening import free_port
 
 expect.set_options(timeout=30_000)
@@ -41,15 +40,8 @@ def locked(_standing_system):
     return gateway
 
 
-@pytest.fixture(scope="module")
-def _own_pool(tmp_path_factory, model_folder):
-    with Cluster(tmp_path_factory.mktemp("pool"), model_folder()) as cluster:
-        cluster.gateway = cluster.add_gateway()
-        yield cluster
-
-
 @pytest.fixture
-def pool(_own_pool):
-    """A gateway with no workers, for tests that bring their own."""
-    yield _own_pool
-    _own_pool.open_gates()
+def pool(cluster):
+    """A gateway with no workers, for a test that brings its own."""
+    cluster.gateway = cluster.add_gateway()
+    return cluster

@@ -131,13 +131,14 @@ def test_a_reply_waits_in_the_queue_and_outlives_its_worker(page, pool):
 def test_a_model_with_no_template_continues_the_text(page, pool, tmp_path):
     commands = record_commands(page)
     folder = save_model(tmp_path, tokenizer=byte_tokenizer(template=None))
-    pool.add_worker(model=folder, served_name="base")
+    pool.add_worker(model=folder, served_name="text")
+    pool.add_worker(served_name="chat")
     visit(page, pool.gateway)
-    page.get_by_label("Model").select_option("base")
+    page.get_by_label("Model").select_option("text")
     prompt = pool.script("red").prompt
     say(page, prompt)
     expect(last(page, "reply")).to_have_text("red")
-    assert (commands[0]["model"], commands[0]["prompt"]) == ("base", prompt)
+    assert (commands[0]["model"], commands[0]["prompt"]) == ("text", prompt)
 
 
 def test_it_asks_for_a_key_and_outlives_its_gateway(page, system, locked):
