@@ -1,9 +1,11 @@
 """The playground in headless Chromium, against real processes."""
 
 import json
+import re
 
 from playwright.sync_api import expect
 
+from tests.support.diffusion import Gate
 from tests.support.models import byte_tokenizer, save_model
 
 
@@ -128,17 +130,29 @@ def test_a_reply_waits_in_the_queue_and_outlives_its_worker(page, pool):
     expect(last(page, "reply")).to_have_text("abcdef")
 
 
-def test_a_model_with_no_template_continues_the_text(page, pool, tmp_path):
-    commands = record_commands(page)
-    folder = save_model(tmp_path, tokenizer=byte_tokenizer(template=None))
-    pool.add_worker(model=folder, served_name="text")
-    pool.add_worker(served_name="chat")
+def test_pick_a_diffusion_model_then_one_with_no_template(page, pool, copier, tmp_path):
+    commands, gate = record_commands(page), Gate(pool.folder)
+    gate.allow(0)
+    plain = save_model(tmp_path / "plain", tokenizer=byte_tokenizer(template=None))
+    pool.add_worker(model=plain, served_name="base")
+    pool.add_worker(model=copier, served_name="copier", threshold=2)  # a token per pass
     visit(page, pool.gateway)
-    page.get_by_label("Model").select_option("text")
+    page.get_by_label("Model").select_option("copier")
+    say(page, "hagbeddcfa")
+    for passes, masks in ((1, 3), (3, 1), (6, 2)):
+        gate.allow(passes)
+        expect(last(page, "draft .mask")).to_have_count(masks)
+    expect(last(page, "reply")).to_have_text(re.compile("^hagb[edc]{2}$"))
+    gate.allow()
+    expect(last(page, "state")).to_have_text("Finished")
+    expect(last(page, "reply")).to_have_text("hagbeddcfa")
+    expect(last(page, "draft")).to_have_count(0)
+
+    page.get_by_label("Model").select_option("base")
     prompt = pool.script("red").prompt
     say(page, prompt)
     expect(last(page, "reply")).to_have_text("red")
-    assert (commands[0]["model"], commands[0]["prompt"]) == ("text", prompt)
+    assert (commands[-1]["model"], commands[-1]["prompt"]) == ("base", prompt)
 
 
 def test_it_asks_for_a_key_and_outlives_its_gateway(page, system, locked):
