@@ -23,7 +23,7 @@ from tokenwire_workers.prompts import Prompts
 from tokenwire_workers.reply import Reply
 from tokenwire_workers.text import Vocabulary
 
-_CPU_PREFILL_TOKENS = 128
+_CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
 
 

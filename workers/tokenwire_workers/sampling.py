@@ -1,6 +1,7 @@
 """Draws the next token of every row at once, each by its own options, on the logits' device."""
 
 import hashlib
+import math
 import struct
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -79,6 +80,11 @@ def sample(
         masked = _upload(list(banned), logits, np.int64)
         masks = _upload(list(banned.values()), logits, np.bool_)
         logits[masked] = logits[masked].masked_fill_(masks, -torch.inf)
+    if logits.is_cpu and not tops and all(sampler.greedy for sampler in samplers):
+        # Each torch call is slow here, since the step has swept its code from the CPU's caches.
+        scores = logits.numpy()
+        best = enumerate(scores.argmax(-1).tolist())
+        return [Drawn(token if math.isfinite(scores[row, token]) else None) for row, token in best]
     peaks = logits.amax(-1)
     weights = None
     if random := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
@@ -100,8 +106,8 @@ def sample(
             break
         candidates = logits.shape[1] + _BLOCK
     return [
-        _drawn(int(token), scores, sampler.top_logprobs) if finite else Drawn(None)
-        for (finite, _, token, *scores), sampler in zip(table, samplers, strict=True)
+        _drawn(int(token), rest, sampler.top_logprobs) if finite else Drawn(None)
+        for (finite, _, token, *rest), sampler in zip(table, samplers, strict=True)
     ]
 
 

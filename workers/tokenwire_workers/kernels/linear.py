@@ -43,16 +43,22 @@ def pack(weight: torch.Tensor, into: Panels | None = None) -> Panels:
     outputs, inputs = source.shape
     if into is None:
         into = aligned((padded(outputs) // PANEL, inputs, PANEL), source.dtype)
-    whole, rest = divmod(outputs, PANEL)
-    into[:whole] = source[: whole * PANEL].reshape(whole, PANEL, inputs).transpose(0, 2, 1)
-    if rest:
-        into[whole, :, :rest] = source[whole * PANEL :].T
+    if outputs % PANEL:
+        source = np.pad(source, ((0, -outputs % PANEL), (0, 0)))
+    by_lane = source.reshape(-1, PANEL, inputs).transpose(0, 2, 1)
+    if source.dtype == np.uint16:
+        into[..., 0::2], into[..., 1::2] = np.split(by_lane, 2, axis=2)
+    else:
+        into[:] = by_lane
     return into
 
 
 def unpack_rows(panels: Panels, rows: NDArray[Any]) -> torch.Tensor:
     """Rows of the weight in float32: an embedding, without a second copy of a tied table."""
-    found = torch.from_numpy(panels[rows // PANEL, :, rows % PANEL])
+    lanes = rows % PANEL
+    if panels.dtype == np.uint16:  # interleaved, as `emit_load` reads them
+        lanes = 2 * lanes % PANEL + 2 * lanes // PANEL
+    found = torch.from_numpy(panels[rows // PANEL, :, lanes])
     kinds = {integer: real for real, integer in _STORED_AS.items()}
     return found.view(kinds.get(found.dtype, found.dtype)).float()
 

@@ -22,9 +22,12 @@ Board = NDArray[np.int64]
 _LINE = 16  # counters sit on cache lines of their own
 _TAKEN, _FINISHED, _THREADS = 0, _LINE, 2 * _LINE
 _SPINS = 1000  # before a waiting thread offers its core
+_YIELDS = 300  # before it sleeps: longer than any item takes
+_SLEEP_MICROSECONDS = 30
 _WORTH_SHARING = 2_000_000  # multiply-adds: less is done before a helper has woken
 
 _sched_yield = types.ExternalFunction("sched_yield", types.int32())
+_sleep = types.ExternalFunction("usleep", types.int32(types.uint32))
 
 
 @intrinsic
@@ -60,7 +63,10 @@ def wait(board: Board, thread: int) -> None:
     spins = 0
     while _read(board, _FINISHED) < board[_THREADS + thread * _LINE]:
         spins += 1
-        if spins > _SPINS:
+        if spins > _SPINS + _YIELDS:
+            # The thread with the item has lost its core. Linux moves it here only if this is idle.
+            _sleep(_SLEEP_MICROSECONDS)
+        elif spins > _SPINS:
             _sched_yield()
 
 

@@ -38,11 +38,16 @@ def emit_load(builder: Any, address: Any, dtype: Any = types.float32) -> Any:
     """NumPy has no bfloat16, so 16-bit floats come as integers: uint16 is bfloat16, int16 half."""
     if dtype == types.float32:
         return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
-    stored = ir.VectorType(ir.IntType(16) if dtype == types.uint16 else ir.HalfType(), PANEL)
-    narrow = builder.load(builder.bitcast(address, stored.as_pointer()), align=2)
     if dtype == types.int16:
+        halves = ir.VectorType(ir.HalfType(), PANEL)
+        narrow = builder.load(builder.bitcast(address, halves.as_pointer()), align=2)
         return builder.fpext(narrow, FLOATS)
-    return builder.bitcast(builder.shl(builder.zext(narrow, _INTS), _INTS([16] * PANEL)), FLOATS)
+    # A word holds lane i and lane i + PANEL / 2, so a shift and a mask widen them with no shuffle.
+    words = ir.VectorType(I32, PANEL // 2)
+    pairs = builder.load(builder.bitcast(address, words.as_pointer()), align=2)
+    low = builder.shl(pairs, words([16] * words.count))
+    high = builder.and_(pairs, words([-(1 << 16)] * words.count))
+    return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(PANEL)))), FLOATS)
 
 
 def emit_store(builder: Any, address: Any, vector: Any) -> None:
