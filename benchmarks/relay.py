@@ -4,6 +4,7 @@ python -m benchmarks.relay
 """
 
 import asyncio
+import gc
 import json
 import re
 import resource
@@ -121,8 +122,9 @@ async def relay(
 
 
 async def measure(cluster: Cluster, pool: ProcessPoolExecutor) -> None:
+    gc.disable()  # or this client's own pauses would count as the gateway's
     gateway = cluster.add_gateway()
-    for tokens in (20, 200, 20, 200):
+    for tokens in (20, 200) * 3:
         info = WorkerInfo(**WORKER, context=0, started=0, slots=0, chat_template=False)
         cluster.bus.heartbeat(info, {})
         print(json.dumps(await relay(cluster, gateway, pool, 1000, tokens)), flush=True)

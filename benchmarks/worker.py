@@ -39,7 +39,8 @@ print(psutil.Process().memory_info().rss)
 def first_token(server: Server, messages: list[dict[str, str]]) -> float:
     body = {"messages": messages, "max_tokens": 1, "stream": True, **GREEDY}
     timing = time_request(server, "/v1/chat/completions", body)
-    return timing.arrivals[0] - timing.started
+    assert not timing.error, timing.error
+    return time.perf_counter() - timing.started  # the one token may have no text
 
 
 def second_turn(server: Server) -> dict[str, float]:

@@ -54,7 +54,9 @@ def serve(settings: Settings) -> None:
         access_log=False,
         log_config=None,
     )
-    gc.freeze()  # spares each full collection a walk over everything that was imported
+    # A full collection stalls every stream: make them rare, and spare them the libraries.
+    gc.freeze()
+    gc.set_threshold(5000, 10, 100)
     log.info("listening on %s", http_url(settings.host, settings.port))
     with suppress(KeyboardInterrupt):
         Server(config).run([listener])

@@ -1,18 +1,19 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
 -- Answers each update with 'running', 'paused', 'queued', 'lost' or the finish reason.
 local function count_tokens(g, tokens)
-  local last = get(g, 'last_token')
-  if last then
-    observe(g.model, 'between_tokens', math.max(0, now - last))
+  if g.last_token then
+    observe(g.model, 'between_tokens', math.max(0, now - g.last_token))
   else
     observe(g.model, 'first_token', now - g.created)
     set(g, 'first_token', now)
   end
   if tokens > 1 then observe(g.model, 'between_tokens', 0, tokens - 1) end
-  set(g, 'last_token', now)
-  redis.call('HINCRBY', RECORD .. g.address, 'completion_tokens', tokens)
+  g.tokens, g.last_token = g.tokens + tokens, now
   tally(g.model, 'tokens', 'completion', tokens)
 end
+
+-- Redis turns a Lua number into text by way of a float, which takes as long as the write.
+local function digits(number) return number and string.format('%d', number) or '' end
 
 local function apply(update)
   local g = load(update.address)
@@ -29,8 +30,11 @@ local function apply(update)
       redis.call('PUBLISH', CHANNEL .. g.address, g.seq .. '-0 ' .. update.draft)
     end
     for _, event in ipairs(update.events) do emit(g, event) end
-    if #update.record > 0 then set(g, unpack(update.record)) end
     if update.tokens > 0 then count_tokens(g, update.tokens) end
+    if #update.events + #update.record > 0 then
+      set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens),
+        'last_token', digits(g.last_token), unpack(update.record))
+    end
   end
 
   if update.finish then

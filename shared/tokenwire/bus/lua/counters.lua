@@ -11,7 +11,7 @@ end
 local function observe(model, name, ms, times)
   local bucket = 1
   while BUCKETS_MS[bucket] and ms > BUCKETS_MS[bucket] do bucket = bucket + 1 end
-  tally(model, name, BUCKETS_MS[bucket] or 'inf', times)
+  tally(model, name, BUCKETS_MS[bucket] and string.format('%d', BUCKETS_MS[bucket]) or 'inf', times)
   tally(model, name, 'sum', ms * (times or 1))
 end
 

@@ -31,11 +31,11 @@ local tasks = {}
 for _, new in ipairs(args.generations) do
   local g = {
     address = new.address, seq = -1, deadline = now + args.timeout, unwatched = args.unwatched,
-    model = args.model, rank = args.rank, created = now, retention = args.retention,
+    model = args.model, rank = args.rank, created = now, retention = args.retention, tokens = 0,
   }
   set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
     'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
-    'retention', g.retention)
+    'retention', g.retention, 'seq', 0)
   if args.note then set(g, 'note', args.note) end
   watch(g)
   emit(g, new.accepted)

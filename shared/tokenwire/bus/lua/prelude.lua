@@ -14,12 +14,14 @@ end
 
 local function load(address)
   local f = redis.call('HMGET', RECORD .. address, 'state', 'seq', 'fence', 'deadline',
-    'watched', 'unwatched', 'model', 'rank', 'created', 'retention')
+    'watched', 'unwatched', 'model', 'rank', 'created', 'retention', 'completion_tokens',
+    'last_token')
   if not f[1] then return nil end
   return {
     address = address, state = f[1], seq = tonumber(f[2]), fence = f[3],
     deadline = tonumber(f[4]), watched = tonumber(f[5]), unwatched = f[6], model = f[7],
     rank = tonumber(f[8]), created = tonumber(f[9]), retention = tonumber(f[10]),
+    tokens = tonumber(f[11]) or 0, last_token = tonumber(f[12]),
   }
 end
 
@@ -35,11 +37,13 @@ local function index(key, score, g)
 end
 
 -- The time in the entry id tells an event from one written in its place after Redis lost data.
+local STAMP = string.format('-%d', now)
+
+-- The caller stores the new seq.
 local function emit(g, event)
-  local entry = (g.seq + 1) .. '-' .. now
+  local entry = string.format('%d', g.seq + 1) .. STAMP
   redis.call('XADD', LOG .. g.address, entry, 'event', event)
   g.seq = g.seq + 1
-  set(g, 'seq', g.seq)
   redis.call('PUBLISH', CHANNEL .. g.address, entry .. ' ' .. event)
 end
 
@@ -78,16 +82,16 @@ end
 -- `done` is made from the record alone, so a generation can end without a worker.
 local function finish(g, reason, error)
   local f = redis.call('HMGET', RECORD .. g.address, 'tail', 'prompt_tokens', 'cached_tokens',
-    'completion_tokens', 'claimed', 'first_token')
+    'claimed', 'first_token')
   emit(g, string.format(
     '{"type":"done","id":"%s","seq":%d,"finish_reason":"%s",%s,' ..
     '"usage":{"prompt_tokens":%d,"cached_tokens":%d,"completion_tokens":%d},' ..
     '"timings":{"queue_ms":%d,"first_token_ms":%s,"total_ms":%d}%s}',
-    id_of(g), g.seq + 1, reason, f[1] or '"text":""', f[2] or 0, f[3] or 0, f[4] or 0,
-    (f[5] or now) - g.created, f[6] and tostring(f[6] - g.created) or 'null', now - g.created,
+    id_of(g), g.seq + 1, reason, f[1] or '"text":""', f[2] or 0, f[3] or 0, g.tokens,
+    (f[4] or now) - g.created, f[5] and tostring(f[5] - g.created) or 'null', now - g.created,
     error and ',"error":' .. error or ''))
   enter(g, 'done')
-  set(g, 'finish_reason', reason)
+  set(g, 'seq', g.seq, 'finish_reason', reason)
   tally(g.model, 'finished', reason)
   tally(g.model, 'tokens', 'prompt', f[2] or 0)
   tally(g.model, 'tokens', 'cached', f[3] or 0)
