@@ -9,7 +9,7 @@ run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
 test: lint redis
-	$(BIN)/pytest $(ARGS)
+	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

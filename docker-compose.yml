@@ -48,7 +48,7 @@ services:
     command: [tokenwire, worker]
     environment:
       <<: *environment
-      HF_TOKEN: ${HF_TOKEN:-}
+      HF_TOKEN: "${HF_TOKEN:-}"
       TRITON_CACHE_DIR: /home/tokenwire/.cache/triton
       TOKENWIRE_HEALTH_FILE: /tmp/healthy
       # Every replica sees all GPUs, and takes the first that has no worker.

@@ -20,7 +20,7 @@ def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster)
             wire.send("generate", id=id, prompt=script.prompt, timeout=2.5)
         wire.send("stop", id="stopped")
         wire.until("done", 2)
-    lasting = (keys.CELERY + "_kombu.binding", keys.WORKER, keys.WORKERS, keys.SWEEP)
+    lasting = (keys.CELERY + "_kombu.binding", keys.WORKER, keys.WORKERS, keys.SWEEP, keys.METRICS)
     wait_for(lambda: all(key.startswith(lasting) for key in cluster.redis.client.scan_iter()))
     assert cluster.redis.client.pubsub_channels(keys.CHANNEL + "*") == []
     assert (cluster.info(worker).pages_used, cluster.info(worker).busy) == (0, 0)

@@ -138,7 +138,7 @@ def test_a_hung_engine_gives_up_its_streams_and_exits_but_a_slow_one_keeps_them(
 
 def test_a_request_that_kills_three_workers_fails_and_its_batch_mates_do_not(cluster):
     worker, gateway = cluster.add_worker(), cluster.add_gateway()
-    ids = ("poison", "mate", "other")
+    ids = ("culprit", "mate", "other")
     poison, innocent = cluster.script(fault="crash", gated=True), cluster.script("abc", gated=True)
     with gateway.wire() as wire:
         for id, script in zip(ids, (poison, innocent, innocent), strict=True):
@@ -149,14 +149,13 @@ def test_a_request_that_kills_three_workers_fails_and_its_batch_mates_do_not(clu
             if strikes < 2:  # the gates see to it that nobody has gained a token
                 worker.kill()
             else:
-                innocent.allow(1)
+                innocent.allow()
                 poison.allow()
                 assert worker.wait() == -signal.SIGKILL
             wait_for(lambda: "running" not in {cluster.record(id)["state"] for id in ids})
             worker.start()
-        innocent.allow()
         frames = wire.until("done", 3)
-    assert "3 workers died on this request" in of(frames, "poison")[-1]["error"]["message"]
+    assert "3 workers died on this request" in of(frames, "culprit")[-1]["error"]["message"]
     assert text_of(of(frames, "mate")) == text_of(of(frames, "other")) == "abc"
 
 

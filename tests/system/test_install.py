@@ -1,5 +1,6 @@
 """The product as installed outside the checkout."""
 
+import shlex
 import shutil
 import signal
 import subprocess
@@ -32,7 +33,8 @@ def sources(tmp_path_factory):
     for step in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
         run("git", *step, cwd=folder)
     run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)
-    return {"wheel": next(folder.glob("dist/*.whl")).as_uri(), "git": f"git+{folder.as_uri()}"}
+    wheel = next(folder.glob("dist/*.whl"))
+    return {"wheel": wheel.as_uri(), "git": f"git+{folder.as_uri()}"}
 
 
 def install(folder, requirement, borrow_libraries):
@@ -57,9 +59,21 @@ def install(folder, requirement, borrow_libraries):
 
 @pytest.mark.parametrize("kind", ["wheel", "git"])
 def test_up_serves_a_reply(sources, kind, tmp_path, model_folder):
-    program = install(tmp_path / "venv", f"tokenwire @ {sources[kind]}", borrow_libraries=True)
+    program = install(tmp_path / "venv", sources[kind], borrow_libraries=True)
     where = "import tokenwire_workers as w; print(w.__file__)"
     assert str(tmp_path) in run(program.with_name("python"), "-c", where, cwd=tmp_path).stdout
+    ask = "from tokenwire.cli.roles import install_line; print(install_line('all'))"
+    *_, requirement = shlex.split(run(program.with_name("python"), "-c", ask, cwd=tmp_path).stdout)
+    run(
+        sys.executable,
+        "-m",
+        "pip",
+        "install",
+        "--dry-run",
+        "--no-deps",
+        "--no-build-isolation",
+        requirement,
+    )
     port = str(free_port())
     up = Process([program, "up", "--model", model_folder(), "--port", port], tmp_path / "log", ENV)
     try:
