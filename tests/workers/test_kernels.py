@@ -20,7 +20,9 @@ def multiply(x, panels, outputs, work=10**9):
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-@pytest.mark.parametrize(("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 50), (203, 64, 1000)])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 50), (3, 100, 40), (203, 64, 1000)]
+)
 def test_linear(dtype, rows, inputs, outputs):
     torch.manual_seed(0)
     weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)

@@ -121,7 +121,7 @@ def _attend_block(
             for row in range(0, rows, ROWS):
                 left, right = (queries, row * size, size), (keys, at + lane, PAGE)
                 target = (scores, row * stride + page * PAGE + lane, stride)
-                tile(min(ROWS, rows - row), size, left, right, target, False)
+                tile(min(ROWS, rows - row), size, 1, left, right, target, False)
 
     for row in range(rows):
         last = position + row // group - start
@@ -137,7 +137,7 @@ def _attend_block(
             for row in range(0, rows, ROWS):
                 weights = (scores, row * stride + page * PAGE, stride)
                 right, sum_at = (values, at + lane, wide), (sums, row * wide + lane, wide)
-                tile(min(ROWS, rows - row), filled, weights, right, sum_at, page > 0)
+                tile(min(ROWS, rows - row), filled, 1, weights, right, sum_at, page > 0)
     for row in range(rows):
         result = out[first_row + row // group, (head * group + row % group) * size :]
         share = np.float32(1) / queries[row, 0]

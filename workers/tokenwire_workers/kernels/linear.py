@@ -15,11 +15,18 @@ Panels = NDArray[Any]  # [outputs / PANEL, inputs, PANEL]
 
 ROW_BLOCK = 96  # rows that stay in the L2 cache while a panel passes over them
 _ITEMS_PER_BLOCK = 24  # enough to even out the threads, few enough to keep reads sequential
+_STRANDS = 4  # a core draws more from memory when it reads several places at once
 _STORED_AS = {torch.bfloat16: torch.uint16, torch.float16: torch.int16}
 
 
 def padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
+
+
+@kernel
+def count_turns(inputs: int) -> int:
+    """The rows in each strand of a panel."""
+    return 1 if inputs % _STRANDS else inputs // _STRANDS
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
@@ -38,18 +45,20 @@ def stored(weight: torch.Tensor) -> NDArray[Any]:
 
 
 def pack(weight: torch.Tensor, into: Panels | None = None) -> Panels:
-    """Lay out an [outputs, inputs] weight so that a tile reads it front to back."""
+    """Lay out an [outputs, inputs] weight as the panels that `tile` reads."""
     source = stored(weight)
     outputs, inputs = source.shape
     if into is None:
         into = aligned((padded(outputs) // PANEL, inputs, PANEL), source.dtype)
     if outputs % PANEL:
         source = np.pad(source, ((0, -outputs % PANEL), (0, 0)))
-    by_lane = source.reshape(-1, PANEL, inputs).transpose(0, 2, 1)
+    turns = count_turns(inputs)
+    dealt = source.reshape(len(into), PANEL, turns, -1).transpose(0, 3, 2, 1)
+    strands = into.reshape(dealt.shape)
     if source.dtype == np.uint16:
-        into[..., 0::2], into[..., 1::2] = np.split(by_lane, 2, axis=2)
+        strands[..., 0::2], strands[..., 1::2] = np.split(dealt, 2, axis=3)
     else:
-        into[:] = by_lane
+        strands[:] = dealt
     return into
 
 
@@ -58,7 +67,8 @@ def unpack_rows(panels: Panels, rows: NDArray[Any]) -> torch.Tensor:
     lanes = rows % PANEL
     if panels.dtype == np.uint16:  # interleaved, as `emit_load` reads them
         lanes = 2 * lanes % PANEL + 2 * lanes // PANEL
-    found = torch.from_numpy(panels[rows // PANEL, :, lanes])
+    strands = panels.reshape(len(panels), -1, count_turns(panels.shape[1]), PANEL)
+    found = torch.from_numpy(strands[rows // PANEL, :, :, lanes]).transpose(-1, -2).flatten(-2)
     kinds = {integer: real for real, integer in _STORED_AS.items()}
     return found.view(kinds.get(found.dtype, found.dtype)).float()
 
@@ -69,10 +79,11 @@ def multiply_panel(
 ) -> None:
     """One panel's columns of out[first:last] = x[first:last] @ w."""
     depth, x_width, width = w.shape[1], x.shape[1], out.shape[1]
+    weights, turns = (w, panel * depth * PANEL, PANEL), count_turns(depth)
     for row in range(first, last, ROWS):
         source = (x, row * x_width, x_width)
         target = (out, row * width + panel * PANEL, width)
-        tile(min(ROWS, last - row), depth, source, (w, panel * depth * PANEL, PANEL), target, add)
+        tile(min(ROWS, last - row), depth, turns, source, weights, target, add)
 
 
 @kernel

@@ -22,7 +22,7 @@ from tokenwire_workers.kernels.vectors import (
 )
 
 _CACHE_LINE = 64
-_PREFETCH_BYTES = 2048
+_AHEAD = 16
 
 
 class _Matrix:
@@ -46,38 +46,56 @@ def _emit_prefetch(builder: Any, address: Any, span: int) -> None:
     kind = ir.FunctionType(ir.VoidType(), [bytes_pointer, I32, I32, I32])
     prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
     for line in range(0, span, _CACHE_LINE):
-        ahead = builder.gep(builder.bitcast(address, bytes_pointer), [I32(_PREFETCH_BYTES + line)])
-        builder.call(prefetch, [ahead, I32(0), I32(3), I32(1)])  # read, keep close, data
+        start = builder.gep(builder.bitcast(address, bytes_pointer), [I32(line)])
+        builder.call(prefetch, [start, I32(0), I32(3), I32(1)])  # read, keep close, data
+
+
+def _emit_lead(builder: Any, turn: Any, strands: Any, turns: Any) -> Any:
+    """How many rows ahead to prefetch. A strand that is about to end goes on in the next panel."""
+    ahead = turn.type(_AHEAD)
+    ending = builder.icmp_unsigned(">=", turn, builder.sub(turns, ahead))  # never, if it is short
+    other_strands = builder.sub(builder.mul(strands, turns), turns)
+    return builder.select(ending, builder.add(ahead, other_strands), ahead)
 
 
 def _emit_tile(
-    builder: Any, rows: int, depth: Any, x: _Matrix, w: _Matrix, out: _Matrix, add: Any
+    builder: Any, rows: int, strands: Any, turns: Any, operands: list[_Matrix], add: Any
 ) -> None:
+    x, w, out = operands
     sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * PANEL)) for _ in range(rows)]
     with builder.if_then(add):
         for row, cell in enumerate(sums):
             builder.store(emit_load(builder, out.row(row)), cell)
     inputs = [x.row(row) for row in range(rows)]
-    with cgutils.for_range(builder, depth) as loop:
-        address = w.row(loop.index)
-        _emit_prefetch(builder, address, PANEL * w.dtype.bitwidth // 8)
-        weights = emit_load(builder, address, w.dtype)
-        for start, cell in zip(inputs, sums, strict=True):
-            factor = emit_splat(builder, builder.load(builder.gep(start, [loop.index])))
-            builder.store(emit_multiply_add(builder, factor, weights, builder.load(cell)), cell)
+    # The inner loop stays a loop: unrolled, LLVM hoists its loads and runs out of registers.
+    with cgutils.for_range(builder, turns) as turn:
+        lead = _emit_lead(builder, turn.index, strands, turns)
+        with cgutils.for_range(builder, strands) as strand:
+            index = builder.add(builder.mul(turn.index, strands), strand.index)
+            place = builder.add(builder.mul(strand.index, turns), turn.index)
+            _emit_prefetch(builder, w.row(builder.add(place, lead)), PANEL * w.dtype.bitwidth // 8)
+            weights = emit_load(builder, w.row(place), w.dtype)
+            for start, cell in zip(inputs, sums, strict=True):
+                factor = emit_splat(builder, builder.load(builder.gep(start, [index])))
+                builder.store(emit_multiply_add(builder, factor, weights, builder.load(cell)), cell)
     for row, cell in enumerate(sums):
         emit_store(builder, out.row(row), builder.load(cell))
 
 
 @intrinsic
-def tile(typing: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, add: Any) -> Any:
-    """out[:rows, :PANEL] = x[:rows, :depth] @ w[:depth, :PANEL], or += if `add`. rows <= ROWS."""
+def tile(typing: Any, rows: Any, depth: Any, turns: Any, x: Any, w: Any, out: Any, add: Any) -> Any:
+    """out[:rows, :PANEL] = x[:rows, :depth] @ w[:depth, :PANEL], or += if `add`. rows <= ROWS.
+
+    The rows of `w` were dealt out, like cards, to strands of `turns` rows each, which lie one
+    after the other. With one turn they are simply in order.
+    """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        operands = [_Matrix(context, builder, signature.args[i], args[i]) for i in (2, 3, 4)]
+        operands = [_Matrix(context, builder, signature.args[i], args[i]) for i in (3, 4, 5)]
+        strands = builder.udiv(args[1], args[2])
         # A loop for each height, so that all its sums stay in registers.
         for height in range(1, ROWS + 1):
             with builder.if_then(builder.icmp_signed("==", args[0], args[0].type(height))):
-                _emit_tile(builder, height, args[1], *operands, args[5])  # type: ignore[call-arg]
+                _emit_tile(builder, height, strands, args[2], operands, args[6])
 
-    return types.void(types.intp, types.intp, x, w, out, types.boolean), emit
+    return types.void(types.intp, types.intp, types.intp, x, w, out, types.boolean), emit
