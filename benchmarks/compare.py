@@ -53,7 +53,7 @@ def plot(medians: Medians, path: Path) -> None:
         for index, (name, rows) in enumerate(medians.items()):
             places = [place + index * width for place in range(len(rows))]
             values = [row[measure] for row in rows.values()]
-            color = ["#2563eb", "#9ca3af", "#d1d5db"][index % 3]
+            color = ["#0d8073", "#9ca3af", "#d1d5db"][index % 3]
             panel.bar_label(panel.bar(places, values, width, label=name, color=color), fmt="%.0f")
         labels = [f"{streams} stream{'s' * (streams > 1)}" for streams in rows]
         panel.set_xticks([place + 0.4 - width / 2 for place in range(len(rows))], labels)

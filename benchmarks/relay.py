@@ -50,7 +50,8 @@ def publish(url: str, ids: list[str], tokens: int, rate: float) -> float:
             )
             seqs[id] += 1
             updates.append(update | {"finish": "max_length"} if seqs[id] == tokens else update)
-        assert set(bus.append(updates)) <= {"running", "max_length"}
+        outcomes = set(bus.append(updates))
+        assert outcomes <= {"running", "max_length"}, f"the machine fell behind: {outcomes}"
         # Each batch is a worker, with a heartbeat of its own every 0.4 s.
         while beat < (time.monotonic() - started) / 0.4 * len(ids) / BATCH:
             own = ids[beat * BATCH % len(ids) :][:BATCH]

@@ -20,6 +20,7 @@ from huggingface_hub import hf_hub_download
 
 from benchmarks import engine
 from tests.support.cluster import TOKENWIRE, Process, environment
+from tokenwire import Client
 from tokenwire.cli.load import Server, run_load, time_request
 from tokenwire.cli.workload import Workload, random_prompt
 from tokenwire.listening import free_port
@@ -32,6 +33,9 @@ GREEDY = {"temperature": 0, "ignore_eos": True}
 IMPORTS = """
 import celery.apps.worker, psutil, tokenwire_workers.service
 import transformers.models.llama.modeling_llama
+print(psutil.Process().memory_info().rss)
+import numba.core.registry
+numba.core.registry.cpu_target.target_context.refresh()  # what Numba puts off until its first use
 print(psutil.Process().memory_info().rss)
 """
 
@@ -58,13 +62,17 @@ def stall(server: Server) -> dict[str, float]:
             server, [{"role": "user", "content": random_prompt(1970, random.Random())}]
         )
 
+    def arrivals() -> list[float]:
+        """Over the WebSocket, which also delivers the tokens that have no text."""
+        with Client(server.url).generate(prompt="Once", max_tokens=100, **GREEDY) as stream:
+            return [time.perf_counter() for _ in stream]
+
     alone = long_prompt()
-    running = Workload(8, GREEDY | {"max_tokens": 100})
     with ThreadPoolExecutor() as pool:
-        stream = pool.submit(time_request, server, running.path, running.body(server.model))
+        stream = pool.submit(arrivals)
         time.sleep(0.2)
         beside = long_prompt()
-    longest = max(b - a for a, b in pairwise(stream.result().arrivals))
+    longest = max(b - a for a, b in pairwise(stream.result()))
     figures = {"prefill alone ms": alone, "prefill beside ms": beside, "longest gap ms": longest}
     return {name: value * 1000 for name, value in figures.items()} | {"share": longest / alone}
 
@@ -82,12 +90,15 @@ def memory(up: Process, server: Server) -> dict[str, float]:
     run_load(server, Workload(500, GREEDY | {"max_tokens": 8}), requests=4, streams=4)
     children = psutil.Process(up.pid).children()
     (worker,) = (child for child in children if "tokenwire_workers" in child.cmdline())
-    imports = int(subprocess.check_output([sys.executable, "-c", IMPORTS]))
+    imports, with_numba = map(int, subprocess.check_output([sys.executable, "-c", IMPORTS]).split())
     checkpoint = Path(hf_hub_download(DEFAULT_MODEL, "model.safetensors")).stat().st_size
     resident, cache = worker.memory_info().rss, CACHE_MB * 2**20
     figures = {"resident": resident, "cache": cache, "imports": imports, "checkpoint": checkpoint}
-    ratio = (resident - cache - imports) / checkpoint
-    return {f"{name} MB": value / 1e6 for name, value in figures.items()} | {"ratio": ratio}
+    return {f"{name} MB": value / 1e6 for name, value in figures.items()} | {
+        "ratio": (resident - cache - imports) / checkpoint,
+        "Numba's deferred imports MB": (with_numba - imports) / 1e6,
+        "ratio without them": (resident - cache - with_numba) / checkpoint,
+    }
 
 
 class System:
@@ -115,7 +126,7 @@ def main() -> None:
             report("memory", [memory(system.up, system.server)])
         with closing(System(folder)) as system:
             report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
-            report("stall", [stall(system.server) for _ in range(3)])
+            report("stall", [stall(system.server) for _ in range(ROUNDS)])
             model = Model(Settings())
             for streams in (1, 8, 32):
                 rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]

@@ -154,6 +154,20 @@ def test_a_seed_gives_one_reply_in_any_batch_and_after_a_move(babbler):
     assert [t | {"id": ""} for t in result.tokens] == [t | {"id": ""} for t in alone.tokens[6:]]
 
 
+def test_a_stop_string_does_not_wait_for_the_rest_of_its_block(tmp_path):
+    _, folder = save_random(tmp_path, "qwen3", model_type="a2d-qwen3", mask_token_id=MASK)
+    model, passes = load(folder, threshold=2), []
+    for seed in range(6):
+        options = {"prompt": "hello", "max_tokens": 16, "temperature": 1, "ignore_eos": True}
+        (whole,) = local.run(model, options | {"seed": seed})
+        stop = next(character for character in whole.text if character.isascii())
+        (cut,) = local.run(model, options | {"seed": seed, "stop": stop})
+        assert (cut.text, cut.finish) == (whole.text.partition(stop)[0], "stop_sequence")
+        assert whole.tokens[-1]["nfe"] == 16
+        passes.append(cut.tokens[-1]["nfe"])
+    assert min(passes) < 16
+
+
 def test_the_cache_spares_finished_blocks(babbler):
     reply, widths = local.prepare(babbler, prompt="x" * 39, ignore_eos=True), []
     hook = babbler.decoder._network._model.register_forward_pre_hook(
