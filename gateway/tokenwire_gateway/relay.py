@@ -16,7 +16,7 @@ from tokenwire_gateway.pool import Pool
 from tokenwire_gateway.viewer import Viewer
 
 _WATCH_INTERVAL = WATCH_MS / 4000
-_WATCH_BATCH = 100  # a longer script would hold up the workers' appends
+_WATCH_BATCH = 50  # a longer script would hold up the workers' appends
 _PING_INTERVAL = 1.0
 _RECONNECT_INTERVAL = 0.1
 
@@ -109,15 +109,24 @@ class Relay:
 
     async def watch_forever(self) -> None:
         """Tell the bus, over and over, which generations somebody is watching."""
+        clock = asyncio.get_running_loop().time
         while True:
-            channels = list(self._viewers)
-            with suppress(TokenwireError):  # the sweep logs an outage
+            channels, began = list(self._viewers), clock()
+            # In one burst, the batches would delay the tokens. If each waited for the one before,
+            # a slow Redis would make the round outlast the watch.
+            async with asyncio.TaskGroup() as group:
                 for start in range(0, len(channels), _WATCH_BATCH):
-                    await self._watch(channels[start : start + _WATCH_BATCH])
-            await asyncio.sleep(_WATCH_INTERVAL)
+                    delay = _WATCH_INTERVAL * start / len(channels)
+                    group.create_task(self._watch(channels[start : start + _WATCH_BATCH], delay))
+            await asyncio.sleep(began + _WATCH_INTERVAL - clock())
 
-    async def _watch(self, channels: list[str]) -> None:
-        tasks, reports = await self._bus.watch([c.removeprefix(keys.CHANNEL) for c in channels])
+    async def _watch(self, channels: list[str], delay: float) -> None:
+        await asyncio.sleep(delay)
+        channels = [channel for channel in channels if channel in self._viewers]
+        try:
+            tasks, reports = await self._bus.watch([c.removeprefix(keys.CHANNEL) for c in channels])
+        except TokenwireError:  # the sweep logs an outage
+            return
         self._pool.send(tasks)
         for channel, progress in zip(channels, reports, strict=True):
             for viewer in self._viewers.get(channel, ()):
