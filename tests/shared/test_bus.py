@@ -14,6 +14,7 @@ from hypothesis.stateful import (
     run_state_machine_as_test,
 )
 
+from tests.support.wire import seqs_of
 from tokenwire.bus import keys
 from tokenwire.bus.reader import Reader
 from tokenwire.request import Request
@@ -164,4 +165,25 @@ def test_the_scripts_as_a_state_machine(cluster):
         reader = Reader(Settings(redis_url=cluster.redis.url))
         budget = settings(max_examples=60, stateful_step_count=30)
         run_state_machine_as_test(lambda: Bus(cluster, reader, runner.run), settings=budget)
+        runner.run(reader.close())
+
+
+def test_an_append_that_fails_half_way_spares_its_batch_and_can_still_end(cluster):
+    bus, addresses = cluster.bus, [keys.address("", id) for id in ("broken", "sound")]
+    with asyncio.Runner() as runner:
+        reader = Reader(Settings(redis_url=cluster.redis.url))
+        for address in addresses:
+            runner.run(reader.create("model", {address: Request(prompt="x")}, "digest", "run"))
+            assert bus.claim(address, "fence", "worker", "")
+        update = {"fence": "fence", "after": 0, "tokens": 1, "events": ['{"seq":1}']}
+        updates = [
+            update | {"address": address, "record": ["tail", value]}
+            for address, value in zip(addresses, (None, '"text":""'), strict=True)
+        ]
+        assert bus.append(updates) == ["lost", "running"]
+        assert bus.append(
+            [updates[0] | {"after": 1, "events": [], "record": [], "finish": "error"}]
+        ) == ["error"]
+        log = runner.run(reader.page(addresses[0], 0))
+        assert seqs_of([json.loads(entry.event) for entry in log]) == [0, 1, 2]
         runner.run(reader.close())

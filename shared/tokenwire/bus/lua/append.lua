@@ -47,12 +47,19 @@ local function apply(update)
   return g.state == 'done' and get(g, 'finish_reason') or g.state
 end
 
+-- A write that failed half way may have left the log ahead, and nothing could be added after it.
+local function catch_up(address)
+  local g, last = load(address), redis.call('XREVRANGE', LOG .. address, '+', '-', 'COUNT', 1)[1]
+  if g and last then set(g, 'seq', string.match(last[1], '%d+')) end
+end
+
 -- Lua doesn't roll back, so one request's failure must not hide what the others wrote.
 local outcomes = {}
 for i, update in ipairs(args.updates) do
   local ok, outcome = pcall(apply, update)
   outcomes[i] = ok and outcome or 'lost'
   if not ok then
+    pcall(catch_up, update.address)
     redis.log(redis.LOG_WARNING, 'tokenwire append: ' .. tostring(outcome.err or outcome))
   end
 end
