@@ -120,3 +120,4 @@ def test_bench_counts_every_token_and_reports_failures(system):
     table = tokenwire(*common, "--rate", 50, "--chat").stdout
     assert table.splitlines()[-1].split()[:3] == ["50.0", "6", "0"]
     assert_one_line(tokenwire(*common, "--prompt-tokens", 3000), "context_length_exceeded")
+    assert_one_line(tokenwire(*common, "--rate", 1, "--streams", 1), "--streams or --rate")
