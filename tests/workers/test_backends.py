@@ -16,6 +16,7 @@ from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
 from tokenwire_workers.backends.layout import lay_out
 from tokenwire_workers.checkpoint import Checkpoint
 from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.kernels.attention import page_bytes
 
 VOCABULARY = 301
 ODD = {
@@ -97,7 +98,8 @@ def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_fo
     (first,), (again,) = local.run(model, request), local.run(model, request)
     assert (first.record["cached_tokens"], again.record["cached_tokens"]) == (0, 3 * PAGE)
 
-    cramped = local.load(model_folder(), cache_mb=0.25, prefill_tokens=7)
+    twelve_pages = 12 * 2 * page_bytes(kv_heads=2, size=12) / 2**20  # for its two layers
+    cramped = local.load(model_folder(), cache_mb=twelve_pages, prefill_tokens=7)
     others = [request | {"prompt": [seed] * 40, "seed": seed} for seed in range(3, 7)]
     assert cramped.decoder.page_use[1] < 2 * 4 + 5
     *neighbours, pressed = local.run(cramped, *others, request)
