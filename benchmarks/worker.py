@@ -126,7 +126,8 @@ def main() -> None:
             report("memory", [memory(system.up, system.server)])
         with closing(System(folder)) as system:
             report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
-            report("stall", [stall(system.server) for _ in range(ROUNDS)])
+            stalls = [stall(system.server) for _ in range(ROUNDS)]
+            report("worst stall", [max(stalls, key=lambda each: each["share"])])
             model = Model(Settings())
             for streams in (1, 8, 32):
                 rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]
