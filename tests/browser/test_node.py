@@ -116,6 +116,70 @@ def test_every_way_to_stop(node, system):
     succeeds(node(source, prompt=system.script("a", endless=True).prompt))
 
 
+def test_leaving_drops_tokens_that_wait_for_a_slow_reader(node, system):
+    source = """
+    const client = new Client({ url }), controller = new AbortController();
+    const aborted = await client.generate({ prompt }, { signal: controller.signal }).finished();
+    controller.abort();
+    await assert.rejects(read(aborted), { name: "AbortError" });
+
+    const closed = await client.generate({ prompt }).finished();
+    await closed.close();
+    await assert.rejects(read(closed), { code: "closed" });
+    assert.equal((await closed.finished()).text, "abc");
+    """
+    succeeds(node(source, prompt=system.script("abc").prompt))
+
+
+def test_an_abort_takes_effect_before_the_gateway_answers(node, system):
+    source = """
+    const controller = new AbortController(), { signal } = controller;
+    const late = [];
+    function onEvent({ type }) {
+      if (signal.aborted) late.push(type);
+      else if (type === "token") controller.abort();
+    }
+    const stream = new Client({ url }).generate({ prompt }, { signal, onEvent });
+    await assert.rejects(read(stream), { name: "AbortError" });
+    assert.equal(stream.finishReason, null);
+    await stream.close();
+    assert.deepEqual([stream.finishReason, late], ["user_stopped", []]);
+    """
+    succeeds(node(source, prompt=system.script("a", endless=True).prompt))
+
+
+def test_closing_before_the_socket_is_open(node, system):
+    source = """
+    const client = new Client({ url });
+    const unsent = client.generate({ prompt });
+    await unsent.close();
+    await assert.rejects(client.attach(unsent.id).finished(), { code: "not_found" });
+
+    const background = client.generate({ prompt, background: true });
+    await background.close();
+    const state = async () => (await fetch(`${url}/v1/generations/${background.id}`)).json();
+    assert.match((await state()).state, /queued|running/);
+
+    const viewer = client.attach(background.id);
+    await Promise.all([viewer.stop(), viewer.close()]);
+    assert.equal((await state()).finish_reason, "user_stopped");
+    """
+    succeeds(node(source, prompt=system.script("a", endless=True).prompt))
+
+
+def test_models_come_from_the_next_gateway_when_a_proxy_has_none(node):
+    source = """
+    const { createServer } = await import("node:http");
+    const proxy = createServer((_, response) => response.writeHead(502).end());
+    await new Promise((listening) => proxy.listen(0, "127.0.0.1", listening));
+    const empty = `127.0.0.1:${proxy.address().port}`;
+    assert.equal((await new Client({ url: [empty, url] }).models())[0].id, "tiny");
+    await assert.rejects(new Client({ url: empty }).models(), /answered 502/);
+    proxy.close();
+    """
+    succeeds(node(source))
+
+
 def test_failures_throw(node, system):
     source = """
     const client = new Client({ url: [down, url] });
@@ -126,6 +190,8 @@ def test_failures_throw(node, system):
     assert.deepEqual([failing.text, failing.finishReason], ["ab", "error"]);
     const other = client.generate({ id: failing.id, prompt: "another" });
     await assert.rejects(other.stop(), { code: "conflict" });
+    other.stop(); // as a button's handler would: an unhandled rejection ends the program
+    assert.throws(() => client.generate("a bare prompt"), TypeError);
 
     const nowhere = new Client({ url: down });
     await assert.rejects(read(nowhere.generate({ prompt })), { code: "unavailable" });

@@ -16,7 +16,7 @@ export interface ClientOptions {
 export interface StreamOptions {
   /** Aborting is like `close()`, but readers throw the signal's reason. */
   signal?: AbortSignal;
-  /** Called for each event once, after the stream has taken it in. Ignore types you don't know. */
+  /** Called after the stream takes in each event, until `close()`. Ignore types you don't know. */
   onEvent?: (event: StreamEvent, stream: Stream) => void;
 }
 
@@ -47,9 +47,15 @@ export interface Stream extends AsyncIterable<Token> {
   readonly timings: Timings | null;
   /** Waits for the end. Rejects if the generation failed. */
   finished(): Promise<this>;
-  /** Stops the generation for good and waits for its end. Unread tokens can still be read. */
+  /**
+   * Stops the generation for good and waits for its end. Unread tokens can still be read.
+   * Rejects if the stream fails before that end, but is safe to call without waiting.
+   */
   stop(): Promise<void>;
-  /** Stops watching. A generation that this client started is stopped, unless `background`. */
+  /**
+   * Stops watching, and drops unread tokens: readers throw the code `closed`.
+   * A stream from `generate` also stops its generation, unless that is a `background` one.
+   */
   close(): Promise<void>;
 }
 
@@ -140,6 +146,8 @@ export interface Delta {
 /** One sampled token. What was held back to the very end comes last, with a null `token_id`. */
 export interface Token extends Delta, Partial<Omit<Score, "token_id">> {
   token_id: number | null;
+  /** A diffusion model's forward passes so far. */
+  nfe?: number;
 }
 
 export interface Score {

@@ -6,6 +6,7 @@ const CLOSE_UNAUTHORIZED = 4401;
 const FINAL_CLOSE_CODES = [1008, 1009];
 const PASSING_ERRORS = ["unavailable", "overloaded", "rate_limited"];
 const MAX_BACKOFF = 1000;
+const MAX_FRAME_BYTES = 8 * 2 ** 20;
 // Leaving waits this long for its stop to be confirmed. With no viewer it is paused anyway.
 const LEAVE_TIMEOUT = 5000;
 const LONGEST_TIMER = 2 ** 31 - 1;
@@ -34,9 +35,10 @@ export class Client {
     this.#gateways = { urls, credentials, WebSocket, reconnectTimeout, probeAfter };
   }
 
-  generate({ id, ...request }, options = {}) {
+  generate(request, options = {}) {
+    if (typeof request !== "object") throw new TypeError("request: give {prompt} or {messages}");
     // A copy, since a retry must send the very same request.
-    const copy = JSON.parse(JSON.stringify(request));
+    const { id, ...copy } = JSON.parse(JSON.stringify(request));
     return new Stream(this.#gateways, id ?? randomId(), copy, options);
   }
 
@@ -52,6 +54,7 @@ export class Client {
       response = await this.#get("/v1/models", await credentials.renew(token), signal);
     }
     const body = await response.json().catch(() => ({}));
+    signal?.throwIfAborted();
     if (body.data) return body.data;
     if (body.error?.code) throw new TokenwireError(body.error);
     throw failure("unavailable", `${response.url} answered ${response.status}`);
@@ -59,11 +62,13 @@ export class Client {
 
   async #get(path, token, signal) {
     const headers = token ? { Authorization: `Bearer ${token}` } : {};
+    let response = null;
     for (const url of this.#gateways.urls) {
-      const response = await fetch(url + path, { headers, signal }).catch(() => null);
+      response = await fetch(url + path, { headers, signal }).catch(() => response);
       signal?.throwIfAborted();
-      if (response) return response;
+      if (response?.status < 500) break;
     }
+    if (response) return response;
     throw failure("unavailable", `can't reach a gateway at ${this.#gateways.urls.join(", ")}`);
   }
 }
@@ -84,18 +89,21 @@ class Stream {
   #request;
   #link;
   #onEvent;
+  #signal;
   #forgetSignal;
   #seq = -1;
   #crc = 0;
   #unread = [];
   #waiting = [];
+  #asked = false;
   #stopping = false;
+  #left = null;
   #ended = false;
   #error = null;
 
   constructor(gateways, id, request, { signal, onEvent }) {
     signal?.throwIfAborted();
-    [this.id, this.#request, this.#onEvent] = [id, request, onEvent];
+    [this.id, this.#request, this.#onEvent, this.#signal] = [id, request, onEvent, signal];
     const abort = () => this.#leave(signal.reason);
     signal?.addEventListener("abort", abort);
     this.#forgetSignal = () => signal?.removeEventListener("abort", abort);
@@ -112,11 +120,14 @@ class Stream {
       while (true) {
         await this.#until(() => this.#unread.length || this.#error);
         if (!this.#unread.length) break;
+        // A slow reader may be told to leave after the generation has ended.
+        this.#signal?.throwIfAborted();
+        if (this.#left) throw this.#left;
         yield this.#unread.shift();
       }
       if (this.#error) throw this.#error;
     } finally {
-      await this.close();
+      if (!this.#left) await this.close();
     }
   }
 
@@ -126,10 +137,13 @@ class Stream {
     return this;
   }
 
-  async stop() {
+  stop() {
     this.#sendStop();
-    await this.#until(() => false);
-    if (!this.finishReason) throw this.#error;
+    const stopped = this.#until(() => false).then(() => {
+      if (!this.finishReason) throw this.#error;
+    });
+    stopped.catch(() => {}); // a button's handler doesn't wait, and readers get the same error
+    return stopped;
   }
 
   close() {
@@ -137,15 +151,21 @@ class Stream {
   }
 
   async #leave(reason) {
+    this.#left ??= reason;
     if (this.#ended) return;
     this.#error ??= reason;
     this.#unread = [];
     this.#wake();
-    if (!this.#request || this.#request.background) return this.#end();
-    const timer = setTimeout(() => this.#end(), LEAVE_TIMEOUT);
-    this.#sendStop();
-    await this.#until(() => false);
-    clearTimeout(timer);
+    const background = this.#request?.background;
+    if (this.#request && !background && this.#asked) this.#sendStop();
+    // A stop, or a request that is to run unwatched, must still reach the gateway.
+    const delivered = () => !this.#stopping && (!background || this.#seq >= 0);
+    if (!delivered()) {
+      const timer = setTimeout(() => this.#end(), LEAVE_TIMEOUT);
+      await this.#until(delivered);
+      clearTimeout(timer);
+    }
+    this.#end();
   }
 
   #sendStop() {
@@ -156,6 +176,7 @@ class Stream {
 
   #opening() {
     const { id } = this;
+    this.#asked = true;
     // Repeating a generate is safe: the same id with the same request attaches.
     if (this.#seq < 0 && this.#request) return [{ ...this.#request, type: "generate", id }];
     const attach = { type: "attach", id, after: this.#seq, crc: this.#crc };
@@ -173,7 +194,7 @@ class Stream {
     if (frame.type === "token") this.#add(frame);
     if (frame.type === "done") this.#finish(frame);
     this.#wake();
-    this.#onEvent?.(frame, this);
+    if (!this.#left) this.#onEvent?.(frame, this);
   }
 
   #add(token) {
@@ -222,6 +243,7 @@ class Link {
   #closed = false;
   #everOpened = false;
   #justRenewed = false;
+  #oversized = false;
   #turn = 0;
   #failures = 0;
   #failingSince = 0;
@@ -233,7 +255,10 @@ class Link {
 
   /** Dropped while there is no socket: the next one opens with all that matters. */
   send(command) {
-    if (this.#socket?.readyState === 1) this.#socket.send(JSON.stringify(command));
+    if (this.#socket?.readyState !== 1) return;
+    const frame = JSON.stringify(command);
+    this.#oversized = new TextEncoder().encode(frame).length > MAX_FRAME_BYTES;
+    this.#socket.send(frame);
   }
 
   close() {
@@ -321,6 +346,9 @@ class Link {
       this.#refused(failure("unauthorized", reason || "the key is missing, wrong or expired"));
     } else if (FINAL_CLOSE_CODES.includes(code)) {
       this.#broken(failure("invalid_request", reason || `the gateway closed with ${code}`), false);
+    } else if (this.#oversized && !this.#stream.accepted()) {
+      // A browser that is still sending sees a reset in place of the close code.
+      this.#broken(failure("invalid_request", `the request is over ${MAX_FRAME_BYTES} bytes`), false);
     } else {
       const message = `can't reach a gateway at ${urls[this.#turn % urls.length]}`;
       const error = failure("unavailable", reason ? `${message}: ${reason}` : message);
