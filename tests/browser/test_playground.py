@@ -7,6 +7,7 @@ from playwright.sync_api import expect
 
 from tests.support.diffusion import Gate
 from tests.support.models import byte_tokenizer, save_model
+from tokenwire import limits
 
 
 def visit(page, gateway):
@@ -50,6 +51,12 @@ def test_send_watch_tokens_arrive_and_stop(page, system):
     # The focus has come back to the box, and Escape stops too.
     page.keyboard.type(script.prompt + "\n")
     expect(last(page, "state")).to_have_text("Streaming")
+    page.keyboard.press("Escape")
+    expect(last(page, "state")).to_have_text("Stopped")
+
+    # Trying again removes the button that had the focus.
+    last(page, "retry").press("Enter")
+    expect(page.get_by_label("Message")).to_be_focused()
     page.keyboard.press("Escape")
     expect(last(page, "state")).to_have_text("Stopped")
 
@@ -173,3 +180,48 @@ def test_it_asks_for_a_key_and_outlives_its_gateway(page, system, locked):
     expect(last(page, "state")).to_have_text("Reconnecting")
     locked.start()
     expect(last(page, "reply")).to_have_text("ébcd")
+
+
+def list_models(page, models):
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+
+
+def test_the_picked_model_is_picked_again_when_its_worker_is_back(page, system):
+    models = [{"id": "first"}, {"id": "second"}]
+    list_models(page, models)
+    page.clock.install()
+    visit(page, system.gateway)
+    picker = page.get_by_label("Model")
+    picker.select_option("second")
+    gone = models.pop()
+    page.clock.fast_forward(10_000)
+    expect(picker).to_have_value("first")
+    models.append(gone)
+    page.clock.fast_forward(10_000)
+    expect(picker).to_have_value("second")
+
+
+def test_the_system_prompt_is_kept_while_a_model_has_no_use_for_it(page, system):
+    models = [{"id": "chat", "chat_template": True}, {"id": "base", "chat_template": False}]
+    list_models(page, models)
+    visit(page, system.gateway)
+    page.get_by_label("System prompt").fill("Be brief.")
+    page.get_by_label("Model").select_option("base")
+    page.get_by_label("Seed").fill("1")
+    page.reload()
+    expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
+
+
+def test_a_request_over_the_frame_limit_is_not_sent_again(page, system):
+    visit(page, system.gateway)
+    outcome = page.evaluate(
+        """async (limit) => {
+          const { Client } = await import("/tokenwire.js");
+          const events = [], onEvent = (event) => events.push(event.type);
+          const client = new Client({ reconnectTimeout: 2000 });
+          const stream = client.generate({ prompt: "é".repeat(limit) }, { onEvent });
+          return [await stream.finished().catch((error) => error.code), events];
+        }""",
+        limits.MESSAGE_BYTES,
+    )
+    assert outcome == ["invalid_request", []]

@@ -22,6 +22,7 @@ const client = () => new Client({ token: currentKey() });
 const turns = thisTab.read("turns", []);
 const views = new WeakMap();
 let models = [];
+let wanted = allTabs.read("model"); // outlives a restart of its worker
 let stream = null;
 let frame = null;
 let asking = null;
@@ -37,6 +38,7 @@ function send(prompt, index = turns.length) {
   const model = chosenModel();
   const settings = model && !busy() && prompt.trim() && readSettings();
   if (!settings) return false;
+  wanted = model.id;
   for (const dropped of turns.splice(index)) views.get(dropped).remove();
   const turn = newTurn(prompt, turns, model, settings);
   turns.push(turn);
@@ -47,7 +49,8 @@ function send(prompt, index = turns.length) {
 }
 
 function show(turn) {
-  const view = createView(turn, () => send(turn.prompt, turns.indexOf(turn)));
+  const retry = () => send(turn.prompt, turns.indexOf(turn)) && $("prompt").focus();
+  const view = createView(turn, retry);
   views.set(turn, view);
   $("turns").append(view);
   draw(view, turn);
@@ -81,7 +84,7 @@ async function run(turn) {
 function stop() {
   if (!busy()) return;
   turns.at(-1).stopping = true;
-  stream.stop().catch(() => {}); // `run` reports the same failure
+  stream.stop();
   redraw();
 }
 
@@ -124,7 +127,7 @@ function showModels(served, notice) {
   $("notice").textContent = served.length ? "" : notice;
   const names = (list) => list.map((model) => model.id).join();
   if ($("model").length && names(served) === names(models)) return; // or an open list would close
-  const wanted = chosenModel()?.id ?? allTabs.read("model");
+  wanted ??= chosenModel()?.id;
   models = served;
   const options = models.map(({ id }) => new Option(shortName(id), id, false, id === wanted));
   $("model").replaceChildren(...(models.length ? options : [new Option("No model", "")]));
@@ -176,7 +179,8 @@ $("new").addEventListener("click", () => {
   $("prompt").focus();
 });
 $("model").addEventListener("change", () => {
-  allTabs.write("model", $("model").value);
+  wanted = $("model").value;
+  allTabs.write("model", wanted);
   modelChanged();
 });
 addEventListener("keydown", (event) => {

@@ -40,7 +40,9 @@ function changed() {
     slider.value = box.value || rest;
     slider.style.setProperty("--filled", `${(100 * (slider.value - low)) / (high - low)}%`);
   }
-  allTabs.write("settings", Object.fromEntries(new FormData(form)));
+  // FormData leaves the system prompt out while it is disabled.
+  const system = form.elements.system.value;
+  allTabs.write("settings", { ...Object.fromEntries(new FormData(form)), system });
 }
 
 /** The system prompt and the options that are set. If one is wrong, shows it and gives null. */
