@@ -9,7 +9,9 @@ from fastapi import FastAPI
 from fastapi.responses import HTMLResponse
 
 URL = os.environ.get("TOKENWIRE_URL", "http://127.0.0.1:8000")
-KEY = os.environ["TOKENWIRE_API_KEY"]
+KEY = os.environ.get("TOKENWIRE_API_KEY")
+if not KEY:
+    raise SystemExit("Set TOKENWIRE_API_KEY to one of the gateway's keys: minting takes one.")
 PAGE = Path(__file__).with_name("index.html").read_text().replace("GATEWAY_URL", URL)
 
 app = FastAPI()

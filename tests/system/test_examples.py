@@ -51,6 +51,13 @@ def test_in_python(run, example, ending):
     assert run(sys.executable, example).startswith(f"Ask: {REPLY}\n{ending}")
 
 
+def test_the_back_end_says_that_it_needs_a_key():
+    command = [sys.executable, EXAMPLES / "browser/server.py"]
+    result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
+    assert result.returncode == 1
+    assert result.stderr.startswith("Set TOKENWIRE_API_KEY")
+
+
 @pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
 def test_with_curl(run):
     models, events = run("sh", "curl.sh").split("Ask: ")
