@@ -1,4 +1,4 @@
-"""Fixed limits on what a client may send. docs/protocol.md lists them."""
+"""Fixed limits on what a client may send. docs/access.md lists them."""
 
 MESSAGE_BYTES = 8 * 2**20
 CALL_BYTES = 32 * 2**20  # a request times its choices, each of which Redis keeps a copy for

@@ -224,4 +224,4 @@ def test_a_request_over_the_frame_limit_is_not_sent_again(page, system):
         }""",
         limits.MESSAGE_BYTES,
     )
-    assert outcome == ["invalid_request", []]
+    assert outcome == ["too_large", []]

@@ -4,7 +4,7 @@ import threading
 import pytest
 
 from tests.support.cluster import wait_for
-from tokenwire import AsyncClient, Client, TokenwireError
+from tokenwire import AsyncClient, Client, TokenwireError, limits
 from tokenwire.client.link import socket_url
 from tokenwire.client.transcript import Transcript
 from tokenwire.listening import free_port
@@ -128,3 +128,9 @@ def test_the_transcript_ignores_what_it_does_not_know_or_has_seen():
 )
 def test_ways_to_write_a_url(url):
     assert socket_url(url) == "ws://host:81/v1/ws"
+
+
+@pytest.mark.parametrize("times", [1, 4])
+def test_a_request_over_the_frame_limit_fails_at_once(client, times):
+    with pytest.raises(TokenwireError, match=f"too_large: .* {limits.MESSAGE_BYTES} bytes"):
+        list(client.generate("a" * limits.MESSAGE_BYTES * times))

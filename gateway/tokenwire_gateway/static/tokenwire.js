@@ -344,11 +344,11 @@ class Link {
     const { urls } = this.#gateways;
     if (code === CLOSE_UNAUTHORIZED) {
       this.#refused(failure("unauthorized", reason || "the key is missing, wrong or expired"));
-    } else if (FINAL_CLOSE_CODES.includes(code)) {
-      this.#broken(failure("invalid_request", reason || `the gateway closed with ${code}`), false);
     } else if (this.#oversized && !this.#stream.accepted()) {
       // A browser that is still sending sees a reset in place of the close code.
-      this.#broken(failure("invalid_request", `the request is over ${MAX_FRAME_BYTES} bytes`), false);
+      this.#broken(failure("too_large", `the request is over ${MAX_FRAME_BYTES} bytes`), false);
+    } else if (FINAL_CLOSE_CODES.includes(code)) {
+      this.#broken(failure("invalid_request", reason || `the gateway closed with ${code}`), false);
     } else {
       const message = `can't reach a gateway at ${urls[this.#turn % urls.length]}`;
       const error = failure("unavailable", reason ? `${message}: ${reason}` : message);

@@ -12,6 +12,7 @@ from urllib.parse import urlsplit
 from websockets.asyncio.client import ClientConnection, connect
 from websockets.exceptions import ConnectionClosed, InvalidStatus, WebSocketException
 
+from tokenwire import limits
 from tokenwire.client.transcript import Transcript
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import CLOSE_UNAUTHORIZED, FINAL_CLOSE_CODES
@@ -45,6 +46,7 @@ class Link:
         self._transcript = transcript
         self._socket: ClientConnection | None = None
         self._connected_once = False
+        self._oversized = False
         self._turn = 0
         self._failures = 0
         self._failing_since = 0.0
@@ -104,14 +106,19 @@ class Link:
         )
         self._socket, self._connected_once = socket, True
         auth = [{"type": "auth", "token": key}] if key else []
-        for command in auth + self._transcript.opening():
+        frames = [json.dumps(command) for command in auth + self._transcript.opening()]
+        self._oversized = max(map(len, frames)) > limits.MESSAGE_BYTES
+        for frame in frames:
             with suppress(ConnectionClosed):  # what the gateway said first is still to be read
-                await socket.send(json.dumps(command))
+                await socket.send(frame)
         return socket
 
     def _explain(self, error: Exception) -> tuple[TokenwireError, bool]:
         """The error to report for a broken connection, and whether to try again first."""
         closing = error.rcvd if isinstance(error, ConnectionClosed) else None
+        if self._oversized:  # a reset can overtake the close code that says so
+            message = f"the request is over {limits.MESSAGE_BYTES} bytes"
+            return TokenwireError("too_large", message), False
         if closing and closing.code in FINAL_CLOSE_CODES:
             code = "unauthorized" if closing.code == CLOSE_UNAUTHORIZED else "invalid_request"
             return TokenwireError(code, closing.reason or str(error)), False

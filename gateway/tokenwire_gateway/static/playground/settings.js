@@ -5,7 +5,8 @@ import { allTabs } from "./storage.js";
 // `slide` is a slider's range, step and resting place. The box beside it takes any allowed value.
 const CONTROLS = [
   { name: "max_tokens", label: "Max tokens", min: 1, whole: true, start: 512, slide: [16, 2048, 16, 2048] },
-  { name: "temperature", label: "Temperature", min: 0, max: 100, slide: [0, 2, 0.05, 1] },
+  // A model that states no temperature gets 1, at which a small one rambles.
+  { name: "temperature", label: "Temperature", min: 0, max: 100, start: 0.5, slide: [0, 2, 0.05, 1] },
   { name: "top_p", label: "Top-p", min: 0, max: 1, slide: [0, 1, 0.01, 1] },
   { name: "top_k", label: "Top-k", min: 0, whole: true, slide: [0, 100, 1, 0] },
   { name: "min_p", label: "Min-p", min: 0, max: 1, slide: [0, 1, 0.01, 0] },
