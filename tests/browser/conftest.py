@@ -3,7 +3,7 @@ import shutil
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from tokenwire.listening import free_port
+from tests.support.ports import free_port
 
 expect.set_options(timeout=30_000)
 

@@ -9,7 +9,7 @@ import pytest
 
 from tests.support.cluster import Process
 from tests.support.http import CALL, TOOLS
-from tokenwire.listening import free_port
+from tests.support.ports import free_port
 
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
 

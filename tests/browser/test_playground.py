@@ -112,7 +112,15 @@ def test_on_a_phone_settings_and_history_go_into_the_request(page, system):
     expect(last(page, "problem")).not_to_be_empty()
     assert page.evaluate("document.documentElement.scrollWidth") == 360
     request = commands[-1]
-    assert request.keys() == {"type", "id", "model", "messages", "max_tokens", "top_p"}
+    assert request.keys() == {
+        "type",
+        "id",
+        "model",
+        "messages",
+        "max_tokens",
+        "temperature",
+        "top_p",
+    }
     assert request["top_p"] == 0.5
     assert [each["content"] for each in request["messages"]] == ["Be brief.", first, "red", second]
 

@@ -4,10 +4,10 @@ import threading
 import pytest
 
 from tests.support.cluster import wait_for
+from tests.support.ports import free_port
 from tokenwire import AsyncClient, Client, TokenwireError, limits
 from tokenwire.client.link import socket_url
 from tokenwire.client.transcript import Transcript
-from tokenwire.listening import free_port
 
 
 @pytest.fixture
@@ -73,7 +73,8 @@ def test_a_gateway_that_is_down_is_skipped_or_named(system):
     down = f"http://127.0.0.1:{free_port()}"
     with pytest.raises(TokenwireError, match="can't reach a gateway at ws://127"):
         Client(down).generate("Hello")
-    assert len(list(Client([down, system.gateway.url]).generate("Hello", max_tokens=1))) == 1
+    stream = Client([down, system.gateway.url]).generate(system.script("red").prompt)
+    assert "".join(token.text for token in stream) == "red"
 
 
 def test_it_resumes_by_itself_and_gives_up_in_the_end(system):

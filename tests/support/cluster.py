@@ -13,13 +13,13 @@ from pathlib import Path
 import httpx
 import redis
 
+from tests.support.ports import free_port
 from tests.support.scripts import Script
 from tests.support.wire import Wire
 from tokenwire import Client
 from tokenwire.bus import keys
 from tokenwire.bus.writer import Writer
 from tokenwire.cli.private_redis import find_server
-from tokenwire.listening import free_port
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire"]
 

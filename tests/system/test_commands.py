@@ -9,8 +9,9 @@ import psutil
 import pytest
 
 from tests.support.cluster import TOKENWIRE, Process, environment, wait_for
+from tests.support.ports import free_port
 from tokenwire import Client
-from tokenwire.listening import free_port, listen
+from tokenwire.listening import listen
 
 
 def tokenwire(*arguments, input="", **settings):

@@ -14,9 +14,9 @@ import yaml
 
 from tests.support.cluster import Process, environment, wait_for
 from tests.support.http import payloads
+from tests.support.ports import free_port
 from tokenwire import Client
 from tokenwire.errors import SetupError
-from tokenwire.listening import free_port
 from tokenwire_workers.hardware import lock_a_gpu
 
 ROOT = Path(__file__).parents[2]

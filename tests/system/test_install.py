@@ -11,7 +11,7 @@ from pathlib import Path
 import pytest
 
 from tests.support.cluster import Process, environment
-from tokenwire.listening import free_port
+from tests.support.ports import free_port
 
 ROOT = Path(__file__).parents[2]
 PARTS = ["pyproject.toml", "README.md", ".gitignore", "shared", "gateway", "workers"]

@@ -10,8 +10,8 @@ import httpx
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import TOKENWIRE, Process, environment, wait_for
+from tests.support.ports import free_port
 from tests.support.wire import text_of
-from tokenwire.listening import free_port
 
 
 def scrape(gateway):

@@ -8,10 +8,10 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.support.cluster import Cluster, wait_for
+from tests.support.ports import free_port
 from tests.support.wire import seqs_of, text_of
 from tokenwire import TokenwireError
 from tokenwire.bus.tasks import celery_app
-from tokenwire.listening import free_port
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.support.cluster import Process, wait_for
 from tests.support.http import CALL, TOOLS, ask, body_for, payloads, stream
-from tokenwire.listening import free_port
+from tests.support.ports import free_port
 
 CHOICES = ["completions", "chat/completions"]
 ROUTES = [*CHOICES, "responses"]
