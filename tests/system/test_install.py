@@ -16,6 +16,7 @@ from tests.support.ports import free_port
 ROOT = Path(__file__).parents[2]
 PARTS = ["pyproject.toml", "README.md", ".gitignore", "shared", "gateway", "workers"]
 ENV = {name: value for name, value in environment().items() if name != "PYTHONPATH"}
+ENV["PATH"] += f":{Path(sys.executable).parent}"  # where the Makefile may have put Redis
 
 
 def run(*command, check=True, cwd=None):
