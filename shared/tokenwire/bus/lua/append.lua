@@ -12,9 +12,6 @@ local function count_tokens(g, tokens)
   tally(g.model, 'tokens', 'completion', tokens)
 end
 
--- Redis turns a Lua number into text by way of a float, which takes as long as the write.
-local function digits(number) return number and string.format('%d', number) or '' end
-
 local function apply(update)
   local g = load(update.address)
   if not g or g.fence ~= update.fence then return 'lost' end
@@ -33,7 +30,7 @@ local function apply(update)
     if update.tokens > 0 then count_tokens(g, update.tokens) end
     if #update.events + #update.record > 0 then
       set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens),
-        'last_token', digits(g.last_token), unpack(update.record))
+        'last_token', digits(g.last_token) or '', unpack(update.record))
     end
   end
 

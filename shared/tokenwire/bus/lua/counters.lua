@@ -3,6 +3,9 @@
 local METRICS_MS = 7 * 24 * 3600 * 1000
 local counters = {}
 
+-- Redis turns a Lua number into text by way of a float, which takes as long as the write.
+local function digits(number) return number and string.format('%d', number) end
+
 local function tally(model, name, label, amount)
   local field = name .. ' ' .. label .. ' ' .. model
   counters[field] = (counters[field] or 0) + (amount or 1)
@@ -11,7 +14,7 @@ end
 local function observe(model, name, ms, times)
   local bucket = 1
   while BUCKETS_MS[bucket] and ms > BUCKETS_MS[bucket] do bucket = bucket + 1 end
-  tally(model, name, BUCKETS_MS[bucket] and string.format('%d', BUCKETS_MS[bucket]) or 'inf', times)
+  tally(model, name, digits(BUCKETS_MS[bucket]) or 'inf', times)
   tally(model, name, 'sum', ms * (times or 1))
 end
 

@@ -37,11 +37,11 @@ local function index(key, score, g)
 end
 
 -- The time in the entry id tells an event from one written in its place after Redis lost data.
-local STAMP = string.format('-%d', now)
+local STAMP = '-' .. digits(now)
 
 -- The caller stores the new seq.
 local function emit(g, event)
-  local entry = string.format('%d', g.seq + 1) .. STAMP
+  local entry = digits(g.seq + 1) .. STAMP
   redis.call('XADD', LOG .. g.address, entry, 'event', event)
   g.seq = g.seq + 1
   redis.call('PUBLISH', CHANNEL .. g.address, entry .. ' ' .. event)
