@@ -83,14 +83,17 @@ def _rows_in_hand(board: Board, thread: int, rows: int) -> range:
 @kernel
 def _embed(board: Board, thread: int, layout: Layout, ends: Ends, buffers: Buffers) -> None:
     half, width = len(ends.frequencies), ends.embedding.shape[1]
-    turns = count_turns(width)
+    strands = width // count_turns(width)
     while take(board, thread, _row_items(len(layout.tokens))):
         for row in _rows_in_hand(board, thread, len(layout.tokens)):
             panel, lane = divmod(layout.tokens[row], PANEL)
             lanes = buffers.normed[row]  # free until the first layer
-            for i in range(width):
-                store(lanes, 0, load(ends.embedding, (panel * width + i) * PANEL))
-                buffers.hidden[row, i % turns * (width // turns) + i // turns] = lanes[lane]
+            at = panel * width * PANEL
+            for strand in range(strands):
+                for i in range(strand, width, strands):
+                    store(lanes, 0, load(ends.embedding, at))
+                    buffers.hidden[row, i] = lanes[lane]
+                    at += PANEL
             buffers.hidden[row, width:] = 0  # a failed request may have left NaN there
             for i in range(half):
                 angle = np.float32(layout.positions[row]) * ends.frequencies[i]

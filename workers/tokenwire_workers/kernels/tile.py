@@ -22,7 +22,7 @@ from tokenwire_workers.kernels.vectors import (
 )
 
 _CACHE_LINE = 64
-_AHEAD = 16
+_AHEAD = 16  # rows of a panel, for the prefetch
 
 
 class _Matrix:
