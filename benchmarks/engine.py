@@ -13,9 +13,9 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.cli.workload import random_prompt
 from tokenwire.request import Request
-from tokenwire.settings import load_settings
-from tokenwire_workers.model import Model
-from tokenwire_workers.reply import Reply
+from tokenwire.settings import WorkerSettings, load_settings
+from tokenwire_workers.assembly import Model
+from tokenwire_workers.engine.generation import Reply
 
 
 def run(model: Model, streams: int, requests: int, prompt_tokens: int, **options: Any) -> float:
@@ -47,7 +47,7 @@ def main() -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--rounds", type=int, default=3)
     options = vars(parser.parse_args())
-    rounds, model = options.pop("rounds"), Model(load_settings())
+    rounds, model = options.pop("rounds"), Model(load_settings(WorkerSettings))
     for streams in options.pop("streams"):
         rates = [run(model, streams, max(4, streams), **options) for _ in range(rounds)]
         print(f"{model.decoder.name}, {streams} streams: {statistics.median(rates):.0f} tokens/s")

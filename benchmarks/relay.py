@@ -23,7 +23,7 @@ from websockets.uri import parse_uri
 from tests.support.cluster import Cluster, Gateway
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Update, WorkerInfo
-from tokenwire.bus.writer import Writer
+from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.load import percentiles
 from tokenwire.protocol import encode
 
@@ -34,7 +34,7 @@ _STAMP = re.compile(rb'"text":"(\d+\.\d+)"')
 
 def publish(url: str, ids: list[str], tokens: int, rate: float) -> float:
     """Appends as workers do, with the time as each token's text. Returns the rate it reached."""
-    bus, claims = Writer(url), {id: keys.address("", id) for id in ids}
+    bus, claims = WorkerBus(url), {id: keys.address("", id) for id in ids}
     info = WorkerInfo(**WORKER, context=0, started=0, slots=0, chat_template=False)
     for id, address in claims.items():
         assert bus.claim(address, id, "x", "")

@@ -24,14 +24,14 @@ from tokenwire import Client
 from tokenwire.cli.load import Server, run_load, time_request
 from tokenwire.cli.workload import Workload, random_prompt
 from tokenwire.listening import free_port
-from tokenwire.settings import DEFAULT_MODEL, Settings
-from tokenwire_workers.model import Model
+from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
+from tokenwire_workers.assembly import Model
 
 ROUNDS = 5
 CACHE_MB = 45  # exactly 32 pages of this model
 GREEDY = {"temperature": 0, "ignore_eos": True}
 IMPORTS = """
-import celery.apps.worker, psutil, tokenwire_workers.service
+import celery.apps.worker, psutil, tokenwire_workers.service.worker
 import transformers.models.llama.modeling_llama
 print(psutil.Process().memory_info().rss)
 import numba.core.registry
@@ -128,7 +128,7 @@ def main() -> None:
             report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
             stalls = [stall(system.server) for _ in range(ROUNDS)]
             report("worst stall", [max(stalls, key=lambda each: each["share"])])
-            model = Model(Settings())
+            model = Model(WorkerSettings())
             for streams in (1, 8, 32):
                 rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]
                 report(f"{streams} streams", rounds)

@@ -9,12 +9,15 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from tokenwire_gateway import bodies, http_errors, monitoring, playground, routes
-from tokenwire_gateway.access import Access
-from tokenwire_gateway.connection import Connection
-from tokenwire_gateway.generations import Generations
-from tokenwire_gateway.openai import chat, completions, responses
-from tokenwire_gateway.sources import check_source
+from tokenwire_gateway import playground
+from tokenwire_gateway.access.keys import Access
+from tokenwire_gateway.access.origins import check_source
+from tokenwire_gateway.api import bodies, http_errors
+from tokenwire_gateway.api import generations as routes
+from tokenwire_gateway.api.openai import chat, completions, responses
+from tokenwire_gateway.api.websocket import Connection
+from tokenwire_gateway.operations import metrics as monitoring
+from tokenwire_gateway.streams.generations import Generations
 
 
 def create_app(generations: Generations) -> ASGIApp:

@@ -14,14 +14,14 @@ from tokenwire import limits
 from tokenwire.bus.connection import check_redis
 from tokenwire.listening import http_url, listen
 from tokenwire.logs import configure_logging
-from tokenwire.settings import Settings
+from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.app import create_app
-from tokenwire_gateway.generations import Generations
+from tokenwire_gateway.streams.generations import Generations
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: GatewaySettings) -> None:
     configure_logging(settings, "gateway")
     settings.check_exposure()
     listener = listen(settings.host, settings.port)

@@ -4,7 +4,7 @@ import json
 import logging
 from datetime import UTC, datetime
 
-from tokenwire.settings import Settings, misspelt_variables
+from tokenwire.settings import ServiceSettings, misspelt_variables
 
 # Below warnings these write a line per task or per frame, and frames hold prompts.
 _TALKATIVE = (
@@ -43,7 +43,7 @@ class _Formatter(logging.Formatter):
         return json.dumps(present) if self._as_json else " ".join(present.values())
 
 
-def configure_logging(settings: Settings, role: str) -> None:
+def configure_logging(settings: ServiceSettings, role: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Formatter(role, settings.log_format == "json"))
     logging.basicConfig(level=settings.log_level.upper(), handlers=[handler], force=True)

@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from tokenwire.errors import SetupError
-from tokenwire.settings import Settings, load_settings, misspelt_variables
+from tokenwire.settings import UpSettings, load_settings, misspelt_variables
 
 PLAIN = "TOKENWIRE_PORT=81\nTOKENWIRE_API_KEYS=ann:k1,bob:k2\n"
 
@@ -18,7 +18,7 @@ def load(tmp_path, monkeypatch):
 
     def load(text, encoding="utf-8", **flags):
         (tmp_path / ".env").write_bytes(text.encode(encoding))
-        return load_settings(**flags)
+        return load_settings(UpSettings, **flags)
 
     return load
 
@@ -92,4 +92,4 @@ def test_a_flag_wins_and_a_child_gets_the_same_settings(load, monkeypatch):
 
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
-    assert {name for name in Settings.model_fields if f"`{name}`" not in manual} == {"place"}
+    assert {name for name in UpSettings.model_fields if f"`{name}`" not in manual} == {"place"}

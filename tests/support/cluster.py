@@ -18,7 +18,7 @@ from tests.support.scripts import Script
 from tests.support.wire import Wire
 from tokenwire import Client
 from tokenwire.bus import keys
-from tokenwire.bus.writer import Writer
+from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.private_redis import find_server
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire"]
@@ -161,7 +161,7 @@ class Cluster:
     def __init__(self, folder, model, *redis_options):
         self.folder, self.model = Path(folder), model
         self.redis = RedisServer(folder, *redis_options)
-        self.bus = Writer(self.redis.url)
+        self.bus = WorkerBus(self.redis.url)
         self.processes = [self.redis]
         self._scripts = []
 

@@ -6,13 +6,13 @@ import secrets
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
-from tokenwire.settings import Settings
-from tokenwire_workers.model import Model
+from tokenwire.settings import WorkerSettings
+from tokenwire_workers.assembly import Model
 
 
 def load(name, **settings):
     defaults = {"device": "cpu", "threads": 2, "max_batch": 8}
-    return Model(Settings(_env_file=None, model=[name], **defaults | settings))
+    return Model(WorkerSettings(_env_file=None, model=[name], **defaults | settings))
 
 
 def prepare(model, **options):

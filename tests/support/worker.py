@@ -7,17 +7,17 @@ from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401  (
 from tests.support.diffusion import Gate
 from tests.support.scripts import ScriptedBackend
 from tokenwire.logs import configure_logging
-from tokenwire.settings import Settings
-from tokenwire_workers.causal import CausalDecoder
-from tokenwire_workers.model import Model
-from tokenwire_workers.service import serve
+from tokenwire.settings import WorkerSettings
+from tokenwire_workers.assembly import Model
+from tokenwire_workers.causal.decoder import CausalDecoder
+from tokenwire_workers.service.worker import serve
 
 
 def main(options, scripts, log_path, step_seconds):
     log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
     os.dup2(log, 1)
     os.dup2(log, 2)
-    settings = Settings(_env_file=None, **options)
+    settings = WorkerSettings(_env_file=None, **options)
     configure_logging(settings, "worker")
     model = Model(settings)
     decoder = model.decoder

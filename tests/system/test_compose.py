@@ -17,7 +17,7 @@ from tests.support.http import payloads
 from tests.support.ports import free_port
 from tokenwire import Client
 from tokenwire.errors import SetupError
-from tokenwire_workers.hardware import lock_a_gpu
+from tokenwire_workers.loading.hardware import lock_a_gpu
 
 ROOT = Path(__file__).parents[2]
 SECRETS = {

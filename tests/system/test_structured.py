@@ -8,7 +8,7 @@ import pytest
 from tests.support import local
 from tests.support.http import ask
 from tests.support.wire import text_of
-from tokenwire_workers import grammar
+from tokenwire_workers.text import grammar
 
 
 def closed(**properties):

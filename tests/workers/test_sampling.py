@@ -13,7 +13,7 @@ from transformers import (
 from tests.support import local
 from tests.support.models import load_stock, save_model
 from tokenwire.request import Request
-from tokenwire_workers.kernels.truncation import truncate
+from tokenwire_workers.kernels.cpu.truncation import truncate
 from tokenwire_workers.sampling import Sampler, sample, truncate_on_device
 
 DEFAULTS = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}

@@ -4,10 +4,10 @@ from contextlib import suppress
 from tokenwire.bus.connection import check_redis
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.logs import configure_logging
-from tokenwire.settings import load_settings
+from tokenwire.settings import WorkerSettings, load_settings
 
 with exit_on_setup_error(), suppress(KeyboardInterrupt):
-    settings = load_settings()
+    settings = load_settings(WorkerSettings)
     if len(settings.model) > 1:
         raise SetupError(f"--model: a worker serves one model, got {', '.join(settings.model)}")
     if settings.health_file and not os.access(settings.health_file.parent, os.W_OK):
@@ -20,7 +20,7 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     # These take seconds to import, which a wrong setting should not have to wait for.
-    from tokenwire_workers.model import Model
-    from tokenwire_workers.service import serve
+    from tokenwire_workers.assembly import Model
+    from tokenwire_workers.service.worker import serve
 
     serve(settings, Model(settings))

@@ -12,7 +12,7 @@ import torch
 from numpy.typing import NDArray
 
 from tokenwire.request import Request
-from tokenwire_workers.kernels.truncation import truncate
+from tokenwire_workers.kernels.cpu.truncation import truncate
 
 Tensor = torch.Tensor
 Mask = NDArray[np.bool_]
@@ -24,7 +24,7 @@ _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
 
 
 @dataclass(frozen=True, slots=True)
-class Drawn:
+class SampledToken:
     token_id: int | None  # None if the logits allowed no token
     logprob: float | None = None
     top: tuple[tuple[int, float], ...] = ()
@@ -71,7 +71,7 @@ class Sampler:
 @torch.inference_mode()
 def sample(
     logits: Tensor, samplers: list[Sampler], banned: dict[int, Mask] | None = None
-) -> list[Drawn]:
+) -> list[SampledToken]:
     """Overwrites `logits`. Waits for the device once, unless a row needs a full sort."""
     tops = [sampler.top_logprobs for sampler in samplers if sampler.top_logprobs is not None]
     logprobs = logits.log_softmax(-1) if tops else None
@@ -84,7 +84,10 @@ def sample(
         # Each torch call is slow here, since the step has swept its code from the CPU's caches.
         scores = logits.numpy()
         best = enumerate(scores.argmax(-1).tolist())
-        return [Drawn(token if math.isfinite(scores[row, token]) else None) for row, token in best]
+        return [
+            SampledToken(token if math.isfinite(scores[row, token]) else None)
+            for row, token in best
+        ]
     peaks = logits.amax(-1)
     weights = None
     if random := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
@@ -106,13 +109,13 @@ def sample(
             break
         candidates = logits.shape[1] + _BLOCK
     return [
-        _drawn(int(token), rest, sampler.top_logprobs) if finite else Drawn(None)
+        _drawn(int(token), rest, sampler.top_logprobs) if finite else SampledToken(None)
         for (finite, _, token, *rest), sampler in zip(table, samplers, strict=True)
     ]
 
 
 @torch.inference_mode()
-def score(logits: Tensor, tokens: list[int], top: int) -> list[Drawn]:
+def score(logits: Tensor, tokens: list[int], top: int) -> list[SampledToken]:
     """How likely each row found a token that is already known."""
     columns = _score_columns(logits.log_softmax(-1), _upload(tokens, logits, np.int64), top)
     table = torch.cat(columns, 1).tolist()
@@ -213,9 +216,9 @@ def _score_columns(logprobs: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
     return [values.nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB), best.indices.float()]
 
 
-def _drawn(token: int, scores: list[float], top: int | None) -> Drawn:
+def _drawn(token: int, scores: list[float], top: int | None) -> SampledToken:
     if top is None:
-        return Drawn(token)
+        return SampledToken(token)
     count = len(scores) // 2
     pairs = zip(map(int, scores[1 + count :]), scores[1 : 1 + count], strict=True)
-    return Drawn(token, scores[0], tuple(pairs)[:top])
+    return SampledToken(token, scores[0], tuple(pairs)[:top])

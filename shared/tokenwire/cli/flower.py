@@ -9,16 +9,16 @@ from tokenwire.bus.tasks import celery_app
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.listening import is_loopback, listen
 from tokenwire.logs import configure_logging
-from tokenwire.settings import Settings, load_settings
+from tokenwire.settings import FlowerSettings, load_settings
 
 
-def check_flower(settings: Settings) -> None:
+def check_flower(settings: FlowerSettings) -> None:
     if not (settings.flower_auth or is_loopback(settings.flower_host)):
         raise SetupError("Flower can shut workers down: set TOKENWIRE_FLOWER_AUTH=user:password")
     listen(settings.flower_host, settings.flower_port, "--flower-port").close()
 
 
-def serve(settings: Settings) -> None:
+def serve(settings: FlowerSettings) -> None:
     check_flower(settings)
     check_redis(settings.redis)
     configure_logging(settings, "flower")
@@ -53,4 +53,4 @@ def serve(settings: Settings) -> None:
 
 if __name__ == "__main__":
     with exit_on_setup_error():
-        serve(load_settings())
+        serve(load_settings(FlowerSettings))

@@ -8,21 +8,21 @@ from urllib.request import Request, urlopen
 
 from tokenwire.client.link import socket_url
 from tokenwire.errors import SetupError, TokenwireError
-from tokenwire.settings import Settings
+from tokenwire.settings import ClientSettings
 
 
-def gateway_url(settings: Settings) -> str:
+def gateway_url(settings: ClientSettings) -> str:
     try:
         return "http" + socket_url(settings.url).removeprefix("ws").removesuffix("/v1/ws")
     except ValueError as error:
         raise SetupError(f"--url: {error}") from None
 
 
-def headers(settings: Settings) -> dict[str, str]:
+def headers(settings: ClientSettings) -> dict[str, str]:
     return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
 
 
-def fetch(settings: Settings, path: str) -> Any:
+def fetch(settings: ClientSettings, path: str) -> Any:
     url = gateway_url(settings)
     try:
         try:

@@ -13,10 +13,10 @@ from tokenwire.cli.load import Server, run_load
 from tokenwire.cli.remote import fetch, gateway_url, headers
 from tokenwire.cli.workload import Workload
 from tokenwire.errors import TokenwireError
-from tokenwire.settings import Settings
+from tokenwire.settings import ClientSettings
 
 
-def status(settings: Settings, as_json: bool) -> None:
+def status(settings: ClientSettings, as_json: bool) -> None:
     pool = fetch(settings, "/v1/status")
     if as_json:
         print(json.dumps(pool, indent=2))
@@ -36,7 +36,7 @@ def status(settings: Settings, as_json: bool) -> None:
 
 
 def bench(
-    settings: Settings,
+    settings: ClientSettings,
     model: str | None,
     workload: Workload,
     streams: list[int],

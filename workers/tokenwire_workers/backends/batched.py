@@ -12,13 +12,13 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tokenwire_workers.backends.caches import Batch, Cache, CpuCache, Shape, TensorCache
 from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
-from tokenwire_workers.backends.layout import lay_out
-from tokenwire_workers.backends.packed import pack_model
-from tokenwire_workers.hardware import Hardware
-from tokenwire_workers.kernels import attention as cpu
-from tokenwire_workers.kernels.attention import Rule
+from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, TensorCache
+from tokenwire_workers.backends.packed_linear import pack_model
+from tokenwire_workers.batch import lay_out
+from tokenwire_workers.kernels.cpu import attention as cpu
+from tokenwire_workers.kernels.cpu.attention import AttentionParams
+from tokenwire_workers.loading.hardware import Hardware
 
 _IMPLEMENTATION = "tokenwire"
 _PROBE_TOKENS = 12
@@ -55,7 +55,7 @@ def _attention(
     current = _current.get()
     _, heads, _, size = query.shape
     window = others.get("sliding_window", current.windows[current.layer]) or 0
-    rule = Rule(heads, float(scaling or size**-0.5), window, float(softcap or 0))
+    rule = AttentionParams(heads, float(scaling or size**-0.5), window, float(softcap or 0))
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     out = current.cache.attend(current.layer, q, k, v, rule)
     current.layer += 1
@@ -92,7 +92,7 @@ class _ShapeProbe:
         return Batch(*(torch.from_numpy(column).to(self._device) for column in lay_out(chunks, 1)))
 
     def attend(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rule: Rule
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rule: AttentionParams
     ) -> torch.Tensor:
         if k.shape != v.shape:
             raise Unsupported("its keys and values differ in size")
@@ -169,7 +169,7 @@ class Batched:
         if hardware.device.type == "cuda":
             # Triton builds a launcher for each kernel when it first runs.
             if find_spec("triton") and any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))):
-                from tokenwire_workers.backends.triton_cache import TritonCache
+                from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
                 self.can_be_captured = True
                 return TritonCache(shape, self.pages, hardware.device, hardware.dtype)

@@ -4,19 +4,19 @@ import logging
 from contextlib import suppress
 
 from tokenwire.errors import SetupError
-from tokenwire.settings import Settings
+from tokenwire.settings import WorkerSettings
 from tokenwire_workers.backends.batched import Batched
 from tokenwire_workers.backends.fused import Fused
 from tokenwire_workers.backends.graphs import Graphed
 from tokenwire_workers.backends.interface import Backend, Unsupported
 from tokenwire_workers.backends.plain import Plain
-from tokenwire_workers.checkpoint import Checkpoint
-from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.loading.checkpoint import Checkpoint
+from tokenwire_workers.loading.hardware import Hardware
 
 log = logging.getLogger(__name__)
 
 
-def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: Settings) -> Backend:
+def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings) -> Backend:
     wanted, most_tokens = settings.backend, hardware.max_batch * checkpoint.context
     model = checkpoint.take_model()
     try:

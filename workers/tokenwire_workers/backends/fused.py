@@ -9,11 +9,11 @@ import torch
 
 from tokenwire_workers.backends.batched import attention_windows
 from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
-from tokenwire_workers.backends.layout import lay_out
-from tokenwire_workers.hardware import Hardware
-from tokenwire_workers.kernels import attention, llama
-from tokenwire_workers.kernels.compiler import PANEL
-from tokenwire_workers.kernels.linear import Floats, Panels, aligned, pack, padded, stored
+from tokenwire_workers.batch import lay_out
+from tokenwire_workers.kernels.cpu import attention, llama
+from tokenwire_workers.kernels.cpu.compiler import PANEL
+from tokenwire_workers.kernels.cpu.linear import Floats, Panels, aligned, pack, padded, stored
+from tokenwire_workers.loading.hardware import Hardware
 
 _FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -74,11 +74,11 @@ def _check_family(model: Any, hardware: Hardware) -> None:
         raise Unsupported("its weights are of several types")
 
 
-def _pack_ends(model: Any) -> llama.Ends:
+def _pack_ends(model: Any) -> llama.EmbeddingAndHead:
     body = model.model
     table, head = body.embed_tokens.weight, model.lm_head.weight
     embedding = pack(table)
-    return llama.Ends(
+    return llama.EmbeddingAndHead(
         embedding=embedding,
         frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
         rotary_scale=float(body.rotary_emb.attention_scaling),

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tokenwire_workers.backends.batched import Batched
-from tokenwire_workers.backends.caches import Batch, TensorCache
 from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
-from tokenwire_workers.backends.layout import Indices, Layout, lay_out
+from tokenwire_workers.backends.kv_cache import Batch, TensorCache
+from tokenwire_workers.batch import Indices, Layout, lay_out
 
 # A step is padded to the next of these many rows. A longer one runs without a graph.
 _ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from tokenwire_workers.backends.interface import Chunk
-from tokenwire_workers.hardware import Hardware
+from tokenwire_workers.loading.hardware import Hardware
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 

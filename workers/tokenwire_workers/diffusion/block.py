@@ -4,12 +4,12 @@ import math
 from collections.abc import Collection, Sequence
 from itertools import groupby, takewhile
 
-from tokenwire_workers.sampling import Drawn
+from tokenwire_workers.sampling import SampledToken
 
 
 class Block:
     def __init__(self, size: int, eos_ids: Collection[int]) -> None:
-        self.cells: list[Drawn | None] = [None] * size
+        self.cells: list[SampledToken | None] = [None] * size
         self.passes = 0
         self._eos_ids = eos_ids
 
@@ -25,11 +25,11 @@ class Block:
         return [at for at, token in enumerate(self.tokens) if token is None]
 
     @property
-    def prefix(self) -> list[Drawn]:
+    def prefix(self) -> list[SampledToken]:
         """What is committed before the first hole."""
         return list(filter(None, takewhile(bool, self.cells)))
 
-    def commit(self, draws: list[Drawn], threshold: float) -> list[Drawn]:
+    def commit(self, draws: list[SampledToken], threshold: float) -> list[SampledToken]:
         """Given a draw for each hole, keep those over the threshold, and at least the best."""
         confidences = [math.exp(drawn.logprob or 0) for drawn in draws]
         best = confidences.index(max(confidences))

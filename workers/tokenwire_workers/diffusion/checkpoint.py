@@ -14,9 +14,9 @@ from transformers import (
 )
 
 from tokenwire.errors import SetupError
-from tokenwire_workers.checkpoint import Checkpoint
 from tokenwire_workers.diffusion import llada
 from tokenwire_workers.diffusion.families import DREAM, LLADA, Family
+from tokenwire_workers.loading.checkpoint import Checkpoint
 
 _REMOTE_FIELDS = {"model_type", "architectures", "auto_map"}
 # Without it, a model that was never taught to write soon says one thing over and over.

@@ -7,16 +7,16 @@ import torch
 
 from tokenwire.errors import SetupError, invalid
 from tokenwire.request import Request
-from tokenwire.settings import Settings
+from tokenwire.settings import WorkerSettings
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.diffusion.block import Block
 from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
 from tokenwire_workers.diffusion.network import Canvas, Network
-from tokenwire_workers.diffusion.packed import PackedNetwork
-from tokenwire_workers.diffusion.padded import PaddedNetwork
-from tokenwire_workers.hardware import Hardware
-from tokenwire_workers.reply import Reply
-from tokenwire_workers.sampling import Drawn, Sampler, sample
+from tokenwire_workers.diffusion.packed_network import PackedNetwork
+from tokenwire_workers.diffusion.padded_network import PaddedNetwork
+from tokenwire_workers.engine.generation import Reply
+from tokenwire_workers.loading.hardware import Hardware
+from tokenwire_workers.sampling import SampledToken, Sampler, sample
 
 _CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
@@ -34,7 +34,7 @@ class DiffusionDecoder:
     name = "diffusion"
 
     def __init__(
-        self, checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: Settings
+        self, checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: WorkerSettings
     ) -> None:
         self._checkpoint = checkpoint
         self._family = checkpoint.family
@@ -141,7 +141,7 @@ class DiffusionDecoder:
             samplers.append(sampler)
         return samplers
 
-    def _commit(self, run: _Run, draws: list[Drawn]) -> None:
+    def _commit(self, run: _Run, draws: list[SampledToken]) -> None:
         reply, block, request = run.reply, run.block, run.reply.request
         if broken := next((drawn for drawn in draws if drawn.token_id is None), None):
             reply.add(broken)
@@ -168,7 +168,7 @@ class DiffusionDecoder:
 
 
 def _choose_network(
-    checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: Settings
+    checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: WorkerSettings
 ) -> Network:
     family, model = checkpoint.family, checkpoint.take_model()
     if family.masked_lm:

@@ -6,7 +6,7 @@ from typing import Any
 
 from transformers import PreTrainedConfig
 
-from tokenwire.settings import Settings
+from tokenwire.settings import WorkerSettings
 
 
 @dataclass(frozen=True)
@@ -34,7 +34,7 @@ _BY_MODEL_TYPE = {
 }
 
 
-def recognise(settings: Settings) -> Family | None:
+def recognise(settings: WorkerSettings) -> Family | None:
     """None for a left-to-right model. A setting wins over the config, and that over the table."""
     name = settings.model[0]
     config = _read_config(name)

@@ -1,0 +1,1 @@
+"""Who may call: keys, the tokens minted from them, and origins."""

@@ -1,0 +1,124 @@
+"""POST /v1/completions."""
+
+import codecs
+from typing import Any
+
+from fastapi import APIRouter
+from fastapi import Request as HttpRequest
+from pydantic import Field, field_validator
+
+from tokenwire import limits
+from tokenwire.errors import invalid
+from tokenwire.protocol import Score
+from tokenwire.request import Refused, Request
+from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.bodies import read_body, takes
+from tokenwire_gateway.api.dependencies import Owner, Service
+from tokenwire_gateway.api.openai import shapes
+from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
+from tokenwire_gateway.api.openai.requests import ChoicesCall
+
+router = APIRouter()
+
+
+class CompletionRequest(ChoicesCall):
+    prompt: list[Any]
+    max_tokens: int = Field(16, ge=0)
+    logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
+    echo: bool = False
+    best_of: int = 1
+    suffix: Refused = None
+
+    @field_validator(
+        "prompt",
+        mode="before",
+        json_schema_input_type=str | list[int] | list[str] | list[list[int]],
+    )
+    @classmethod
+    def _one_prompt_or_many(cls, prompt: Any) -> Any:
+        several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
+        return prompt if several else [prompt]
+
+    def requests(self) -> list[Request]:
+        if self.best_of > self.n:
+            raise invalid(f"best_of: above n is not supported, got {self.best_of}", "best_of")
+        if (count := len(self.prompt) * self.n) > limits.CHOICES:
+            message = f"prompt: prompts times n may be at most {limits.CHOICES}, got {count}"
+            raise invalid(message, "prompt")
+        options = {"max_tokens": self.max_tokens, "echo": self.echo}
+        scores = {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
+        return [self.request(prompt=prompt, **options, **scores) for prompt in self.prompt]
+
+
+class _Choice:
+    def __init__(self, request: Request) -> None:
+        self.text: list[str] = []
+        self.scores: list[Score] = []
+        continues = isinstance(request.prompt, str) and not request.echo
+        self._offset = len(request.prompt or "") if continues else 0
+        self._echoed = request.prompt if isinstance(request.prompt, str) else ""
+        self._scored = request.wants_logprobs
+        self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
+
+    def take(self) -> Event:
+        """All since the last call."""
+        text, scores, self.text, self.scores = "".join(self.text), self.scores, [], []
+        if not self._scored:
+            return {"text": text, "logprobs": None}
+        logprobs = {
+            "tokens": [token_name(score) for score in scores],
+            "token_logprobs": [score["logprob"] for score in scores],
+            "top_logprobs": [_alternatives(score) for score in scores],
+            "text_offset": [self._advance(score) for score in scores],
+        }
+        return {"text": text, "logprobs": logprobs}
+
+    def _advance(self, score: Score) -> int:
+        offset = self._offset
+        # A special token has text only where an echoed prompt spells it out.
+        if not score.get("special") or self._echoed.startswith(token_name(score), offset):
+            self._offset += len(self._utf8.decode(bytes(score["bytes"])))
+        return offset
+
+
+def _alternatives(score: Score) -> dict[str, float | None] | None:
+    if score["logprob"] is None:
+        return None
+    found: dict[str, float | None] = {}
+    for each in (*score.get("top_logprobs", ()), score):  # of two that read alike, the likelier
+        found.setdefault(token_name(each), each["logprob"])
+    return found
+
+
+class _Completions(Choices):
+    prefix = "cmpl-"
+    whole_object = chunk_object = "text_completion"
+
+    def __init__(self, call: CompletionRequest) -> None:
+        super().__init__(call, call.requests())
+        self._choices = [_Choice(request) for request in self.requests]
+
+    def deltas(self, index: int, event: Event) -> list[Event]:
+        choice, kind = self._choices[index], event["type"]
+        if kind == "prompt_scores":
+            choice.scores += event["scores"]
+        elif "logprob" in event:
+            choice.scores.append(event)  # type: ignore[arg-type]
+        if text := event.get("prompt" if kind == "started" else "text"):
+            choice.text.append(text)
+        if self.streamed and kind == "done":
+            return [self.whole(index, event)]
+        return [choice.take()] if self.streamed and (choice.text or choice.scores) else []
+
+    def whole(self, index: int, done: Event) -> Event:
+        return self._choices[index].take() | {"finish_reason": finish_reason(done)}
+
+
+@router.post(
+    "/v1/completions",
+    openapi_extra=takes(CompletionRequest),
+    responses=shapes.answers(shapes.Completion, shapes.Completion),
+)
+async def create_completion(http: HttpRequest, generations: Service, owner: Owner) -> Answer:
+    """Continue one prompt or several."""
+    return await _Completions(await read_body(http, CompletionRequest)).answer(generations, owner)

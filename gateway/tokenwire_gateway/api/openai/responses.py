@@ -1,0 +1,102 @@
+"""The Responses API: create, retrieve, resume and cancel."""
+
+import asyncio
+import json
+import secrets
+from contextlib import suppress
+
+from fastapi import APIRouter, Request
+from fastapi.responses import JSONResponse, Response
+
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.parts import Parts
+from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.bodies import read_body, takes
+from tokenwire_gateway.api.dependencies import Owner, Service
+from tokenwire_gateway.api.openai import shapes
+from tokenwire_gateway.api.openai.response_events import ResponseEvents
+from tokenwire_gateway.api.openai.response_request import ResponseRequest
+from tokenwire_gateway.streams.generations import Generations
+
+router = APIRouter(prefix="/v1/responses")
+
+_ANSWERS = shapes.answers(shapes.Response, shapes.ResponseEvent)
+_CANCEL_WAIT = 2.0
+
+
+@router.post("", openapi_extra=takes(ResponseRequest), responses=_ANSWERS)
+async def create_response(http: Request, generations: Service, owner: Owner) -> Response:
+    """Answer an input. With `background`, it runs on when the connection ends."""
+    call = await read_body(http, ResponseRequest)
+    if call.background and not call.store:
+        raise invalid("store: must be true for a background response", "store")
+    previous = call.previous_response_id
+    history = await _conversation(generations, owner, previous) if previous else []
+    if not call.input and not history:
+        raise invalid("input: required", "input")
+    id, description = f"resp_{secrets.token_hex(16)}", call.description()
+    request, note = call.chat_request(history), json.dumps(description)
+    await generations.start(owner, id, [request], "run" if call.background else "stop", note)
+    events = ResponseEvents(id, description, call.stream)
+    if not call.background:
+        return Answer(generations, owner, id, events)
+    if call.stream:  # its id is wanted at once, to resume and to cancel by
+        return Answer(generations, owner, id, events, vetted=(), stops=False)
+    _, log = await generations.read(owner, id)
+    events.add(0, json.loads(log[0].event))
+    return JSONResponse(events.snapshot())
+
+
+@router.get("/{id}", responses=_ANSWERS)
+async def retrieve_response(
+    id: str, generations: Service, owner: Owner, stream: bool = False, starting_after: int = -1
+) -> Response:
+    """A response as it stands or, with `stream`, its events after `starting_after`."""
+    description, log, _ = await _stored(generations, owner, id)
+    if stream:
+        events = ResponseEvents(id, description, streamed=True, after=starting_after)
+        return Answer(generations, owner, id, events, vetted=(), stops=False)
+    return JSONResponse(_snapshot(id, description, log))
+
+
+@router.post("/{id}/cancel", responses=shapes.answers(shapes.Response))
+async def cancel_response(id: str, generations: Service, owner: Owner) -> Response:
+    """Stop a response. One that has ended stays as it is."""
+    await _stored(generations, owner, id)
+    await generations.stop(owner, id)
+    with suppress(TimeoutError), generations.view(owner, id) as viewer:
+        async with asyncio.timeout(_CANCEL_WAIT):
+            while not viewer.finished:
+                await viewer.read()
+    description, log, _ = await _stored(generations, owner, id)
+    pending = {"status": "cancelled"} if log[-1]["type"] != "done" else {}
+    return JSONResponse(_snapshot(id, description, log) | pending)
+
+
+async def _stored(
+    generations: Generations, owner: str, id: str, *fields: str
+) -> tuple[Event, list[Event], dict[str, str]]:
+    record, log = await generations.read(owner, id, "note", *fields)
+    description = json.loads(record.get("note", "{}"))
+    if not description.get("store"):
+        raise TokenwireError("not_found", f"{id} is no stored response")
+    return description, [json.loads(entry.event) for entry in log], record
+
+
+def _snapshot(id: str, description: Event, log: list[Event]) -> Event:
+    events = ResponseEvents(id, description, streamed=False)
+    for event in log:
+        events.add(0, event)
+    return events.snapshot()
+
+
+async def _conversation(generations: Generations, owner: str, id: str) -> list[Event]:
+    """All that led to a response, and the response. Instructions don't carry over."""
+    description, log, record = await _stored(generations, owner, id, "request")
+    if log[-1]["type"] != "done":
+        raise invalid(f"previous_response_id: {id} has not ended", "previous_response_id")
+    reply = Parts()
+    for event in log:
+        reply.add(event)
+    messages = json.loads(record["request"])["messages"]
+    return [*messages[bool(description["instructions"]) :], reply.message()]

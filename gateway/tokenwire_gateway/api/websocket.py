@@ -1,0 +1,215 @@
+"""One client's WebSocket: its commands, and the generations that it watches."""
+
+import asyncio
+import json
+import secrets
+import time
+from contextlib import suppress
+from typing import Any
+
+from starlette.websockets import WebSocket, WebSocketDisconnect
+
+from tokenwire import limits
+from tokenwire.bus.messages import Entry, Unwatched
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.protocol import (
+    CLOSE_TRY_AGAIN,
+    CLOSE_UNAUTHORIZED,
+    Attach,
+    Auth,
+    Detach,
+    Generate,
+    Stop,
+    encode,
+    parse_command,
+)
+from tokenwire.validation import parse_object
+from tokenwire_gateway.access.keys import Access, Caller, bearer, unauthorized
+from tokenwire_gateway.streams.generations import Generations
+
+_REF_LENGTH = 256
+_AUTH_SECONDS = 10
+_AUTH_FRAME_LENGTH = 8192
+_NO_CREDENTIAL = "send an Authorization header, or an auth frame first"
+# Starlette raises RuntimeError for a send on a socket that has just closed.
+_CLOSED = (WebSocketDisconnect, RuntimeError, OSError)
+
+
+class Connection:
+    def __init__(self, socket: WebSocket, generations: Generations, access: Access) -> None:
+        self._socket = socket
+        self._generations = generations
+        self._send_timeout = generations.settings.send_timeout
+        self._access = access
+        self._caller: Caller | None = None
+        self._expiry: asyncio.Task[None] | None = None
+        self._relays: dict[str, asyncio.Task[None]] = {}
+        self._life = asyncio.timeout(None)
+
+    async def serve(self) -> None:
+        await self._socket.accept()
+        try:
+            with suppress(TimeoutError, *_CLOSED):
+                async with self._life:
+                    await self._greet()
+                    # One command at a time, so that none overtakes another.
+                    while (message := await self._socket.receive())["type"] == "websocket.receive":
+                        await self._handle(message.get("text"))
+        finally:
+            for relay in self._relays.values():
+                relay.cancel()
+            if self._expiry:
+                self._expiry.cancel()
+
+    async def _greet(self) -> None:
+        credential = bearer(self._socket.headers)
+        if credential is None and self._access.requires_keys:
+            self._expire_in(_AUTH_SECONDS, _NO_CREDENTIAL)
+            return
+        try:
+            self._authenticate(credential)
+        except TokenwireError as error:
+            await self._turn_away(error)
+
+    def _authenticate(self, credential: str | None) -> Caller:
+        caller = self._access.identify(credential)
+        if self._caller and self._caller.owner != caller.owner:
+            raise unauthorized("a new token must be for the same owner")
+        self._caller = caller
+        left = caller.expires_at - time.time() if caller.expires_at else None
+        self._expire_in(left, "the token has expired")
+        return caller
+
+    def _expire_in(self, seconds: float | None, reason: str) -> None:
+        async def expire(delay: float) -> None:
+            await asyncio.sleep(delay)
+            with suppress(*_CLOSED):
+                await self._turn_away(unauthorized(reason))
+
+        if self._expiry:
+            self._expiry.cancel()
+        self._expiry = None if seconds is None else asyncio.create_task(expire(seconds))
+
+    async def _turn_away(
+        self, error: TokenwireError, id: object = None, ref: str | None = None
+    ) -> None:
+        try:
+            await self._refuse(error, id, ref)
+        finally:
+            await self._close(CLOSE_UNAUTHORIZED, error.message)
+
+    @property
+    def _owner(self) -> str:
+        assert self._caller
+        return self._caller.owner
+
+    async def _handle(self, text: str | None) -> None:
+        frame: dict[str, Any] = {}
+        ref = None
+        try:
+            if text is None:
+                raise invalid("binary frames are not accepted; send JSON in a text frame")
+            if self._caller is None and len(text) > _AUTH_FRAME_LENGTH:
+                raise unauthorized(_NO_CREDENTIAL)
+            frame = parse_object(text)
+            ref = _ref_of(frame)
+            if self._caller is None and frame.get("type") != "auth":
+                raise unauthorized(_NO_CREDENTIAL)
+            match parse_command(frame):
+                case Auth(token=token):
+                    answer = encode(
+                        "authenticated", expires_at=self._authenticate(token).expires_at
+                    )
+                    await self._send([_with_ref(answer, ref)])
+                case Generate() as command:
+                    await self._generate(command, ref)
+                case Attach() as command:
+                    await self._attach(command, ref)
+                case Stop(id=id):
+                    await self._generations.stop(self._owner, id)
+                case Detach(id=id):
+                    self._detach(id)
+        except TokenwireError as error:
+            fatal = self._caller is None or error.code == "unauthorized"
+            await (self._turn_away if fatal else self._refuse)(error, frame.get("id"), ref)
+
+    async def _generate(self, command: Generate, ref: str | None) -> None:
+        id = command.id or secrets.token_hex(12)
+        self._check_room(id)
+        unwatched: Unwatched = "run" if command.background else "pause"
+        if not await self._generations.start(self._owner, id, [command], unwatched):
+            await self._generations.attach(self._owner, id)
+        self._follow(id, None, ref)
+
+    async def _attach(self, command: Attach, ref: str | None) -> None:
+        id = command.id
+        self._check_room(id)
+        progress, after = await self._generations.attach(
+            self._owner, id, command.after, command.crc
+        )
+        self._detach(id)
+        attached = encode("attached", id=id, state=progress.state, last_seq=progress.seq)
+        await self._send([_with_ref(attached, ref)])
+        self._follow(id, after, None)
+
+    def _check_room(self, id: str) -> None:
+        most = limits.GENERATIONS_PER_SOCKET
+        if len(self._relays) >= most and id not in self._relays:
+            message = f"one socket may watch at most {most} generations at a time"
+            raise TokenwireError("rate_limited", message, retry_after=1)
+
+    def _detach(self, id: str) -> None:
+        if relay := self._relays.pop(id, None):
+            relay.cancel()
+
+    def _follow(self, id: str, after: Entry | None, ref: str | None) -> None:
+        self._detach(id)
+        self._relays[id] = asyncio.create_task(self._relay(id, after, ref))
+
+    async def _relay(self, id: str, after: Entry | None, ref: str | None) -> None:
+        try:
+            with self._generations.view(self._owner, id, after) as viewer:
+                while not viewer.finished:
+                    frames = await viewer.read()
+                    if ref:
+                        frames[0], ref = _with_ref(frames[0], ref), None
+                    await self._send(frames)
+            del self._relays[id]
+        except TokenwireError as error:
+            await self._close(CLOSE_TRY_AGAIN, error.message)
+        except _CLOSED:
+            self._hang_up()
+
+    async def _refuse(self, error: TokenwireError, id: object, ref: str | None) -> None:
+        about = {"id": id} if isinstance(id, str) and id.isascii() and len(id) <= 64 else {}
+        await self._send([_with_ref(encode("error", **error.fields(), **about), ref)])
+
+    async def _send(self, frames: list[str]) -> None:
+        # uvicorn waits for good on a reader that has stalled.
+        async with asyncio.timeout(self._send_timeout):
+            for frame in frames:
+                await self._socket.send({"type": "websocket.send", "text": frame})
+
+    async def _close(self, code: int, reason: str) -> None:
+        with suppress(*_CLOSED):
+            await asyncio.wait_for(self._socket.close(code, reason[:120]), self._send_timeout)
+        self._hang_up()
+
+    def _hang_up(self) -> None:
+        with suppress(RuntimeError):  # `serve` is ending already
+            self._life.reschedule(0)
+
+
+def _ref_of(frame: dict[str, Any]) -> str | None:
+    """The command's `ref`, as JSON."""
+    if frame.get("ref") is None:
+        return None
+    with suppress(ValueError, RecursionError):
+        ref = json.dumps(frame["ref"], allow_nan=False)
+        if len(ref) <= _REF_LENGTH:
+            return ref
+    raise invalid(f"ref: must be JSON of at most {_REF_LENGTH} characters", "ref")
+
+
+def _with_ref(frame: str, ref: str | None) -> str:
+    return f'{frame[:-1]},"ref":{ref}}}' if ref else frame

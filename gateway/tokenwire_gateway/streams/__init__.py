@@ -1,0 +1,1 @@
+"""Starting, stopping and following generations, whatever dialect asks."""

@@ -1,0 +1,89 @@
+"""The workers, as a gateway sees them: what they serve, and how work gets to them."""
+
+import asyncio
+import logging
+from concurrent.futures import ThreadPoolExecutor
+
+from tokenwire.bus import keys
+from tokenwire.bus.gateway import GatewayBus, unavailable
+from tokenwire.bus.messages import Task, WorkerInfo
+from tokenwire.bus.tasks import celery_app, send_task
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.logs import about
+
+SWEEP_INTERVAL = 0.2
+
+log = logging.getLogger(__name__)
+
+
+class Pool:
+    def __init__(self, bus: GatewayBus, redis_url: str) -> None:
+        self._bus = bus
+        self._celery = celery_app(redis_url)
+        # Sending blocks. A single thread keeps tasks in the order of their acceptance.
+        self._sender = ThreadPoolExecutor(1, "tasks")
+        self._workers: list[WorkerInfo] = []
+
+    async def refresh(self) -> list[WorkerInfo]:
+        self._workers = await self._bus.workers()
+        return self._workers
+
+    async def survey(self) -> tuple[list[WorkerInfo], dict[str, int], dict[tuple[str, ...], int]]:
+        """The live workers, the queue depth of every model that has been served, the counters."""
+        workers, counters = await self.refresh(), await self._bus.counters()
+        models = sorted({worker.model for worker in workers} | {key[2] for key in counters})
+        depths = {model: await self._bus.queue_depth(model) for model in models}
+        return [worker for worker in workers if worker.alive], depths, counters
+
+    async def resolve(self, model: str | None) -> str:
+        """The model that a request is for."""
+        try:
+            return _choose(model, self._workers)
+        except TokenwireError:
+            return _choose(model, await self.refresh())
+
+    def send(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._sender.submit(self._send, task)
+
+    def _send(self, task: Task) -> None:
+        log.debug("queued for %s", task.model, extra=about(keys.id_of(task.address)))
+        try:
+            send_task(self._celery, task)
+        except Exception as error:  # kombu passes on whatever its transport raises
+            log.warning("task left to the sweep: %s", error, extra=about(keys.id_of(task.address)))
+
+    async def sweep_forever(self) -> None:
+        """Queue again what lost its worker or its task, and end what timed out."""
+        failing = False
+        while True:
+            try:
+                self.send(await self._bus.sweep(await self.refresh()))
+                if failing:
+                    log.info("Redis is back")
+                failing = False
+            except TokenwireError as error:
+                if not failing:
+                    log.warning("Redis is unavailable: %s", error.__cause__)
+                failing = True
+            await asyncio.sleep(SWEEP_INTERVAL)
+
+    def close(self) -> None:
+        self._sender.shutdown(cancel_futures=True)
+        self._celery.close()
+
+
+def _choose(model: str | None, workers: list[WorkerInfo]) -> str:
+    # A model whose last worker has only just left still takes requests: they wait for its restart.
+    recent = {worker.model for worker in workers}
+    served = sorted({worker.model for worker in workers if worker.serving} or recent)
+    if model is not None and model in recent:
+        return model
+    if not served:
+        raise unavailable("no worker is serving a model")
+    if model is not None:
+        message = f"model: {model!r} is not served; choose from {', '.join(served)}"
+        raise TokenwireError("model_not_found", message, param="model")
+    if len(served) > 1:
+        raise invalid(f"model: required while several are served: {', '.join(served)}", "model")
+    return served[0]

@@ -1,0 +1,133 @@
+"""The gateway's one pub/sub connection, and the watch that it keeps for its viewers."""
+
+import asyncio
+from contextlib import suppress
+
+from redis.asyncio import ConnectionPool
+from redis.asyncio.connection import AbstractConnection
+
+from tokenwire.bus import keys
+from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.messages import Entry
+from tokenwire.bus.scripts import WATCH_MS
+from tokenwire.errors import TokenwireError
+from tokenwire_gateway.streams.pool import Pool
+from tokenwire_gateway.streams.viewer import Viewer
+
+_WATCH_INTERVAL = WATCH_MS / 4000
+_WATCH_BATCH = 50  # a longer script would hold up the workers' appends
+_PING_INTERVAL = 1.0
+_RECONNECT_INTERVAL = 0.1
+
+
+class Relay:
+    def __init__(self, bus: GatewayBus, pool: Pool, redis_url: str) -> None:
+        self._bus = bus
+        self._pool = pool
+        self._connections = ConnectionPool.from_url(redis_url, **OPTIONS | {"socket_timeout": None})
+        self._viewers: dict[str, set[Viewer]] = {}  # by channel
+        self._subscribed: set[str] = set()
+        self._changed: set[str] = set()
+        self._change = asyncio.Event()
+        self._heard = False
+
+    def add(self, viewer: Viewer) -> None:
+        channel = keys.CHANNEL + viewer.address
+        self._viewers.setdefault(channel, set()).add(viewer)
+        if channel in self._subscribed:
+            viewer.distrust()
+        else:
+            self._note(channel)
+
+    def remove(self, viewer: Viewer) -> None:
+        channel = keys.CHANNEL + viewer.address
+        viewers = self._viewers.get(channel, set())
+        viewers.discard(viewer)
+        if not viewers:
+            self._viewers.pop(channel, None)
+            self._note(channel)
+
+    def _note(self, channel: str) -> None:
+        self._changed.add(channel)
+        self._change.set()
+
+    async def listen_forever(self) -> None:
+        # redis-py's PubSub would reconnect without a word, and viewers must know of a gap.
+        while True:
+            connection = self._connections.make_connection()
+            self._subscribed, self._changed = set(), set(self._viewers)
+            try:
+                await connection.connect()
+                async with asyncio.TaskGroup() as group:
+                    group.create_task(self._receive(connection))
+                    group.create_task(self._subscribe(connection))
+            except* FAILURES:
+                for viewers in self._viewers.values():
+                    for viewer in viewers:
+                        viewer.distrust()
+            finally:
+                await connection.disconnect(nowait=True)
+            await asyncio.sleep(_RECONNECT_INTERVAL)
+
+    async def _receive(self, connection: AbstractConnection) -> None:
+        while True:
+            message = await connection.read_response()
+            self._heard = True
+            if message[0] == "message":
+                entry_id, _, event = message[2].partition(" ")
+                entry = Entry.parse(entry_id, event)
+                for viewer in self._viewers.get(message[1], ()):
+                    viewer.offer(entry)
+            elif message[0] == "subscribe":
+                # From here on nothing is missed; what came before is in the log.
+                for viewer in self._viewers.get(message[1], ()):
+                    viewer.distrust()
+
+    async def _subscribe(self, connection: AbstractConnection) -> None:
+        """Keep the subscriptions equal to the channels that have viewers, and the line alive."""
+        clock = asyncio.get_running_loop().time
+        pinged = heard = clock()
+        while True:
+            self._change.clear()
+            changed, self._changed = self._changed, set()
+            wanted = {channel for channel in changed if channel in self._viewers}
+            new, old = wanted - self._subscribed, (changed - wanted) & self._subscribed
+            self._subscribed |= new
+            self._subscribed -= old
+            commands = [("SUBSCRIBE", *new)] * bool(new) + [("UNSUBSCRIBE", *old)] * bool(old)
+            if clock() - pinged >= _PING_INTERVAL:
+                pinged = clock()
+                heard, self._heard = pinged if self._heard else heard, False
+                commands.append(("PING",))
+            if pinged - heard > 2 * TIMEOUT or not connection.is_connected:
+                raise ConnectionError("the pub/sub connection has gone silent")
+            for command in commands:
+                await asyncio.wait_for(connection.send_command(*command), TIMEOUT)
+            with suppress(TimeoutError):
+                await asyncio.wait_for(self._change.wait(), _PING_INTERVAL)
+
+    async def watch_forever(self) -> None:
+        """Tell the bus, over and over, which generations somebody is watching."""
+        clock = asyncio.get_running_loop().time
+        while True:
+            channels, began = list(self._viewers), clock()
+            # In one burst, the batches would delay the tokens. If each waited for the one before,
+            # a slow Redis would make the round outlast the watch.
+            async with asyncio.TaskGroup() as group:
+                for start in range(0, len(channels), _WATCH_BATCH):
+                    delay = _WATCH_INTERVAL * start / len(channels)
+                    group.create_task(self._watch(channels[start : start + _WATCH_BATCH], delay))
+            await asyncio.sleep(began + _WATCH_INTERVAL - clock())
+
+    async def _watch(self, channels: list[str], delay: float) -> None:
+        await asyncio.sleep(delay)
+        channels = [channel for channel in channels if channel in self._viewers]
+        try:
+            tasks, reports = await self._bus.watch([c.removeprefix(keys.CHANNEL) for c in channels])
+        except TokenwireError:  # the sweep logs an outage
+            return
+        self._pool.send(tasks)
+        for channel, progress in zip(channels, reports, strict=True):
+            for viewer in self._viewers.get(channel, ()):
+                viewer.report(progress)

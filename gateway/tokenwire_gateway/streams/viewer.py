@@ -1,0 +1,131 @@
+"""One reader's place in one generation. Pub/sub is its live path; the log is the truth."""
+
+import asyncio
+import time
+from collections import deque
+
+from tokenwire.bus import keys
+from tokenwire.bus.gateway import GatewayBus, Progress
+from tokenwire.bus.messages import Entry
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import encode, is_done, is_draft
+
+# A reader that falls further behind is served from the log, so it costs no more memory than this.
+INBOX_LIMIT = 256
+_RETRY_INTERVAL = 0.1
+
+
+class Viewer:
+    def __init__(self, bus: GatewayBus, address: str, after: Entry | None, patience: float) -> None:
+        """`after` is the last entry that the reader has. It waits `patience` seconds for Redis."""
+        self.address = address
+        self.finished = after is not None and is_done(after.event)
+        self._bus = bus
+        self._last = after
+        self._patience = patience
+        self._inbox: deque[Entry] = deque()
+        self._advice: str | None = None
+        self._draft: Entry | None = None  # the newest, under the seq that it follows
+        self._behind = False
+        self._reported_seq = -1
+        self._position = 0
+        self._wake = asyncio.Event()
+
+    @property
+    def seq(self) -> int:
+        return self._last.seq if self._last else -1
+
+    def offer(self, entry: Entry) -> None:
+        """Take a live event. Never waits: one connection serves every viewer."""
+        if is_draft(entry.event):
+            self._draft = entry
+        else:
+            if len(self._inbox) >= INBOX_LIMIT:
+                self.distrust()
+            self._inbox.append(entry)
+        self._wake.set()
+
+    def distrust(self) -> None:
+        """Live events may have been lost: read the log before relaying any more."""
+        self._inbox.clear()
+        self._behind = True
+        self._wake.set()
+
+    def report(self, progress: Progress) -> None:
+        """Take what the record says, a few times a second."""
+        # An event that was written before the previous report should have come by now.
+        if progress.state == "missing" or (self.seq < self._reported_seq and not self._inbox):
+            self.distrust()
+        self._reported_seq = progress.seq
+        if progress.position and progress.position != self._position and self.seq == progress.seq:
+            self._position = progress.position
+            self._advice = encode("queued", id=keys.id_of(self.address), position=self._position)
+            self._wake.set()
+
+    async def read(self) -> list[str]:
+        """The next frames: at least one, each event once and in order."""
+        while True:
+            self._wake.clear()
+            frames = await self._read_log() if self._behind else self._read_inbox()
+            advice, self._advice = self._advice, None
+            if frames:
+                self.finished = is_done(frames[-1])
+                return frames
+            if advice:
+                return [advice]
+            if not self._behind and not self._draft_is_due():
+                await self._wake.wait()
+
+    def _read_inbox(self) -> list[str]:
+        frames = self._read_draft()
+        while self._inbox and not self._behind:
+            entry = self._inbox.popleft()
+            if entry.seq == self.seq + 1:
+                self._last = entry
+                frames += [entry.event, *self._read_draft()]
+            elif entry.seq > self.seq:
+                self.distrust()
+        return frames
+
+    def _draft_is_due(self) -> bool:
+        return self._draft is not None and self._draft.seq == self.seq
+
+    def _read_draft(self) -> list[str]:
+        """A draft is relayed right after the event that it follows, or never."""
+        if self._draft is None or not self._draft_is_due():
+            return []
+        draft, self._draft = self._draft, None
+        return [draft.event]
+
+    async def _read_log(self) -> list[str]:
+        self._behind = False
+        page = await self._page()
+        # The page starts with the entry last relayed, unless Redis has lost or replaced it.
+        if not page or (self._last and page.pop(0) != self._last):
+            return [self._lost()]
+        if page:
+            self._last = page[-1]
+            self._behind = self._behind or len(page) > 1  # a page may not reach the log's end
+        return [entry.event for entry in page]
+
+    async def _page(self) -> list[Entry]:
+        give_up = time.monotonic() + self._patience
+        while True:
+            try:
+                return await self._bus.page(self.address, max(self.seq, 0))
+            except TokenwireError:
+                if time.monotonic() > give_up:
+                    raise
+            await asyncio.sleep(_RETRY_INTERVAL)
+
+    def _lost(self) -> str:
+        return encode(
+            "done",
+            id=keys.id_of(self.address),
+            seq=self.seq + 1,
+            finish_reason="error",
+            text="",
+            usage={"prompt_tokens": 0, "cached_tokens": 0, "completion_tokens": 0},
+            timings={},
+            error={"code": "stream_lost", "message": "Redis no longer holds this reply"},
+        )

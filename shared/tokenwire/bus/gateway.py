@@ -1,0 +1,196 @@
+"""The bus as a gateway uses it. Any failure of Redis comes out as the error `unavailable`."""
+
+from collections.abc import Awaitable
+from typing import Any, NamedTuple
+
+import redis.asyncio
+from pydantic_core import to_json
+from redis.asyncio.retry import Retry
+from redis.backoff import NoBackoff
+
+from tokenwire import limits
+from tokenwire.bus import keys, scripts
+from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
+from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.protocol import encode
+from tokenwire.request import Request
+from tokenwire.settings import GatewaySettings
+
+_SCRIPTS = ("create", "stop", "watch", "sweep", "workers")
+_PAGE = 512
+_LIMIT_SETTINGS = {
+    "queue": "max_queue",
+    "open": "max_open_per_owner",
+    "rate": "requests_per_minute",
+}
+
+
+class Progress(NamedTuple):
+    state: str  # a protocol state, or "missing"
+    seq: int
+    position: int  # in the queue, from 1; 0 if not queued
+
+
+def unavailable(reason: str = "Redis can't be reached") -> TokenwireError:
+    return TokenwireError("unavailable", f"{reason}; try again shortly", retry_after=1)
+
+
+async def _answer(call: Awaitable[Any]) -> Any:
+    try:
+        return await call
+    except redis.OutOfMemoryError as error:
+        raise unavailable("Redis is out of memory") from error
+    except FAILURES as error:
+        raise unavailable() from error
+
+
+class GatewayBus:
+    def __init__(self, settings: GatewaySettings) -> None:
+        self._settings = settings
+        self._limits = {
+            "queue": settings.max_queue,
+            "open": settings.max_open_per_owner or False,
+            "rate": settings.requests_per_minute or False,
+        }
+        # redis-py's default pool raises when it is full; this one waits.
+        pool = redis.asyncio.BlockingConnectionPool.from_url(
+            settings.redis,
+            max_connections=32,
+            timeout=TIMEOUT,
+            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
+            **OPTIONS,
+        )
+        self._redis = redis.asyncio.Redis.from_pool(pool)
+        self._scripts = {
+            name: self._redis.register_script(scripts.source(name)) for name in _SCRIPTS
+        }
+
+    async def _run(self, script: str, **arguments: Any) -> Any:
+        return await _answer(self._scripts[script](args=[to_json(arguments)]))
+
+    async def create(
+        self,
+        model: str,
+        requests: dict[str, Request],
+        digest: str,
+        unwatched: Unwatched,
+        group: str | None = None,
+        note: str | None = None,
+    ) -> list[Task] | None:
+        """Accept `requests`, keyed by address. None if this same call was accepted before.
+
+        `group` is an address that stops them all. `note` is kept for the route's own use.
+        """
+        address, first = next(iter(requests.items()))
+        stored, size = {}, 0
+        for member, request in requests.items():
+            stored[member] = request.model_dump_json(exclude_defaults=True, exclude={"id"})
+            if (size := size + len(stored[member])) > limits.CALL_BYTES:
+                message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
+                raise TokenwireError("too_large", message)
+        outcome, *details = await self._run(
+            "create",
+            generations=[
+                {
+                    "address": address,
+                    "request": request,
+                    "accepted": encode("accepted", id=keys.id_of(address), seq=0, model=model),
+                }
+                for address, request in stored.items()
+            ],
+            model=model,
+            digest=digest,
+            limits=self._limits,
+            group=group or False,
+            note=note or False,
+            unwatched=unwatched,
+            rank=RANKS[first.priority],
+            timeout=_milliseconds(first.timeout or self._settings.timeout),
+            retention=_milliseconds(self._settings.retention),
+        )
+        if outcome == "conflict":
+            message = f"id: {keys.id_of(address)} is in use by a different request"
+            raise TokenwireError("conflict", message, param="id")
+        if outcome in self._limits:
+            raise self._refusal(outcome, details[0], len(requests))
+        return _tasks(details[0]) if outcome == "created" else None
+
+    def _refusal(self, limit: str, number: int, count: int) -> TokenwireError:
+        most = self._limits[limit]
+        if count > most:  # no wait would help
+            setting = _LIMIT_SETTINGS[limit]
+            return invalid(f"n: {count} generations at once are more than {setting} ({most})", "n")
+        if limit == "queue":
+            message = f"the model's queue is full: {number} wait, and the limit is {most}"
+            return TokenwireError("overloaded", message, retry_after=1)
+        if limit == "open":
+            message = f"you have {number} generations open, and the limit is {most}"
+            return TokenwireError("rate_limited", message, retry_after=1)
+        message = f"you are over the limit of {most} requests a minute"
+        return TokenwireError("rate_limited", message, retry_after=number / 1000)
+
+    async def stop(self, address: str) -> str | None:
+        """The generation's state after the stop, or None if there is none."""
+        state: str | None = await self._run("stop", address=address)
+        return state
+
+    async def watch(self, addresses: list[str]) -> tuple[list[Task], list[Progress]]:
+        tasks, reports = await self._run("watch", addresses=addresses)
+        return _tasks(tasks), [Progress(*report) for report in reports]
+
+    async def readmit(self, address: str) -> tuple[list[Task], Progress]:
+        """`watch` for a new viewer, who is refused if a paused generation has no room."""
+        answer = await self._run("watch", addresses=[address], limits=self._limits)
+        if isinstance(answer[0], str):
+            raise self._refusal(answer[0], answer[1], 1)
+        return _tasks(answer[0]), Progress(*answer[1][0])
+
+    async def sweep(self, workers: list[WorkerInfo]) -> list[Task]:
+        models: dict[str, Any] = {}
+        for worker in workers:
+            if worker.serving:
+                model = models.setdefault(worker.model, {"free": 0, "weights": {}})
+                model["free"] += worker.free_slots
+                model["weights"][worker.weights] = True
+        return _tasks(await self._run("sweep", models=models))
+
+    async def workers(self) -> list[WorkerInfo]:
+        return [WorkerInfo.parse(*found) for found in await self._run("workers")]
+
+    async def counters(self) -> dict[tuple[str, ...], int]:
+        """The pool's metrics, by name, label and model."""
+        fields = await _answer(self._redis.hgetall(keys.METRICS))
+        return {tuple(field.split(" ", 2)): int(value) for field, value in fields.items()}
+
+    async def queue_depth(self, model: str) -> int:
+        return int(await _answer(self._redis.zcard(keys.QUEUE + model)))
+
+    async def record(self, address: str, *fields: str) -> dict[str, str]:
+        """Those of `fields` that the record has."""
+        values = await _answer(self._redis.hmget(keys.RECORD + address, fields))
+        return {name: value for name, value in zip(fields, values, strict=True) if value}
+
+    async def page(self, address: str, first: int, last: int | None = None) -> list[Entry]:
+        """Some of the log, from seq `first`."""
+        end = "+" if last is None else last
+        entries = await _answer(self._redis.xrange(keys.LOG + address, first, end, count=_PAGE))
+        return [Entry.parse(entry_id, fields["event"]) for entry_id, fields in entries]
+
+    async def log(self, address: str, last: int) -> list[Entry]:
+        """The log from its start to seq `last`, or as much of that as exists."""
+        entries: list[Entry] = []
+        while len(entries) <= last and (page := await self.page(address, len(entries), last)):
+            entries += page
+        return entries
+
+    async def close(self) -> None:
+        await self._redis.aclose()
+
+
+def _tasks(rows: list[list[Any]]) -> list[Task]:
+    return [Task(*row) for row in rows]
+
+
+def _milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))

@@ -1,0 +1,58 @@
+"""Loads a role's settings, or names the flag or variable that is wrong."""
+
+import difflib
+import os
+import re
+from pathlib import Path
+from typing import Any, TypeVar
+
+from dotenv.parser import parse_stream
+from pydantic import ValidationError
+
+from tokenwire.errors import SetupError
+from tokenwire.settings.base import PREFIX, Settings
+from tokenwire.settings.up import UpSettings
+
+Role = TypeVar("Role", bound=Settings)
+
+
+def load_settings(role: type[Role], /, **flags: Any) -> Role:
+    given = {name: value for name, value in flags.items() if value not in (None, [])}
+    try:
+        _check_env_file()
+        return role(**given)
+    except ValidationError as error:
+        first = error.errors()[0]
+        name = str(first["loc"][0])
+        source = "--" + name.replace("_", "-") if name in given else PREFIX + name.upper()
+        value = f", got {first['input']!r}" if role.model_fields[name].repr else ""
+        raise SetupError(f"{source}: {first['msg'].removeprefix('Value error, ')}{value}") from None
+    except OSError as error:
+        raise SetupError(f".env: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(".env: not UTF-8 text; save it as UTF-8") from None
+
+
+def misspelt_variables() -> list[str]:
+    """Only worth a warning: Kubernetes makes up such names for a service called tokenwire."""
+    names = (name.upper() for name in os.environ)
+    return [hint for name in names if name.startswith(PREFIX) and (hint := _misspelling(name))]
+
+
+def _misspelling(name: str) -> str | None:
+    known = [PREFIX + field.upper() for field in UpSettings.model_fields]
+    (closest,) = difflib.get_close_matches(name, known, n=1, cutoff=0)
+    return None if name == closest else f"{name} is no setting; did you mean {closest}?"
+
+
+def _check_env_file() -> None:
+    """dotenv skips what it can't use, which could leave a gateway without its keys."""
+    if not Path(".env").is_file():
+        return
+    with open(".env", encoding="utf-8-sig") as file:
+        for entry in parse_stream(file):
+            name = re.search(rf"^\s*(?:EXPORT\s+)?({PREFIX}\w*)", entry.original.string.upper())
+            if name and (entry.error or entry.value is None):
+                raise SetupError(f".env: write {name[1]}=value, with any quotes around all of it")
+            if name and (hint := _misspelling((entry.key or "").upper())):
+                raise SetupError(f".env: {hint}")

@@ -1,0 +1,54 @@
+"""The settings of `tokenwire worker`."""
+
+from pathlib import Path
+from typing import Annotated, Literal
+
+from pydantic import BeforeValidator, Field
+from pydantic_settings import NoDecode
+
+from tokenwire.settings.base import (
+    CommaList,
+    Count,
+    Seconds,
+    ServiceSettings,
+    Settings,
+    split_commas,
+)
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+
+class HardwareSettings(Settings):
+    device: str = "auto"
+    dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    threads: Count | None = None
+    max_batch: Count | None = None
+    cache_mb: Annotated[float, Field(gt=0)] | None = None
+    gpu_locks: Path | None = None
+    # Set by `up`: this worker's index, and how many workers share the machine.
+    place: Annotated[tuple[int, int], NoDecode, BeforeValidator(split_commas)] = (0, 1)
+
+
+class DiffusionSettings(Settings):
+    diffusion: Literal["auto", "full", "block-causal"] = "auto"
+    stock_model: str | None = None
+    mask_id: Annotated[int, Field(ge=0)] | None = None
+    shift_logits: bool | None = None
+    block_size: Count | None = None
+    threshold: Annotated[float, Field(ge=0)] = 0.9
+    look_ahead: Annotated[int, Field(ge=0)] | None = None
+    block_cache: bool = True
+    pass_tokens: Count | None = None
+
+
+class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings):
+    model: CommaList = Field([DEFAULT_MODEL], min_length=1)
+    served_name: str | None = None
+    name: str | None = None
+    backend: Literal["auto", "fused", "batched", "plain"] = "auto"
+    cuda_graphs: bool = True
+    max_context: Annotated[int, Field(ge=2)] | None = None
+    prefill_tokens: Count | None = None
+    chat_template: str | None = None
+    hang_timeout: Seconds = 120
+    health_file: Path | None = None

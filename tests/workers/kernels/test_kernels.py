@@ -1,0 +1,89 @@
+"""Each kernel against the plain torch version."""
+
+import numpy as np
+import pytest
+import torch
+
+from tokenwire_workers.backends.interface import PAGE, Chunk
+from tokenwire_workers.backends.kv_cache import CpuCache, Shape, TensorCache
+from tokenwire_workers.kernels.cpu.attention import AttentionParams
+from tokenwire_workers.kernels.cpu.linear import linear, pack, padded, unpack_rows
+from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
+
+TEAM = ThreadPool(3)
+
+
+def multiply(x, panels, outputs, work=10**9):
+    out = np.full((len(x), padded(outputs)), np.nan, np.float32)
+    TEAM.run(work, linear, x.numpy(), panels, out, False)
+    return torch.from_numpy(out[:, :outputs])
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(
+    ("rows", "inputs", "outputs"), [(1, 1, 1), (7, 33, 50), (3, 100, 40), (203, 64, 1000)]
+)
+def test_linear(dtype, rows, inputs, outputs):
+    torch.manual_seed(0)
+    weight, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+    panels = pack(weight)
+    together = multiply(x, panels, outputs)
+    torch.testing.assert_close(together, x @ weight.float().T, atol=1e-4, rtol=1e-5)
+    assert torch.equal(together[-1:], multiply(x[-1:], panels, outputs, work=0))
+    assert torch.equal(unpack_rows(panels, np.arange(outputs)), weight.float())
+
+
+def plain_attention(q, k, v, rule):
+    k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
+    scores = torch.einsum("qhd,khd->hqk", q, k) * rule.scale
+    if rule.softcap:
+        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    age = torch.arange(len(q))[:, None] - torch.arange(len(q))
+    scores[:, (age < 0) | (age >= (rule.window or len(q)))] = -torch.inf
+    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+
+
+def triton_cache(shape, pages):
+    from tokenwire_workers.backends.triton_kv_cache import TritonCache
+
+    return TritonCache(shape, pages, torch.device("cuda"), torch.float32)
+
+
+CACHES = {
+    "triton": triton_cache,
+    "numba": lambda shape, pages: CpuCache(shape, pages, TEAM),
+    "torch": lambda shape, pages: TensorCache(shape, pages, torch.device("cpu"), torch.float32),
+}
+
+
+@pytest.mark.parametrize("kind", ["numba", "torch", pytest.param("triton", marks=pytest.mark.gpu)])
+@pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (40, 0.0), (1, 0.0), (0, 1.5)])
+@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
+def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, size):
+    torch.manual_seed(0)
+    cache = CACHES[kind](Shape(1, heads, kv_heads, size), 9)
+    rule = AttentionParams(heads, size**-0.5, window, softcap)
+
+    def attend(chunks, states):
+        device = cache.begin(chunks).tokens.device
+        return cache.attend(0, *(each.to(device) for each in states), rule).cpu()
+
+    # What an earlier request left in the pages must never be read.
+    stale = [
+        torch.full((9 * PAGE, count, size), torch.nan) for count in (heads, kv_heads, kv_heads)
+    ]
+    attend([Chunk(0, [0] * 9 * PAGE, 0, list(range(9)), 0)], stale)
+
+    tables, cuts = [[8, 1, 5, 3, 7], [2, 6, 0]], [[0, 1, 33, 149, 150], [0, 64, 65, 66, 70]]
+    sequences = [
+        [torch.randn(cut[-1], count, size) for count in (heads, kv_heads, kv_heads)] for cut in cuts
+    ]
+    expected = [plain_attention(*states, rule) for states in sequences]
+    for step in range(4):
+        spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
+        chunks = [
+            Chunk(i, [0] * (s.stop - s.start), s.start, tables[i], 0) for i, s in enumerate(spans)
+        ]
+        states = [torch.cat([sequences[i][part][spans[i]] for i in (0, 1)]) for part in range(3)]
+        wanted = torch.cat([expected[i][spans[i]] for i in (0, 1)])
+        torch.testing.assert_close(attend(chunks, states), wanted, atol=2e-5, rtol=1e-4)

@@ -1,0 +1,108 @@
+import json
+
+import pytest
+
+from tests.support.http import CALL, TOOLS
+from tests.support.models import BOS, byte_tokenizer
+from tokenwire import TokenwireError
+from tokenwire.errors import SetupError
+from tokenwire.request import Request
+from tokenwire_workers.text.prompts import Prompts
+
+HI = [{"role": "user", "content": "Hi"}]
+
+
+def render(tokenizer, template_file=None, **fields):
+    prompts = Prompts(tokenizer, len(tokenizer), 2000, template_file)
+    return tokenizer.decode(prompts.encode(Request(**fields)))
+
+
+def test_one_bos_when_template_and_tokenizer_both_add_it():
+    tokenizer = byte_tokenizer()
+    ids = Prompts(tokenizer, len(tokenizer), 100).encode(Request(messages=HI))
+    assert ids == tokenizer.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
+    assert ids.count(BOS) == 1
+    assert render(tokenizer, prompt="Hi") == render(tokenizer, prompt="<s>Hi") == "<s>Hi"
+
+
+def test_parts_developer_and_name_all_reach_the_prompt():
+    parts = [{"type": "text", "text": "one"}, {"type": "text", "text": "two"}]
+    messages = [
+        {"role": "developer", "content": "Be brief.", "colour": "red"},
+        {"role": "user", "content": parts, "name": "ann"},
+    ]
+    assert render(byte_tokenizer(), messages=messages) == (
+        "<s>[system]Be brief.<|end|>[user]ann: one\ntwo<|end|>[assistant]"
+    )
+
+
+def test_a_template_that_refuses_system_messages_gets_their_text_from_the_user():
+    tokenizer = byte_tokenizer(
+        "{% for m in messages %}{% if (m.role == 'user') != (loop.index0 % 2 == 0) %}"
+        "{{ raise_exception('roles must alternate') }}{% endif %}[{{ m.content }}]{% endfor %}"
+    )
+    system = {"role": "system", "content": "Be brief."}
+    assert render(tokenizer, messages=[system, *HI]) == "[Be brief.\n\nHi]"
+    with pytest.raises(TokenwireError, match="refused by the chat template: roles must alternate"):
+        render(tokenizer, messages=[{"role": "assistant", "content": "Hi"}])
+
+
+def test_a_model_with_no_template_gets_a_transcript_that_stops_at_the_next_turn():
+    tokenizer = byte_tokenizer(None)
+    assert render(tokenizer, messages=HI) == "<s>User: Hi\nAssistant:"
+    prompts = Prompts(tokenizer, len(tokenizer), 100)
+    assert "\nUser:" in prompts.stops(Request(messages=HI))
+    assert prompts.stops(Request(prompt="Hi")) == []
+
+
+def test_a_template_file(tmp_path):
+    file = tmp_path / "template.jinja"
+    file.write_bytes(b"\xef\xbb\xbf{% for m in messages %}Q: {{ m.content }}\r\n{% endfor %}A:")
+    assert render(byte_tokenizer(), str(file), messages=HI) == "Q: Hi\nA:"
+    file.write_text("{% for")
+    with pytest.raises(SetupError, match="no Jinja template"):
+        render(byte_tokenizer(), str(file), messages=HI)
+
+
+USED = {"id": "c1", "function": {"name": "weather", "arguments": '{"city": "Oslo"}'}}
+ROUND_TRIP = [
+    *HI,
+    {"role": "assistant", "tool_calls": [USED]},
+    {"role": "tool", "tool_call_id": "c1", "content": "Sunny"},
+]
+
+
+def test_a_template_that_ignores_tools_gets_them_in_the_messages():
+    text = render(byte_tokenizer(), messages=ROUND_TRIP, tools=TOOLS)
+    assert text.startswith('<s>[system]You can call these tools:\n{"name": "weather", "parameters"')
+    assert text.endswith(
+        f"[assistant]{CALL}<|end|>[user]<tool_response>\nSunny\n</tool_response><|end|>[assistant]"
+    )
+
+
+def test_a_template_that_knows_tools_gets_them_as_they_are():
+    tokenizer = byte_tokenizer(
+        "{% for t in tools %}{{ t.function.description or t.function.name }};{% endfor %}"
+        "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
+        "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}{% endfor %}"
+        "{% endfor %}{{ mood }}"
+    )
+    text = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS, chat_template_kwargs={"mood": "!"})
+    assert text == "weather;time;[user]Hi[assistant]Oslo[tool]Sunny!"
+
+
+def test_ids_are_shortened_for_a_template_that_insists():
+    tokenizer = byte_tokenizer(
+        "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
+        "{{ raise_exception('nine') if c.id | length != 9 }}{{ c.function.arguments }}#{{ c.id }}"
+        "{% endfor %}#{{ m.tool_call_id }}{% endfor %}"
+    )
+    *_, of_call, _, of_result = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS).split("#")
+    assert (len(of_call), of_result) == (9, of_call)
+
+
+@pytest.mark.parametrize("arguments", ['{"a": "\\ud800"}', "[" * 1500, "half {"], ids=len)
+def test_earlier_arguments_that_are_no_sound_object_stay_a_string(arguments):
+    call = {"function": {"name": "weather", "arguments": arguments}}
+    text = render(byte_tokenizer(), messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
+    assert json.dumps(arguments) in text

@@ -1,0 +1,23 @@
+"""The paged cache on CUDA. Importing it needs Triton, which comes with torch's CUDA builds."""
+
+import torch
+
+from tokenwire_workers.backends.kv_cache import Shape, Tensor, TensorCache
+from tokenwire_workers.batch import Layout
+from tokenwire_workers.kernels.cpu.attention import AttentionParams
+from tokenwire_workers.kernels.cuda import attention as cuda_attention
+
+
+class TritonCache(TensorCache):
+    def __init__(self, shape: Shape, pages: int, device: torch.device, dtype: torch.dtype) -> None:
+        super().__init__(shape, pages, device, dtype)
+        self.block_tokens = cuda_attention.block_tokens(shape.heads // shape.kv_heads)
+
+    def _plan(self, layout: Layout) -> None:
+        """The kernel reads the layout itself, which is what lets a CUDA graph replay it."""
+
+    def _read(self, q: Tensor, keys: Tensor, values: Tensor, rule: AttentionParams) -> Tensor:
+        batch = self.batch
+        return cuda_attention.attend(
+            q, keys, values, batch.blocks, batch.positions, batch.pages, rule
+        )

@@ -1,0 +1,1 @@
+"""Left-to-right decoding: the decoder, its scheduler and the pages of the KV cache."""

@@ -1,0 +1,110 @@
+"""Decides what each step computes. Holds no tensors and knows no Redis."""
+
+import hashlib
+from array import array
+from dataclasses import dataclass, field
+
+from tokenwire_workers.backends.interface import PAGE, Chunk
+from tokenwire_workers.causal.pages import Pages
+
+# With no stream to hold up, a step may prefill this many budgets.
+_IDLE_BUDGETS = 4
+
+
+@dataclass(eq=False)
+class Sequence:
+    tokens: list[int]
+    tenant: str = ""  # prefixes are shared within a tenant only
+    scoring: bool = False  # needs logits at every position, so it can reuse nothing
+    computed: int = 0
+    reused: int | None = None
+    pages: list[int] = field(default_factory=list)
+    names: list[bytes] = field(default_factory=list)
+
+    @property
+    def decoding(self) -> bool:
+        return 0 < self.computed == len(self.tokens) - 1
+
+    def page_name(self, index: int) -> bytes:
+        for page in range(len(self.names), index + 1):
+            before = self.names[-1] if self.names else self.tenant.encode()
+            tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE])
+            self.names.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return self.names[index]
+
+
+class Scheduler:
+    def __init__(self, pages: int, prefill_budget: int) -> None:
+        """With no pages, the back end keeps its own caches and takes prompts whole."""
+        self.pages = Pages(pages)
+        self._budget = prefill_budget
+
+    def schedule(self, sequences: list[Sequence]) -> list[Chunk]:
+        """A token for each running sequence, and prompts up to the budget. Oldest come first."""
+        chunks = []
+        budget = self._budget * (1 if any(s.decoding for s in sequences) else _IDLE_BUDGETS)
+        admitting = True
+        for index, sequence in enumerate(sequences):
+            if sequence.decoding:
+                if self._grow(sequence, sequences[index + 1 :]):
+                    chunks.append(self._chunk(sequence, 1))
+                else:
+                    admitting = False
+            elif budget > 0:
+                if not sequence.pages:
+                    # Nobody passes one that waits for pages, or it might wait for ever.
+                    admitting = admitting and self._admit(sequence)
+                    if not admitting:
+                        continue
+                most = budget if self.pages.count else len(sequence.tokens)
+                chunks.append(self._chunk(sequence, most))
+                budget -= len(chunks[-1].tokens)
+        return chunks
+
+    def advance(self, sequence: Sequence, chunk: Chunk) -> None:
+        sequence.computed = chunk.end
+        if self.pages.count:
+            for index in range(chunk.start // PAGE, chunk.end // PAGE):
+                self.pages.name(sequence.pages[index], sequence.page_name(index))
+
+    def evict(self, sequence: Sequence) -> None:
+        """Free its pages. If it is scheduled again, it starts from what is still cached."""
+        self.pages.release(sequence.pages)
+        sequence.pages, sequence.computed = [], 0
+
+    def _chunk(self, sequence: Sequence, most: int) -> Chunk:
+        start = sequence.computed
+        tokens = sequence.tokens[start : start + most]
+        reaches_end = start + len(tokens) == len(sequence.tokens)
+        wanted = len(tokens) if sequence.scoring else int(reaches_end)
+        return Chunk(sequence, tokens, start, sequence.pages, wanted)
+
+    def _missing(self, sequence: Sequence) -> int:
+        return -(-len(sequence.tokens) // PAGE) - len(sequence.pages) if self.pages.count else 0
+
+    def _fill(self, sequence: Sequence) -> bool:
+        missing = self._missing(sequence)
+        if missing > self.pages.free:
+            self.evict(sequence)
+            return False
+        sequence.pages += [self.pages.allocate() for _ in range(missing)]
+        return True
+
+    def _admit(self, sequence: Sequence) -> bool:
+        if self.pages.count and not sequence.scoring:
+            # The last token is always computed, for its logits.
+            for index in range((len(sequence.tokens) - 1) // PAGE):
+                if (page := self.pages.reuse(sequence.page_name(index))) is None:
+                    break
+                sequence.pages.append(page)
+        sequence.computed = len(sequence.pages) * PAGE
+        admitted = self._fill(sequence)
+        if admitted and sequence.reused is None:  # later on, it would find its own pages
+            sequence.reused = sequence.computed
+        return admitted
+
+    def _grow(self, sequence: Sequence, younger: list[Sequence]) -> bool:
+        """When pages run out the youngest gives way, to be computed again later."""
+        while younger and self._missing(sequence) > self.pages.free:
+            self.evict(younger.pop())
+        return self._fill(sequence)

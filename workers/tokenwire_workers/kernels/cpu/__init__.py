@@ -1,0 +1,1 @@
+"""Numba kernels whose results don't depend on the batch."""

@@ -1,0 +1,158 @@
+"""A vector of PANEL float32 lanes for kernels, on LLVM's portable vector types.
+
+Each lane is computed alone and lanes are combined in a fixed order, so no result depends on how
+the compiler chose to vectorise a loop.
+"""
+
+import math
+import operator
+from collections.abc import Callable
+from typing import Any
+
+from llvmlite import ir
+from numba import types
+from numba.core import cgutils
+from numba.extending import models, overload, register_model
+
+from tokenwire_workers.kernels.cpu.compiler import PANEL, intrinsic
+
+I32 = ir.IntType(32)
+FLOATS = ir.VectorType(ir.FloatType(), PANEL)
+_INTS = ir.VectorType(I32, PANEL)
+
+
+class _Vector(types.Type):  # type: ignore[misc]
+    def __init__(self) -> None:
+        super().__init__(name="Vector")
+
+
+_VECTOR = _Vector()
+register_model(_Vector)(lambda manager, kind: models.PrimitiveModel(manager, kind, FLOATS))
+
+
+def emit_address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> Any:
+    return builder.gep(context.make_array(kind)(context, builder, array).data, [at])
+
+
+def emit_load(builder: Any, address: Any, dtype: Any = types.float32) -> Any:
+    """NumPy has no bfloat16, so 16-bit floats come as integers: uint16 is bfloat16, int16 half."""
+    if dtype == types.float32:
+        return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
+    if dtype == types.int16:
+        halves = ir.VectorType(ir.HalfType(), PANEL)
+        narrow = builder.load(builder.bitcast(address, halves.as_pointer()), align=2)
+        return builder.fpext(narrow, FLOATS)
+    # A word holds lane i and lane i + PANEL / 2, so a shift and a mask widen them with no shuffle.
+    words = ir.VectorType(I32, PANEL // 2)
+    pairs = builder.load(builder.bitcast(address, words.as_pointer()), align=2)
+    low = builder.shl(pairs, words([16] * words.count))
+    high = builder.and_(pairs, words([-(1 << 16)] * words.count))
+    return builder.bitcast(builder.shuffle_vector(low, high, _INTS(list(range(PANEL)))), FLOATS)
+
+
+def emit_store(builder: Any, address: Any, vector: Any) -> None:
+    builder.store(vector, builder.bitcast(address, FLOATS.as_pointer()), align=4)
+
+
+def emit_splat(builder: Any, scalar: Any) -> Any:
+    first = builder.insert_element(FLOATS(ir.Undefined), scalar, I32(0))
+    return builder.shuffle_vector(first, first, _INTS([0] * PANEL))
+
+
+def emit_multiply_add(builder: Any, a: Any, b: Any, c: Any) -> Any:
+    kind = ir.FunctionType(FLOATS, [FLOATS] * 3)
+    name = f"llvm.fmuladd.v{PANEL}f32"
+    return builder.call(cgutils.get_or_insert_function(builder.module, kind, name), [a, b, c])
+
+
+def _emit_maximum(builder: Any, a: Any, b: Any) -> Any:
+    return builder.select(builder.fcmp_ordered(">", a, b), a, b)
+
+
+@intrinsic
+def load(typing: Any, array: Any, at: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        return emit_load(builder, emit_address(context, builder, array, *args), array.dtype)
+
+    return _VECTOR(array, types.intp), emit
+
+
+@intrinsic
+def store(typing: Any, array: Any, at: Any, vector: Any) -> Any:
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        emit_store(builder, emit_address(context, builder, array, *args[:2]), args[2])
+
+    return types.void(array, types.intp, _VECTOR), emit
+
+
+@intrinsic
+def splat(typing: Any, scalar: Any) -> Any:
+    return _VECTOR(types.float32), lambda context, builder, _, args: emit_splat(builder, *args)
+
+
+def _lanewise(combine: Callable[..., Any]) -> Callable[..., Any]:
+    @intrinsic
+    def operation(typing: Any, a: Any, b: Any) -> Any:
+        return _VECTOR(a, b), lambda context, builder, _, args: combine(builder, *args)
+
+    return operation
+
+
+def _across_lanes(combine: Callable[..., Any]) -> Callable[..., Any]:
+    @intrinsic
+    def operation(typing: Any, vector: Any) -> Any:
+        def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+            value, half = args[0], PANEL // 2
+            while half:
+                partners = _INTS([lane ^ half for lane in range(PANEL)])
+                value = combine(builder, value, builder.shuffle_vector(value, value, partners))
+                half //= 2
+            return builder.extract_element(value, I32(0))
+
+        return types.float32(vector), emit
+
+    return operation
+
+
+def _define_operator(symbol: Callable[..., Any], combine: Callable[..., Any]) -> None:
+    operation = _lanewise(combine)
+    overload(symbol)(lambda a, b: (lambda a, b: operation(a, b)) if a == b == _VECTOR else None)
+
+
+_define_operator(operator.add, ir.IRBuilder.fadd)
+_define_operator(operator.sub, ir.IRBuilder.fsub)
+_define_operator(operator.mul, ir.IRBuilder.fmul)
+_define_operator(operator.truediv, ir.IRBuilder.fdiv)
+maximum = _lanewise(_emit_maximum)
+total = _across_lanes(ir.IRBuilder.fadd)
+largest = _across_lanes(_emit_maximum)
+
+_EXP_RANGE = 80.0  # below its negative the result is exactly 0, and never a slow subnormal
+_EXP_TERMS = 8
+_LN2_HIGH = 0.693359375  # ln 2 in two parts, of which this one multiplies without rounding
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves an integer's biased exponent in the low bits
+
+
+@intrinsic
+def exp(typing: Any, vector: Any) -> Any:
+    """e to the x as 2 to the n times a short series. NaN stays NaN."""
+
+    def emit(context: Any, builder: Any, signature: Any, args: Any) -> Any:
+        def constant(value: float) -> Any:
+            return FLOATS([value] * PANEL)
+
+        limit = constant(_EXP_RANGE)
+        x = builder.select(builder.fcmp_ordered(">", args[0], limit), limit, args[0])
+        rounded = emit_multiply_add(builder, x, constant(1 / math.log(2)), constant(_ROUNDER))
+        n = builder.fsub(rounded, constant(_ROUNDER))
+        rest = emit_multiply_add(builder, n, constant(-_LN2_HIGH), x)
+        rest = emit_multiply_add(builder, n, constant(_LN2_HIGH - math.log(2)), rest)
+        series = constant(1 / math.factorial(_EXP_TERMS - 1))
+        for term in reversed(range(_EXP_TERMS - 1)):
+            series = emit_multiply_add(builder, series, rest, constant(1 / math.factorial(term)))
+        power = builder.shl(builder.bitcast(rounded, _INTS), _INTS([23] * PANEL))
+        value = builder.fmul(series, builder.bitcast(power, FLOATS))
+        vanishes = builder.fcmp_ordered("<", x, constant(-_EXP_RANGE))
+        return builder.select(vanishes, constant(0.0), value)
+
+    return _VECTOR(vector), emit

@@ -1,0 +1,107 @@
+"""Causal attention over the paged cache on CUDA: one launch for the whole batch."""
+
+import torch
+import triton
+import triton.language as tl
+
+from tokenwire_workers.backends.interface import PAGE
+from tokenwire_workers.kernels.cpu.attention import AttentionParams
+
+_QUERIES = 64  # rows of a program: its tokens times the heads that share a key head
+_TILE_BYTES = 2**14  # of keys read at a time
+
+
+def block_tokens(group: int) -> int:
+    return max(1, _QUERIES // group)
+
+
+# These vary with the step's size. Compiling a variant for each would stall the streams.
+_VARYING = ["blocks", "positions", "pages", "token_stride", "head_stride"]
+
+
+@triton.jit(do_not_specialize=_VARYING)  # type: ignore[untyped-decorator]
+def _attend(
+    q: tl.tensor,
+    keys: tl.tensor,
+    values: tl.tensor,
+    out: tl.tensor,
+    blocks: tl.tensor,
+    positions: tl.tensor,
+    pages: tl.tensor,
+    token_stride: int,
+    head_stride: int,
+    scale: tl.constexpr,
+    window: tl.constexpr,
+    softcap: tl.constexpr,
+    kv_heads: tl.constexpr,
+    group: tl.constexpr,
+    size: tl.constexpr,
+    page_tokens: tl.constexpr,
+    tile_queries: tl.constexpr,
+    tile_keys: tl.constexpr,
+    tile_size: tl.constexpr,
+) -> None:
+    """One block of tokens against one key head, with the softmax kept up as it goes."""
+    block, kv_head = blocks + 3 * tl.program_id(0), tl.program_id(1)
+    first_row, tokens, table = tl.load(block), tl.load(block + 1), tl.load(block + 2)
+    if tokens == 0:  # pads a CUDA graph's fixed shape
+        return
+    index, lane = tl.arange(0, tile_queries), tl.arange(0, tile_size)[None, :]
+    token, head = index[:, None] // group, kv_head * group + index[:, None] % group
+    real = (token < tokens) & (lane < size)
+    query = tl.load(q + (first_row + token) * token_stride + head * head_stride + lane, real, 0.0)
+    position = tl.load(positions + first_row).to(tl.int32)
+    end = position + tokens.to(tl.int32)
+    begin = tl.maximum(0, position - window + 1) if window else 0
+
+    peak = tl.full([tile_queries], -1e30, tl.float32)
+    mass = tl.zeros([tile_queries], tl.float32)
+    sums = tl.zeros([tile_queries, tile_size], tl.float32)
+    for start in range(begin, end, tile_keys):
+        offered = start + tl.arange(0, tile_keys)
+        page = tl.load(pages + table + offered // page_tokens, offered < end, 0)
+        slot = page * page_tokens + offered % page_tokens
+        at = (slot[:, None] * kv_heads + kv_head) * size + lane
+        written = (offered[:, None] < end) & (lane < size)
+        key = tl.load(keys + at, written, 0.0)
+        scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
+        if softcap > 0:
+            scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
+        age = position + token - offered[None, :]
+        visible = (age >= 0) & (age < window) if window else age >= 0
+        scores = tl.where(visible, scores, float("-inf"))
+        higher = tl.maximum(peak, tl.max(scores, 1))
+        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        value = tl.load(values + at, written, 0.0)
+        sums = sums * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
+        peak, mass = higher, mass * fade + tl.sum(weights, 1)
+    target = out + ((first_row + token) * kv_heads * group + head) * size + lane
+    tl.store(target, (sums / mass[:, None]).to(query.dtype), real)
+
+
+def attend(
+    q: torch.Tensor,
+    keys: torch.Tensor,
+    values: torch.Tensor,
+    blocks: torch.Tensor,
+    positions: torch.Tensor,
+    pages: torch.Tensor,
+    rule: AttentionParams,
+) -> torch.Tensor:
+    """`q` is [rows, heads, size]; `keys` and `values` are [slots, key heads, size]."""
+    _, kv_heads, size = keys.shape
+    group = rule.heads // kv_heads
+    tile_size = max(16, triton.next_power_of_2(size))
+    q = q if q.stride(2) == 1 else q.contiguous()
+    out = q.new_zeros(q.shape)
+    # Triton launches on the thread's current GPU, which in a new thread is the first.
+    with torch.cuda.device_of(q):
+        _attend[len(blocks), kv_heads](
+            *(q, keys, values, out, blocks, positions, pages, q.stride(0), q.stride(1)),
+            *(rule.scale, rule.window, rule.softcap, kv_heads, group, size, PAGE),
+            tile_queries=max(_QUERIES, triton.next_power_of_2(group)),
+            tile_keys=max(16, min(128, _TILE_BYTES // (tile_size * q.element_size()))),
+            tile_size=tile_size,
+            num_stages=2,
+        )
+    return out

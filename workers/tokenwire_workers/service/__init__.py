@@ -1,0 +1,1 @@
+"""Being a member of the pool: the Celery worker, its attempts and its heartbeat."""

@@ -1,0 +1,51 @@
+"""Where Celery's worker is bent to fit: its remote controls (Flower's buttons), its retries."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from typing import Any
+
+from celery import Celery, bootsteps, signals
+from celery.concurrency.thread import TaskPool
+from celery.worker import state
+from celery.worker.consumer import Consumer
+
+from tokenwire.bus.connection import FAILURES
+from tokenwire.bus.tasks import address_of
+from tokenwire.bus.worker import WorkerBus
+
+
+class TaskThreads(TaskPool):  # type: ignore[misc]
+    def terminate_job(self, pid: int, signal: int | None = None) -> None:
+        """Celery's own raises. A thread can't be killed, but its generation can be stopped."""
+
+
+class EagerConsumer(Consumer):  # type: ignore[misc]
+    def ensure_connected(self, connection: Any) -> Any:
+        """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
+        steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
+        connection.ensure_connection(callback=state.maybe_shutdown, **steps)
+        return super().ensure_connected(connection)
+
+
+def obey_controls(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
+    def revoked(request: Any, **_: Any) -> None:
+        # Otherwise the sweep would send the task again.
+        with suppress(*FAILURES):
+            bus.stop(address_of(request.id))
+
+    class Drain(bootsteps.StartStopStep):  # type: ignore[misc]
+        def close(self, worker: Any) -> None:
+            """A shutdown from afar sends no signal, but closes the steps before it waits."""
+            drain()
+
+    app.steps["worker"].add(Drain)
+    signals.task_revoked.connect(revoked, weak=False)
+    signals.worker_shutting_down.connect(lambda **_: drain(), weak=False)
+
+
+def stop_revoked(bus: WorkerBus) -> None:
+    """A revoke without `terminate` does nothing to a running task but put it in this set."""
+    if state.revoked:
+        for task_id in list(state.requests):
+            if task_id in state.revoked:
+                bus.stop(address_of(task_id))

@@ -1,0 +1,80 @@
+"""Keeps a worker's leases and its entry in the pool alive, for as long as its engine is."""
+
+import logging
+import os
+import threading
+from contextlib import suppress
+
+from tokenwire.bus.connection import FAILURES
+from tokenwire.bus.messages import WorkerInfo
+from tokenwire.bus.scripts import LEASE_MS
+from tokenwire.bus.worker import WorkerBus
+from tokenwire.settings import WorkerSettings
+from tokenwire_workers.engine.loop import Decoder
+from tokenwire_workers.service.attempts import Attempts
+from tokenwire_workers.service.celery_patches import stop_revoked
+
+_INTERVAL = LEASE_MS / 5000
+
+log = logging.getLogger(__name__)
+
+
+class Heartbeat:
+    def __init__(
+        self,
+        info: WorkerInfo,
+        attempts: Attempts,
+        decoder: Decoder,
+        bus: WorkerBus,
+        settings: WorkerSettings,
+    ) -> None:
+        self._info = info
+        self._attempts = attempts
+        self._decoder = decoder
+        self._bus = bus
+        self._hang_timeout = settings.hang_timeout
+        self._health_file = settings.health_file
+        self._wake = threading.Event()
+        self._thread = threading.Thread(target=self._loop, name="heartbeat", daemon=True)
+
+    def start(self) -> None:
+        self._thread.start()
+
+    def drain(self) -> None:
+        self._attempts.draining = True
+        self._wake.set()
+
+    def stop(self) -> None:
+        self._info.alive = False
+        self._wake.set()
+        if self._thread.is_alive():
+            self._thread.join()
+        self._beat()
+
+    def _loop(self) -> None:
+        while self._info.alive:
+            if not self._attempts.engine.is_healthy(self._hang_timeout):
+                log.error("the engine is hung or broken; giving up its generations and exiting")
+                self._info.alive = False
+                self._beat()
+                os._exit(1)  # a normal exit would wait for the tasks, which wait for the engine
+            self._beat()
+            self._wake.wait(_INTERVAL)
+            self._wake.clear()
+
+    def _beat(self) -> None:
+        info, claims = self._info, self._attempts.claims.copy()
+        info.busy, info.draining = len(claims), self._attempts.draining
+        info.pages_used, info.pages = self._decoder.page_use
+        info.tokens_computed = self._decoder.tokens_computed
+        with suppress(*FAILURES):
+            self._bus.heartbeat(info, claims)
+            stop_revoked(self._bus)
+            if info.draining and claims and any(map(self._can_take_over, self._bus.workers())):
+                self._attempts.engine.release_all()
+            if self._health_file and info.alive:
+                self._health_file.touch()
+
+    def _can_take_over(self, other: WorkerInfo) -> bool:
+        mine = self._info
+        return other.serving and (other.model, other.weights) == (mine.model, mine.weights)

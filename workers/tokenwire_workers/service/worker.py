@@ -1,0 +1,81 @@
+"""Runs a loaded model as a Celery worker."""
+
+import gc
+import logging
+import os
+import secrets
+import socket
+import sys
+import time
+import warnings
+from functools import partial
+from typing import Any
+
+from celery import signals
+from celery.exceptions import SecurityWarning
+
+from tokenwire.bus.messages import WorkerInfo
+from tokenwire.bus.tasks import TASK_NAME, celery_app, queue_name, send_task
+from tokenwire.bus.worker import WorkerBus
+from tokenwire.settings import WorkerSettings
+from tokenwire_workers.assembly import Model
+from tokenwire_workers.service.attempts import Attempts, GenerationFailed
+from tokenwire_workers.service.celery_patches import EagerConsumer, TaskThreads, obey_controls
+from tokenwire_workers.service.heartbeat import Heartbeat
+
+log = logging.getLogger(__name__)
+
+
+def serve(settings: WorkerSettings, model: Model) -> None:
+    name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
+    info = WorkerInfo(
+        id=secrets.token_hex(8),
+        name=name,
+        model=model.name,
+        weights=model.fingerprint,
+        device=str(model.hardware.device),
+        backend=model.decoder.name,
+        context=model.context,
+        chat_template=model.has_chat_template,
+        diffusion=model.is_diffusion,
+        started=int(time.time()),
+        slots=model.hardware.max_batch,
+    )
+    app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
+    attempts = Attempts(name, model, bus, partial(send_task, app), settings.outage_timeout)
+    heartbeat = Heartbeat(info, attempts, model.decoder, bus, settings)
+
+    def generate(address: str) -> dict[str, str | int]:
+        return attempts.run(address)
+
+    def ready(**_: Any) -> None:
+        heartbeat.start()
+        gc.freeze()  # a full collection over the libraries would stall every stream
+        log.info(
+            "%s serves %s on %s: %s back end, %d slots, context of %d tokens",
+            *(name, info.model, info.device, info.backend, info.slots, info.context),
+        )
+
+    app.task(name=TASK_NAME, throws=(GenerationFailed,))(generate)
+    signals.worker_ready.connect(ready)
+    obey_controls(app, bus, heartbeat.drain)
+    signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery off our logging
+    # Its advice for root is a flag of Celery's own command, which is not how this is started.
+    warnings.simplefilter("ignore", SecurityWarning)
+    # The engine asks for the GIL after every kernel, and must not wait the default 5 ms for it.
+    sys.setswitchinterval(0.0005)
+    worker = app.Worker(
+        hostname=f"tokenwire@{name}",
+        queues=[queue_name(model.name)],
+        pool=TaskThreads,
+        consumer_cls=EagerConsumer,
+        concurrency=info.slots,
+        without_mingle=True,
+        without_gossip=True,
+        quiet=True,
+    )
+    try:
+        worker.start()
+    finally:
+        heartbeat.stop()
+    sys.exit(worker.exitcode)
