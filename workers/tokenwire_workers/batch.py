@@ -1,20 +1,51 @@
-"""A step's chunks, packed into the flat arrays that the attention kernels read."""
+"""A step's plain types: the chunks that go in, their flat layout, the tokens that come out."""
 
+from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from tokenwire_workers.backends.interface import PAGE, Chunk
+PAGE = 32  # tokens in a page of the KV cache
 
 Indices = NDArray[np.int64]
+Mask = NDArray[np.bool_]  # over the vocabulary: true for each token that is banned
+
+
+@dataclass(frozen=True, slots=True)
+class Chunk:
+    """Consecutive tokens of one sequence, all of whose earlier tokens have been computed."""
+
+    key: Hashable
+    tokens: list[int]
+    start: int
+    pages: list[int]
+    num_logits: int  # how many of the last tokens need their logits
+
+    @property
+    def end(self) -> int:
+        return self.start + len(self.tokens)
+
+    @property
+    def wanted(self) -> int:
+        return self.num_logits
+
+
+@dataclass(frozen=True, slots=True)
+class SampledToken:
+    token_id: int | None  # None if the logits allowed no token
+    logprob: float | None = None
+    top: tuple[tuple[int, float], ...] = ()
 
 
 class Layout(NamedTuple):
+    """A step's chunks, packed into the flat arrays that the attention kernels read."""
+
     tokens: Indices  # a row for each
     positions: Indices
     slots: Indices  # where each row goes in the cache: page * PAGE + place
-    wanted: Indices  # the rows that need logits
+    logit_rows: Indices  # the rows that need logits
     blocks: Indices  # [blocks, 3]: first row, rows, and where its sequence starts in `pages`
     pages: Indices
 
@@ -24,7 +55,7 @@ def lay_out(chunks: list[Chunk], block_tokens: int) -> Layout:
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
-    wanted: list[int] = []
+    logit_rows: list[int] = []
     blocks: list[tuple[int, int, int]] = []
     pages: list[int] = []
     for chunk in chunks:
@@ -33,9 +64,9 @@ def lay_out(chunks: list[Chunk], block_tokens: int) -> Layout:
         end = len(tokens)
         positions += span
         slots += [chunk.pages[position // PAGE] * PAGE + position % PAGE for position in span]
-        wanted += range(end - chunk.wanted, end)
+        logit_rows += range(end - chunk.num_logits, end)
         for row in range(first, end, block_tokens):
             blocks.append((row, min(block_tokens, end - row), len(pages)))
         pages += chunk.pages
-    columns = (tokens, positions, slots, wanted, blocks, pages)
+    columns = (tokens, positions, slots, logit_rows, blocks, pages)
     return Layout(*(np.array(column, np.int64) for column in columns))

@@ -4,30 +4,21 @@ import hashlib
 import math
 import struct
 from collections.abc import Iterable
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
 
 from tokenwire.request import Request
+from tokenwire_workers.batch import Mask, SampledToken
 from tokenwire_workers.kernels.cpu.truncation import truncate
 
 Tensor = torch.Tensor
-Mask = NDArray[np.bool_]
 
 _BLOCK = 256  # a draw picks a block of the vocabulary, then a token in it
 _CANDIDATES = 1024  # on a GPU, top-k and top-p are settled among these, or else by a full sort
 _GREEDY_BELOW = 1e-5
 _LOWEST_LOGPROB = -9999.0  # JSON has no infinity
-
-
-@dataclass(frozen=True, slots=True)
-class SampledToken:
-    token_id: int | None  # None if the logits allowed no token
-    logprob: float | None = None
-    top: tuple[tuple[int, float], ...] = ()
 
 
 def uniforms(*key: int) -> tuple[float, float]:

@@ -50,7 +50,7 @@ class Fused:
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         layout = lay_out(chunks, attention.BLOCK_TOKENS)
-        rows, wanted = len(layout.tokens), len(layout.wanted)
+        rows, wanted = len(layout.tokens), len(layout.logit_rows)
         if not self._buffers or len(self._buffers[0]) < rows:
             self._buffers = [aligned((2 * rows, padded(width) + _SKEW)) for width in self._widths]
         buffers = llama.Buffers(*(buffer[:rows] for buffer in self._buffers))

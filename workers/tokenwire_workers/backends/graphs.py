@@ -25,7 +25,7 @@ class Bucket(NamedTuple):
     blocks: int
 
     def holds(self, layout: Layout) -> bool:
-        return len(layout.wanted) <= self.wanted and len(layout.blocks) <= self.blocks
+        return len(layout.logit_rows) <= self.wanted and len(layout.blocks) <= self.blocks
 
     @property
     def sizes(self) -> list[int]:
@@ -79,7 +79,7 @@ class Graphed:
             return self._eager.forward(chunks)
         self._load(self._buckets[index], layout)
         self._graphs[index].replay()
-        return self._output[: len(layout.wanted)]
+        return self._output[: len(layout.logit_rows)]
 
     def release(self, key: Hashable) -> None:
         pass

@@ -41,7 +41,7 @@ class Plain:
         start = 0 if cache is None else chunk.start
         optional = {
             "position_ids": torch.arange(start, chunk.end, device=self._device)[None],
-            "logits_to_keep": max(1, chunk.wanted),
+            "logits_to_keep": max(1, chunk.num_logits),
             "use_cache": True,
             self._cache_name: cache,
         }
@@ -52,7 +52,7 @@ class Plain:
         cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         self._states[chunk.key] = (cache if self._cache_name else None, tokens)
         logits: torch.Tensor = output.logits[0]
-        return logits[len(logits) - chunk.wanted :].float()
+        return logits[len(logits) - chunk.num_logits :].float()
 
     def release(self, key: Hashable) -> None:
         self._states.pop(key, None)

@@ -12,7 +12,7 @@ import torch
 
 from tokenwire.errors import SetupError
 from tokenwire.settings import HardwareSettings
-from tokenwire_workers.backends.interface import PAGE
+from tokenwire_workers.batch import PAGE
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 _CPU_CACHE_SHARE = 0.25  # of free memory: the machine has other things to do

@@ -9,8 +9,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from tokenwire_workers.backends.interface import PAGE
-from tokenwire_workers.batch import Layout
+from tokenwire_workers.batch import PAGE, Layout
 from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, kernel
 from tokenwire_workers.kernels.cpu.linear import Floats, aligned, padded
 from tokenwire_workers.kernels.cpu.thread_pool import WorkCounters, current_item, take, wait

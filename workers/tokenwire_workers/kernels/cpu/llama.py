@@ -205,10 +205,10 @@ def forward(
         _normalise(board, thread, w.mlp_norm[layer], ends, buffers)
         _gate(board, thread, w.gate[layer], w.up[layer], buffers)
         multiply(board, thread, buffers.gate, w.down[layer], buffers.hidden, True)
-    wanted, width = len(layout.wanted), ends.embedding.shape[1]
+    wanted, width = len(layout.logit_rows), ends.embedding.shape[1]
     while take(board, thread, _row_items(wanted)):
         for row in _rows_in_hand(board, thread, wanted):
-            x = buffers.hidden[layout.wanted[row]]
+            x = buffers.hidden[layout.logit_rows[row]]
             _normalise_row(x, ends.norm, width, ends.epsilon, buffers.normed[row])
     multiply(board, thread, buffers.normed[:wanted], ends.head, logits, False)
     wait(board, thread)

@@ -4,7 +4,7 @@ import torch
 import triton
 import triton.language as tl
 
-from tokenwire_workers.backends.interface import PAGE
+from tokenwire_workers.batch import PAGE
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 
 _QUERIES = 64  # rows of a program: its tokens times the heads that share a key head
