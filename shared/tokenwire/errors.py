@@ -29,11 +29,16 @@ class TokenwireError(Exception):
 
     def fields(self) -> dict[str, str | float]:
         """The error as it goes on the wire."""
-        return {name: value for name, value in vars(self).items() if value is not None}
+        values = {name: getattr(self, name) for name in ("code", "message", "param", "retry_after")}
+        return {name: value for name, value in values.items() if value is not None}
 
 
 def invalid(message: str, param: str | None = None) -> TokenwireError:
     return TokenwireError("invalid_request", message, param=param)
+
+
+def unavailable(reason: str) -> TokenwireError:
+    return TokenwireError("unavailable", f"{reason}; try again shortly", retry_after=1)
 
 
 class SetupError(Exception):

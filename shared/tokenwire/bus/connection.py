@@ -1,12 +1,16 @@
-"""How every process connects to Redis."""
+"""Every connection to Redis is made here: blocking, async, subscribed, and Celery's."""
 
 from typing import Any
-from urllib.parse import urlsplit
+from urllib.parse import parse_qsl, urlencode, urlsplit
 
 import redis
+import redis.asyncio
+from redis.asyncio.connection import AbstractConnection
+from redis.asyncio.retry import Retry as AsyncRetry
 from redis.backoff import NoBackoff
 from redis.retry import Retry
 
+from tokenwire.bus import keys
 from tokenwire.errors import SetupError
 
 OLDEST_VERSION = 7  # the first whose scripts can carry on when memory is full
@@ -26,6 +30,50 @@ def connect(url: str) -> redis.Redis:
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
     pool = redis.BlockingConnectionPool.from_url(url, max_connections=64, retry=retry, **OPTIONS)
     return redis.Redis.from_pool(pool)
+
+
+def connect_async(url: str) -> redis.asyncio.Redis:
+    retry = AsyncRetry(NoBackoff(), 1, (redis.ConnectionError,))
+    # redis-py's default pool raises when it is full; this one waits.
+    pool = redis.asyncio.BlockingConnectionPool.from_url(
+        url, max_connections=32, timeout=TIMEOUT, retry=retry, **OPTIONS
+    )
+    return redis.asyncio.Redis.from_pool(pool)
+
+
+def subscriber(url: str) -> AbstractConnection:
+    """A pub/sub connection, not yet connected. Reads never time out: a channel may be quiet."""
+    pool = redis.asyncio.ConnectionPool.from_url(url, **OPTIONS | {"socket_timeout": None})
+    connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
+    return connection
+
+
+def broker_settings(url: str) -> dict[str, Any]:
+    """The Celery settings by which kombu makes its own connections."""
+    return {
+        "broker_url": _with_certificate_checks(url),
+        "broker_transport_options": {
+            "ack_emulation": False,
+            "global_keyprefix": keys.CELERY,
+            "socket_timeout": 5,
+            "socket_connect_timeout": TIMEOUT,
+            "socket_keepalive": True,
+            "health_check_interval": 5,
+        },
+        "broker_connection_max_retries": None,
+        "broker_connection_retry_on_startup": True,
+        "broker_channel_error_retry": True,
+    }
+
+
+def _with_certificate_checks(url: str) -> str:
+    """Unlike redis-py, kombu trusts any certificate unless the URL says otherwise."""
+    parts = urlsplit(url)
+    if parts.scheme != "rediss":
+        return url
+    query = {"ssl_cert_reqs": "required"} | dict(parse_qsl(parts.query))
+    query.setdefault("ssl_check_hostname", str(query["ssl_cert_reqs"] != "none").lower())
+    return parts._replace(query=urlencode(query)).geturl()
 
 
 def check_redis(url: str) -> None:

@@ -1,18 +1,17 @@
-"""The bus as a gateway uses it. Any failure of Redis comes out as the error `unavailable`."""
+"""The bus as a gateway uses it. Any failure of Redis comes out as `RedisUnavailable`."""
 
 from collections.abc import Awaitable
 from typing import Any, NamedTuple
 
-import redis.asyncio
+import redis
 from pydantic_core import to_json
-from redis.asyncio.retry import Retry
-from redis.backoff import NoBackoff
 
 from tokenwire import limits
 from tokenwire.bus import keys, scripts
-from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
+from tokenwire.bus.connection import FAILURES, connect_async
 from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import unavailable as unavailable
 from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
@@ -32,20 +31,26 @@ class Progress(NamedTuple):
     position: int  # in the queue, from 1; 0 if not queued
 
 
-def unavailable(reason: str = "Redis can't be reached") -> TokenwireError:
-    return TokenwireError("unavailable", f"{reason}; try again shortly", retry_after=1)
+class RedisUnavailable(TokenwireError):
+    """Redis failed to answer a call, which may have taken effect all the same."""
+
+    def __init__(self, cause: Exception) -> None:
+        full = isinstance(cause, redis.OutOfMemoryError)
+        error = unavailable("Redis is out of memory" if full else "Redis can't be reached")
+        super().__init__(error.code, error.message, retry_after=error.retry_after)
+        self.reason = str(cause)  # for the operator's log: it may name Redis's address
 
 
 async def _answer(call: Awaitable[Any]) -> Any:
     try:
         return await call
-    except redis.OutOfMemoryError as error:
-        raise unavailable("Redis is out of memory") from error
     except FAILURES as error:
-        raise unavailable() from error
+        raise RedisUnavailable(error) from error
 
 
 class GatewayBus:
+    """Creates, stops, watches and reads generations in Redis, for a gateway's event loop."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self._settings = settings
         self._limits = {
@@ -53,15 +58,7 @@ class GatewayBus:
             "open": settings.max_open_per_owner or False,
             "rate": settings.requests_per_minute or False,
         }
-        # redis-py's default pool raises when it is full; this one waits.
-        pool = redis.asyncio.BlockingConnectionPool.from_url(
-            settings.redis,
-            max_connections=32,
-            timeout=TIMEOUT,
-            retry=Retry(NoBackoff(), 1, (redis.ConnectionError,)),
-            **OPTIONS,
-        )
-        self._redis = redis.asyncio.Redis.from_pool(pool)
+        self._redis = connect_async(settings.redis)
         self._scripts = {
             name: self._redis.register_script(scripts.source(name)) for name in _SCRIPTS
         }
@@ -76,11 +73,12 @@ class GatewayBus:
         digest: str,
         unwatched: Unwatched,
         group: str | None = None,
+        metadata: str | None = None,
         note: str | None = None,
     ) -> list[Task] | None:
         """Accept `requests`, keyed by address. None if this same call was accepted before.
 
-        `group` is an address that stops them all. `note` is kept for the route's own use.
+        `group` is an address that stops them all. `metadata` is kept for the route's own use.
         """
         address, first = next(iter(requests.items()))
         stored, size = {}, 0
@@ -103,7 +101,7 @@ class GatewayBus:
             digest=digest,
             limits=self._limits,
             group=group or False,
-            note=note or False,
+            metadata=metadata or note or False,
             unwatched=unwatched,
             rank=RANKS[first.priority],
             timeout=_milliseconds(first.timeout or self._settings.timeout),

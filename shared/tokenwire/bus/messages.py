@@ -10,7 +10,11 @@ from tokenwire.request import Request
 # What becomes of a generation that nobody watches.
 Unwatched = Literal["pause", "stop", "run"]
 
-RESUMED_RANK = 0
+# A strike is a worker lost with no token since. This many fail a generation, and it runs
+# isolated for the last, so that only the one that kills workers is failed.
+MAX_STRIKES = 3
+
+RESUMED_RANK = 0  # a generation that has begun goes ahead of all new work
 RANKS = {"high": 1, "normal": 2, "low": 3}
 
 
@@ -82,9 +86,11 @@ class Claim:
     strikes: int  # workers lost since its last token
 
     @property
-    def is_suspect(self) -> bool:
-        """It may be what kills them. lua/sweep.lua fails it if it costs one more."""
-        return self.strikes >= 2
+    def needs_isolation(self) -> bool:
+        """It may be what kills workers, so it runs alone until its next token."""
+        return self.strikes >= MAX_STRIKES - 1
+
+    is_suspect = needs_isolation
 
 
 class Update(TypedDict):

@@ -18,6 +18,8 @@ log = logging.getLogger(__name__)
 
 
 class WorkerBus:
+    """Claims generations, appends to their logs and renews their leases, for a worker."""
+
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
         self._scripts = {

@@ -36,7 +36,7 @@ for _, new in ipairs(args.generations) do
   set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
     'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
     'retention', g.retention, 'seq', 0)
-  if args.note then set(g, 'note', args.note) end
+  if args.metadata then set(g, 'note', args.metadata) end
   watch(g)
   emit(g, new.accepted)
   redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)
