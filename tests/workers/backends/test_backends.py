@@ -17,6 +17,7 @@ from tokenwire_workers.batch import lay_out
 from tokenwire_workers.kernels.cpu.attention import page_bytes
 from tokenwire_workers.loading.checkpoint import Checkpoint
 from tokenwire_workers.loading.hardware import Hardware
+from tokenwire_workers.loading.metadata import ModelMetadata
 
 VOCABULARY = 301
 ODD = {
@@ -75,8 +76,9 @@ def test_fused_logits_equal_stock_float32(architecture, dtype, options, tmp_path
 
 
 def test_fused_logits_equal_stock_float32_on_real_weights():
-    checkpoint = Checkpoint(DEFAULT_MODEL)
-    tokens = checkpoint.tokenizer.encode("The tide came in, and the boats rose with it. " * 7)
+    checkpoint = Checkpoint(ModelMetadata(DEFAULT_MODEL))
+    encode = checkpoint.metadata.tokenizer.encode
+    tokens = encode("The tide came in, and the boats rose with it. " * 7)
     expected = load_stock(DEFAULT_MODEL)(torch.tensor([tokens])).logits[0]
     found = logits_in_pieces(Fused(checkpoint.take_model(), hardware(), 4096), tokens, [40, 41])
     assert (found - expected).abs().max() < 1e-3

@@ -17,25 +17,26 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings) -> Backend:
-    wanted, most_tokens = settings.backend, hardware.max_batch * checkpoint.context
+    metadata = checkpoint.metadata
+    requested, most_tokens = settings.backend, hardware.max_batch * metadata.context
     model = checkpoint.take_model()
     try:
-        if wanted == "fused":
+        if requested == "fused":
             return Fused(model, hardware, most_tokens)
-        if wanted == "auto":
+        if requested == "auto":
             with suppress(Unsupported):
                 return Fused(model, hardware, most_tokens)
-        if wanted != "plain":
+        if requested != "plain":
             batched = Batched(model, hardware, most_tokens)
             if settings.cuda_graphs and batched.can_be_captured:
-                return _with_graphs(batched, hardware, checkpoint.context)
+                return _with_graphs(batched, hardware, metadata.context)
             return batched
     except Unsupported as reason:
-        if wanted != "auto":
+        if requested != "auto":
             raise SetupError(
-                f"the {wanted} back end can't run {checkpoint.name}: {reason}"
+                f"the {requested} back end can't run {metadata.name}: {reason}"
             ) from None
-        log.info("the batched back end can't run %s: %s", checkpoint.name, str(reason))
+        log.info("the batched back end can't run %s: %s", metadata.name, str(reason))
         model = None  # it may have been taken apart
     return Plain(model or checkpoint.take_model(), hardware)
 

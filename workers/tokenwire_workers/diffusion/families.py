@@ -7,10 +7,13 @@ from typing import Any
 from transformers import PreTrainedConfig
 
 from tokenwire.settings import WorkerSettings
+from tokenwire_workers.loading.metadata import source_of
 
 
 @dataclass(frozen=True)
 class Family:
+    """How a kind of diffusion model is loaded and decoded."""
+
     name: str
     stock_model: str | None = None  # the transformers model type that has the same layers
     mask_id: int | None = None  # None: the tokenizer's
@@ -57,7 +60,6 @@ def recognise(settings: WorkerSettings) -> Family | None:
 
 def _read_config(name: str) -> dict[str, Any]:
     try:
-        source = str(Path(name).expanduser()) if name.startswith("~") else name
-        return PreTrainedConfig.get_config_dict(source)[0]
+        return PreTrainedConfig.get_config_dict(source_of(name))[0]
     except Exception:  # loading the checkpoint meets the same error, and explains it
         return {}

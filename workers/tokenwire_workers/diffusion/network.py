@@ -13,11 +13,17 @@ class Canvas:
 
     key: Hashable
     tokens: list[int]
-    wanted: list[int]  # the positions whose logits are needed
-    settled: int  # the states of this many tokens will never change or be wanted again
+    logit_positions: list[int]  # the positions whose logits are needed
+    settled: int  # the states of this many tokens will never change or be needed again
+
+    @property  # OLD
+    def wanted(self) -> list[int]:  # OLD
+        return self.logit_positions  # OLD
 
 
 class Network(Protocol):
+    """Turns canvases into logits, and may cache what has settled."""
+
     @property
     def page_use(self) -> tuple[int, int]:
         """Pages of the KV cache in use, and in all."""
@@ -26,7 +32,7 @@ class Network(Protocol):
         """How many of a sequence's tokens need no computing."""
 
     def forward(self, canvases: list[Canvas]) -> torch.Tensor:
-        """The wanted logits in float32, canvas after canvas."""
+        """The logits asked for, in float32, canvas after canvas."""
 
     def release(self, key: Hashable) -> None:
         """Forget a sequence."""

@@ -103,7 +103,7 @@ class PackedNetwork:
     def forward(self, canvases: list[Canvas]) -> Tensor:
         tokens: list[int] = []
         positions: list[int] = []
-        wanted: list[int] = []
+        logit_rows: list[int] = []
         spans, used = [], self._used
         for canvas in canvases:
             past, kept = self._pasts.get(canvas.key, _Past()), _Past(canvas.settled)
@@ -114,14 +114,14 @@ class PackedNetwork:
             first, start, end = len(tokens), past.length, len(canvas.tokens)
             tokens += canvas.tokens[start:]
             positions += range(start, end)
-            wanted += [first + position - start for position in canvas.wanted]
+            logit_rows += [first + position - start for position in canvas.logit_positions]
             spans.append(_Span(slice(first, len(tokens)), self._mask(start, end), past, kept))
         reset = _spans.set(spans)
         try:
             logits: Tensor = self._model(
                 input_ids=torch.tensor([tokens], device=self._device),
                 position_ids=torch.tensor([positions], device=self._device),
-                logits_to_keep=torch.tensor(wanted, device=self._device),
+                logits_to_keep=torch.tensor(logit_rows, device=self._device),
                 use_cache=False,
             ).logits
         finally:

@@ -1,0 +1,91 @@
+"""A model's config, tokenizer and defaults, read from the hub or a folder without its weights."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+
+from tokenwire.errors import SetupError
+
+_UNBOUNDED_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
+_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
+_SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
+
+
+def source_of(name: str) -> str:
+    """What transformers is given for a hub name or a folder."""
+    return str(Path(name).expanduser()) if name.startswith("~") else name
+
+
+class ModelMetadata:
+    """All that turning requests into ids, and ids into text, needs to know about a model."""
+
+    closing_id: int | None = None  # a token that must end every text that the model reads
+
+    def __init__(self, name: str, max_context: int | None = None) -> None:
+        self.name = name
+        self.source = source_of(name)
+        with self.explain_errors():
+            self.config = self._read_config()
+            self.tokenizer = self._read_tokenizer()
+            if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
+                raise ValueError("it has no tokenizer files")
+            self._generation_config = self._read_generation_config()
+            text_config = self.config.get_text_config()
+            self.vocab_size: int = text_config.vocab_size
+        stated = [getattr(text_config, field, None) for field in _CONTEXT_FIELDS]
+        limits = [int(limit) for limit in (*stated, max_context) if limit and limit > 0]
+        self.context = min(limits, default=_UNBOUNDED_CONTEXT)
+        self.eos_ids = _eos_ids(self._generation_config, self.tokenizer)
+        self.sampling_defaults = _sampling_defaults(self._generation_config)
+
+    def _read_config(self) -> Any:
+        return AutoConfig.from_pretrained(self.source, trust_remote_code=False)
+
+    def _read_tokenizer(self) -> Any:
+        return AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+
+    def _read_generation_config(self) -> Any:
+        try:
+            return GenerationConfig.from_pretrained(self.source)
+        except OSError:
+            # What transformers does on loading weights. Its private flag skips the model's fields.
+            return GenerationConfig.from_pretrained(
+                self.source, config_file_name="config.json", _from_model_config=True
+            )
+
+    @contextmanager
+    def explain_errors(self) -> Iterator[None]:
+        """Turn any failure to read the model's files into a `SetupError` that says why."""
+        try:
+            yield
+        except Exception as error:  # transformers, the hub and safetensors each have their own
+            raise SetupError(f"can't load model {self.name}: {self._reason(error)}") from None
+
+    def _reason(self, error: BaseException) -> str:
+        folder, cause = Path(self.source), error.__cause__ or error.__context__
+        if folder.is_dir():
+            if not (folder / "config.json").exists():
+                return "the folder has no config.json"
+        elif isinstance(cause, GatedRepoError):
+            return "it is gated; ask for access on the hub and set HF_TOKEN"
+        elif isinstance(cause, HFValidationError) or isinstance(error, HFValidationError):
+            return "no such folder, and not a valid hub name"
+        elif isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
+            return "no such folder, and the hub has no such model or needs HF_TOKEN for it"
+        return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+
+
+def _eos_ids(generation_config: Any, tokenizer: Any) -> frozenset[int]:
+    stated = generation_config.eos_token_id
+    ids = stated if isinstance(stated, list) else [stated]
+    return frozenset(token for token in (*ids, tokenizer.eos_token_id) if token is not None)
+
+
+def _sampling_defaults(generation_config: Any) -> dict[str, Any]:
+    stated = generation_config.to_diff_dict()
+    defaults = {name: stated.get(name, neutral) for name, neutral in _SAMPLING.items()}
+    return defaults | ({"temperature": 0.0} if stated.get("do_sample") is False else {})
