@@ -10,19 +10,33 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire_gateway import playground
-from tokenwire_gateway.access.keys import Access
-from tokenwire_gateway.access.origins import check_source
-from tokenwire_gateway.api import bodies, http_errors
-from tokenwire_gateway.api import generations as routes
+from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.access.origins import origin_error
+from tokenwire_gateway.api import generations as generation_routes
+from tokenwire_gateway.api import models, tokens
 from tokenwire_gateway.api.openai import chat, completions, responses
 from tokenwire_gateway.api.websocket import Connection
-from tokenwire_gateway.operations import metrics as monitoring
+from tokenwire_gateway.operations import health, metrics, status
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web import bodies, errors
+
+_ROUTERS = (
+    health.router,
+    models.router,
+    generation_routes.router,
+    tokens.router,
+    completions.router,
+    chat.router,
+    responses.router,
+    status.router,
+    metrics.router,
+    playground.router,
+)
 
 
 def create_app(generations: Generations) -> ASGIApp:
     settings = generations.settings
-    access = Access(settings.api_keys)
+    authenticator = Authenticator(settings.api_keys)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
@@ -33,12 +47,11 @@ def create_app(generations: Generations) -> ASGIApp:
         title="Tokenwire", version=version("tokenwire"), lifespan=lifespan, redoc_url=None
     )
     api.state.generations = generations
-    api.state.access = access
-    api.include_router(routes.router)
-    for module in (completions, chat, responses, monitoring, playground):
-        api.include_router(module.router)
-    http_errors.install(api)
-    bodies.document(api)
+    api.state.authenticator = authenticator
+    for router in _ROUTERS:
+        api.include_router(router)
+    errors.add_handlers(api)
+    bodies.add_schemas(api)
     if settings.cors_origins:
         api.add_middleware(
             CORSMiddleware,
@@ -49,11 +62,11 @@ def create_app(generations: Generations) -> ASGIApp:
         )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and (refusal := check_source(scope, settings)):
-            await http_errors.error_response(refusal)(scope, receive, send)
+        if scope["type"] != "lifespan" and (refusal := origin_error(scope, settings)):
+            await errors.error_response(refusal)(scope, receive, send)
         # Sockets skip FastAPI, whose layers would each be crossed once per token.
         elif scope["type"] == "websocket" and scope["path"] == "/v1/ws":
-            await Connection(WebSocket(scope, receive, send), generations, access).serve()
+            await Connection(WebSocket(scope, receive, send), generations, authenticator).serve()
         else:
             await api(scope, receive, send)
 

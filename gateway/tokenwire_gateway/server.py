@@ -29,15 +29,17 @@ def serve(settings: GatewaySettings) -> None:
     _allow_many_sockets()
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Closing a socket waits for its buffer to drain, which a stalled reader never allows.
-        patience = round(settings.send_timeout * 2000)
-        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, patience)
+        timeout_ms = round(2 * settings.send_timeout * 1000)
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     generations = Generations(settings)
 
     class Server(uvicorn.Server):
+        """Tells the open answers when their time to drain is up."""
+
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # uvicorn's own time limit would cut the calls off without a word.
             loop = asyncio.get_running_loop()
-            loop.call_later(settings.drain_timeout, generations.out_of_time.set)
+            loop.call_later(settings.drain_timeout, generations.drain_expired.set)
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
@@ -63,6 +65,6 @@ def serve(settings: GatewaySettings) -> None:
 
 
 def _allow_many_sockets() -> None:
-    _, most = resource.getrlimit(resource.RLIMIT_NOFILE)
+    _, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
     with suppress(ValueError, OSError):  # macOS reports a limit that it doesn't grant
-        resource.setrlimit(resource.RLIMIT_NOFILE, (most, most))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (hard_limit, hard_limit))

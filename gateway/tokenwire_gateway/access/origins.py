@@ -13,30 +13,28 @@ from tokenwire.settings import GatewaySettings
 _PROBES = ("/health", "/ready")
 
 
-def check_source(scope: Scope, settings: GatewaySettings) -> TokenwireError | None:
+def origin_error(scope: Scope, settings: GatewaySettings) -> TokenwireError | None:
+    """Why a request is refused for its Host or Origin header, if it is."""
     headers = Headers(scope=scope)
     host, origin = headers.get("host", "").lower(), headers.get("origin", "").lower()
-    if scope["path"] not in _PROBES and not _knows_host(host, settings):
+    if scope["path"] not in _PROBES and not _is_allowed_host(host, settings):
         message = f"the host {host[:100]!r} is not in TOKENWIRE_ALLOWED_HOSTS"
         return TokenwireError("forbidden", message)
-    foreign = origin and origin.partition("://")[2] != host
-    if (
-        foreign
-        and scope["path"].startswith("/v1/")
-        and {origin, "*"}.isdisjoint(settings.cors_origins)
-    ):
+    cross_origin = origin and origin.partition("://")[2] != host
+    allowed = origin in settings.cors_origins or "*" in settings.cors_origins
+    if cross_origin and not allowed and scope["path"].startswith("/v1/"):
         message = f"the origin {origin[:100]!r} is not in TOKENWIRE_CORS_ORIGINS"
         return TokenwireError("forbidden", message)
     return None
 
 
-def _knows_host(host: str, settings: GatewaySettings) -> bool:
+def _is_allowed_host(host: str, settings: GatewaySettings) -> bool:
     """A page can point its own DNS name at this machine, and so pass as being of its origin."""
     allowed = {each.lower() for each in settings.allowed_hosts}
     if settings.api_keys and not allowed:
         return True  # such a page has no key
     name = re.sub(r":\d+$", "", host).strip("[]")
-    if not host or is_loopback(name) or not allowed.isdisjoint({name, host, "*"}):
+    if not host or is_loopback(name) or allowed & {name, host, "*"}:
         return True
     try:
         ipaddress.ip_address(name)

@@ -24,7 +24,8 @@ from tokenwire.protocol import (
     parse_command,
 )
 from tokenwire.validation import parse_object
-from tokenwire_gateway.access.keys import Access, Caller, bearer, unauthorized
+from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
+from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.generations import Generations
 
 _REF_LENGTH = 256
@@ -36,22 +37,28 @@ _CLOSED = (WebSocketDisconnect, RuntimeError, OSError)
 
 
 class Connection:
-    def __init__(self, socket: WebSocket, generations: Generations, access: Access) -> None:
+    """Carries out one socket's commands, and relays the generations that it watches."""
+
+    def __init__(
+        self, socket: WebSocket, generations: Generations, authenticator: Authenticator
+    ) -> None:
         self._socket = socket
         self._generations = generations
         self._send_timeout = generations.settings.send_timeout
-        self._access = access
+        self._authenticator = authenticator
         self._caller: Caller | None = None
         self._expiry: asyncio.Task[None] | None = None
         self._relays: dict[str, asyncio.Task[None]] = {}
-        self._life = asyncio.timeout(None)
+        self._cancel_scope = asyncio.timeout(
+            None
+        )  # made to expire by `_hang_up`, which ends `serve`
 
     async def serve(self) -> None:
         await self._socket.accept()
         try:
             with suppress(TimeoutError, *_CLOSED):
-                async with self._life:
-                    await self._greet()
+                async with self._cancel_scope:
+                    await self._authenticate_by_header()
                     # One command at a time, so that none overtakes another.
                     while (message := await self._socket.receive())["type"] == "websocket.receive":
                         await self._handle(message.get("text"))
@@ -61,18 +68,18 @@ class Connection:
             if self._expiry:
                 self._expiry.cancel()
 
-    async def _greet(self) -> None:
+    async def _authenticate_by_header(self) -> None:
         credential = bearer(self._socket.headers)
-        if credential is None and self._access.requires_keys:
+        if credential is None and self._authenticator.requires_keys:
             self._expire_in(_AUTH_SECONDS, _NO_CREDENTIAL)
             return
         try:
             self._authenticate(credential)
         except TokenwireError as error:
-            await self._turn_away(error)
+            await self._close_unauthorized(error)
 
     def _authenticate(self, credential: str | None) -> Caller:
-        caller = self._access.identify(credential)
+        caller = self._authenticator.identify(credential)
         if self._caller and self._caller.owner != caller.owner:
             raise unauthorized("a new token must be for the same owner")
         self._caller = caller
@@ -84,17 +91,17 @@ class Connection:
         async def expire(delay: float) -> None:
             await asyncio.sleep(delay)
             with suppress(*_CLOSED):
-                await self._turn_away(unauthorized(reason))
+                await self._close_unauthorized(unauthorized(reason))
 
         if self._expiry:
             self._expiry.cancel()
         self._expiry = None if seconds is None else asyncio.create_task(expire(seconds))
 
-    async def _turn_away(
+    async def _close_unauthorized(
         self, error: TokenwireError, id: object = None, ref: str | None = None
     ) -> None:
         try:
-            await self._refuse(error, id, ref)
+            await self._send_error(error, id, ref)
         finally:
             await self._close(CLOSE_UNAUTHORIZED, error.message)
 
@@ -117,9 +124,8 @@ class Connection:
                 raise unauthorized(_NO_CREDENTIAL)
             match parse_command(frame):
                 case Auth(token=token):
-                    answer = encode(
-                        "authenticated", expires_at=self._authenticate(token).expires_at
-                    )
+                    caller = self._authenticate(token)
+                    answer = encode("authenticated", expires_at=caller.expires_at)
                     await self._send([_with_ref(answer, ref)])
                 case Generate() as command:
                     await self._generate(command, ref)
@@ -130,12 +136,14 @@ class Connection:
                 case Detach(id=id):
                     self._detach(id)
         except TokenwireError as error:
-            fatal = self._caller is None or error.code == "unauthorized"
-            await (self._turn_away if fatal else self._refuse)(error, frame.get("id"), ref)
+            if self._caller is None or error.code == "unauthorized":
+                await self._close_unauthorized(error, frame.get("id"), ref)
+            else:
+                await self._send_error(error, frame.get("id"), ref)
 
     async def _generate(self, command: Generate, ref: str | None) -> None:
         id = command.id or secrets.token_hex(12)
-        self._check_room(id)
+        self._check_socket_limit(id)
         unwatched: Unwatched = "run" if command.background else "pause"
         if not await self._generations.start(self._owner, id, [command], unwatched):
             await self._generations.attach(self._owner, id)
@@ -143,7 +151,7 @@ class Connection:
 
     async def _attach(self, command: Attach, ref: str | None) -> None:
         id = command.id
-        self._check_room(id)
+        self._check_socket_limit(id)
         progress, after = await self._generations.attach(
             self._owner, id, command.after, command.crc
         )
@@ -152,10 +160,10 @@ class Connection:
         await self._send([_with_ref(attached, ref)])
         self._follow(id, after, None)
 
-    def _check_room(self, id: str) -> None:
-        most = limits.GENERATIONS_PER_SOCKET
-        if len(self._relays) >= most and id not in self._relays:
-            message = f"one socket may watch at most {most} generations at a time"
+    def _check_socket_limit(self, id: str) -> None:
+        limit = limits.GENERATIONS_PER_SOCKET
+        if len(self._relays) >= limit and id not in self._relays:
+            message = f"one socket may watch at most {limit} generations at a time"
             raise TokenwireError("rate_limited", message, retry_after=1)
 
     def _detach(self, id: str) -> None:
@@ -171,8 +179,9 @@ class Connection:
             with self._generations.view(self._owner, id, after) as viewer:
                 while not viewer.finished:
                     frames = await viewer.read()
-                    if ref:
-                        frames[0], ref = _with_ref(frames[0], ref), None
+                    if ref:  # only the first frame answers the command
+                        frames[0] = _with_ref(frames[0], ref)
+                        ref = None
                     await self._send(frames)
             del self._relays[id]
         except TokenwireError as error:
@@ -180,7 +189,7 @@ class Connection:
         except _CLOSED:
             self._hang_up()
 
-    async def _refuse(self, error: TokenwireError, id: object, ref: str | None) -> None:
+    async def _send_error(self, error: TokenwireError, id: object, ref: str | None) -> None:
         about = {"id": id} if isinstance(id, str) and id.isascii() and len(id) <= 64 else {}
         await self._send([_with_ref(encode("error", **error.fields(), **about), ref)])
 
@@ -197,7 +206,7 @@ class Connection:
 
     def _hang_up(self) -> None:
         with suppress(RuntimeError):  # `serve` is ending already
-            self._life.reschedule(0)
+            self._cancel_scope.reschedule(0)
 
 
 def _ref_of(frame: dict[str, Any]) -> str | None:

@@ -1,4 +1,4 @@
-"""/v1/status and /metrics. Both are read from Redis, so every gateway says the same."""
+"""/metrics. It is read from Redis, so every gateway says the same."""
 
 from collections.abc import Iterator
 from itertools import accumulate
@@ -7,11 +7,11 @@ from fastapi import APIRouter, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
-from pydantic import BaseModel
 
-from tokenwire.bus.messages import WorkerInfo
 from tokenwire.bus.scripts import BUCKETS_MS
-from tokenwire_gateway.api.dependencies import KeyHolder, Service
+from tokenwire_gateway.operations.status import summarize
+from tokenwire_gateway.streams.pool import PoolStats
+from tokenwire_gateway.web.dependencies import GenerationsDep
 
 router = APIRouter()
 
@@ -39,50 +39,12 @@ _HISTOGRAMS = {
 }
 
 
-class ModelStatus(BaseModel):
-    model: str
-    workers: int
-    queued: int
-    running: int
-    free_slots: int
+class _PoolCollector(Collector):
+    """Presents one reading of the pool as Prometheus metrics."""
 
-
-class WorkerStatus(BaseModel):
-    name: str
-    model: str
-    device: str
-    backend: str
-    slots: int
-    busy: int
-    draining: bool
-    pages: int
-    pages_used: int
-    tokens_computed: int
-
-
-class Status(BaseModel):
-    models: list[ModelStatus]
-    workers: list[WorkerStatus]
-
-
-def _status(workers: list[WorkerInfo], depths: dict[str, int]) -> Status:
-    def summary(model: str) -> ModelStatus:
-        own = [worker for worker in workers if worker.model == model]
-        return ModelStatus(
-            model=model,
-            workers=len(own),
-            queued=depths[model],
-            running=sum(worker.busy for worker in own),
-            free_slots=sum(worker.free_slots for worker in own),
-        )
-
-    listed = [WorkerStatus(**worker.model_dump()) for worker in workers]
-    return Status(models=list(map(summary, depths)), workers=sorted(listed, key=lambda w: w.name))
-
-
-class _Snapshot(Collector):
-    def __init__(self, status: Status, counters: dict[tuple[str, ...], int]) -> None:
-        self._status, self._counters = status, counters
+    def __init__(self, stats: PoolStats) -> None:
+        self._status = summarize(stats)
+        self._counters = stats.counters
 
     def collect(self) -> Iterator[Metric]:
         for field, (name, help) in _MODEL_GAUGES.items():
@@ -107,7 +69,7 @@ class _Snapshot(Collector):
         for model in (each.model for each in self._status.models):
             for value in values:
                 count = self._counters.get((source, value, model), 0)
-                counter.add_metric([model, value][: len(labels)], count)
+                counter.add_metric([model, value] if label else [model], count)
         return counter
 
     def _histogram(self, source: str) -> Metric:
@@ -115,23 +77,15 @@ class _Snapshot(Collector):
         histogram = HistogramMetricFamily(f"tokenwire_{name}", help, labels=["model"])
         bounds = [*(str(ms / 1000) for ms in BUCKETS_MS), "+Inf"]
         for model in (each.model for each in self._status.models):
-            fields = (*BUCKETS_MS, "inf", "sum")
-            *counts, total = (self._counters.get((source, str(f), model), 0) for f in fields)
+            counts = [self._counters.get((source, str(b), model), 0) for b in (*BUCKETS_MS, "inf")]
+            total_ms = self._counters.get((source, "sum", model), 0)
             buckets = list(zip(bounds, accumulate(counts), strict=True))
-            histogram.add_metric([model], buckets, total / 1000)
+            histogram.add_metric([model], buckets, total_ms / 1000)
         return histogram
 
 
-@router.get("/v1/status")
-async def status(generations: Service, holder: KeyHolder) -> Status:
-    """The models, their queues and the workers."""
-    workers, depths, _ = await generations.pool.survey()
-    return _status(workers, depths)
-
-
 @router.get("/metrics", response_class=Response)
-async def metrics(generations: Service) -> Response:
+async def metrics(generations: GenerationsDep) -> Response:
     """The whole pool, for Prometheus."""
-    workers, depths, counters = await generations.pool.survey()
-    text = generate_latest(_Snapshot(_status(workers, depths), counters))
+    text = generate_latest(_PoolCollector(await generations.pool.stats()))
     return Response(text, media_type=CONTENT_TYPE_LATEST)

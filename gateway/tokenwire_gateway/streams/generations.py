@@ -10,7 +10,7 @@ from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, Progress
+from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
 from tokenwire.bus.messages import Entry, Unwatched
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import ID_PATTERN, Usage, is_done
@@ -25,9 +25,11 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have non
 
 
 class Generations:
+    """The gateway's one way to the generations in Redis, each under its owner."""
+
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
-        self.out_of_time = asyncio.Event()  # the gateway is leaving, and has waited long enough
+        self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self._bus = GatewayBus(settings)
         self.pool = Pool(self._bus, settings.redis)
         self._relay = Relay(self._bus, self.pool, settings.redis)
@@ -49,17 +51,22 @@ class Generations:
         id: str,
         requests: Sequence[Request],
         unwatched: Unwatched,
-        note: str | None = None,
+        metadata: str | None = None,
     ) -> bool:
-        """Accept all `requests` or none. False if they were accepted under this id before."""
+        """Accept all `requests` or none. False if they were accepted under this id before.
+
+        `metadata` is stored with the record, for the route's own use.
+        """
         addresses = [_address(owner, member) for member in member_ids(id, len(requests))]
         first = requests[0]
         digest = _digest(first)
         try:
             model = await self.pool.resolve(first.model)
-        except TokenwireError as error:
+        except RedisUnavailable:
+            raise
+        except TokenwireError:
             # A retry still finds its generation when the pool has changed since.
-            if error.__cause__ or await self._field(addresses[0], "digest") != digest:
+            if await self._field(addresses[0], "digest") != digest:
                 raise
             return False
         # Fixed now, so that the reply goes on the same way on whichever worker continues it.
@@ -69,7 +76,7 @@ class Generations:
             for index, (address, request) in enumerate(zip(addresses, requests, strict=True))
         }
         group = _address(owner, id) if len(requests) > 1 else None
-        tasks = await self._bus.create(model, seeded, digest, unwatched, group, note)
+        tasks = await self._bus.create(model, seeded, digest, unwatched, group, metadata=metadata)
         self.pool.send(tasks or [])
         return tasks is not None
 
@@ -82,10 +89,10 @@ class Generations:
             raise _not_found(id)
         return state
 
-    async def read(self, owner: str, id: str, *more: str) -> tuple[dict[str, str], list[Entry]]:
+    async def read(self, owner: str, id: str, *extra: str) -> tuple[dict[str, str], list[Entry]]:
         """The record and the log up to the same moment."""
         address = _address(owner, id)
-        record = await self._bus.record(address, *_RECORD_FIELDS, *more)
+        record = await self._bus.record(address, *_RECORD_FIELDS, *extra)
         log = await self._bus.log(address, int(record["seq"])) if record else []
         if not log:
             raise _not_found(id)

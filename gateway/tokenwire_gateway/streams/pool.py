@@ -3,12 +3,13 @@
 import asyncio
 import logging
 from concurrent.futures import ThreadPoolExecutor
+from typing import NamedTuple
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, unavailable
+from tokenwire.bus.gateway import GatewayBus, RedisUnavailable
 from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.tasks import celery_app, send_task
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.logs import about
 
 SWEEP_INTERVAL = 0.2
@@ -16,7 +17,15 @@ SWEEP_INTERVAL = 0.2
 log = logging.getLogger(__name__)
 
 
+class PoolStats(NamedTuple):
+    workers: list[WorkerInfo]  # the live ones
+    queue_depths: dict[str, int]  # of every model that has been served
+    counters: dict[tuple[str, ...], int]  # by name, label and model
+
+
 class Pool:
+    """Knows the workers, sends them tasks, and sweeps up after those that are lost."""
+
     def __init__(self, bus: GatewayBus, redis_url: str) -> None:
         self._bus = bus
         self._celery = celery_app(redis_url)
@@ -28,19 +37,18 @@ class Pool:
         self._workers = await self._bus.workers()
         return self._workers
 
-    async def survey(self) -> tuple[list[WorkerInfo], dict[str, int], dict[tuple[str, ...], int]]:
-        """The live workers, the queue depth of every model that has been served, the counters."""
+    async def stats(self) -> PoolStats:
         workers, counters = await self.refresh(), await self._bus.counters()
         models = sorted({worker.model for worker in workers} | {key[2] for key in counters})
         depths = {model: await self._bus.queue_depth(model) for model in models}
-        return [worker for worker in workers if worker.alive], depths, counters
+        return PoolStats([worker for worker in workers if worker.alive], depths, counters)
 
     async def resolve(self, model: str | None) -> str:
         """The model that a request is for."""
         try:
-            return _choose(model, self._workers)
+            return _choose_model(model, self._workers)
         except TokenwireError:
-            return _choose(model, await self.refresh())
+            return _choose_model(model, await self.refresh())
 
     def send(self, tasks: list[Task]) -> None:
         for task in tasks:
@@ -62,9 +70,9 @@ class Pool:
                 if failing:
                     log.info("Redis is back")
                 failing = False
-            except TokenwireError as error:
+            except RedisUnavailable as error:
                 if not failing:
-                    log.warning("Redis is unavailable: %s", error.__cause__)
+                    log.warning("Redis is unavailable: %s", error.reason)
                 failing = True
             await asyncio.sleep(SWEEP_INTERVAL)
 
@@ -73,7 +81,7 @@ class Pool:
         self._celery.close()
 
 
-def _choose(model: str | None, workers: list[WorkerInfo]) -> str:
+def _choose_model(model: str | None, workers: list[WorkerInfo]) -> str:
     # A model whose last worker has only just left still takes requests: they wait for its restart.
     recent = {worker.model for worker in workers}
     served = sorted({worker.model for worker in workers if worker.serving} or recent)

@@ -3,42 +3,42 @@
 import asyncio
 from contextlib import suppress
 
-from redis.asyncio import ConnectionPool
 from redis.asyncio.connection import AbstractConnection
 
 from tokenwire.bus import keys
-from tokenwire.bus.connection import FAILURES, OPTIONS, TIMEOUT
-from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.connection import FAILURES, TIMEOUT, subscriber
+from tokenwire.bus.gateway import GatewayBus, RedisUnavailable
 from tokenwire.bus.messages import Entry
 from tokenwire.bus.scripts import WATCH_MS
-from tokenwire.errors import TokenwireError
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.viewer import Viewer
 
-_WATCH_INTERVAL = WATCH_MS / 4000
+_WATCH_INTERVAL = WATCH_MS / 1000 / 4  # a watch is renewed four times in its life
 _WATCH_BATCH = 50  # a longer script would hold up the workers' appends
 _PING_INTERVAL = 1.0
 _RECONNECT_INTERVAL = 0.1
 
 
 class Relay:
+    """Hands each published event to its viewers, and tells the bus what is being watched."""
+
     def __init__(self, bus: GatewayBus, pool: Pool, redis_url: str) -> None:
         self._bus = bus
         self._pool = pool
-        self._connections = ConnectionPool.from_url(redis_url, **OPTIONS | {"socket_timeout": None})
+        self._redis_url = redis_url
         self._viewers: dict[str, set[Viewer]] = {}  # by channel
         self._subscribed: set[str] = set()
-        self._changed: set[str] = set()
-        self._change = asyncio.Event()
-        self._heard = False
+        self._changed: set[str] = set()  # channels that may need subscribing or unsubscribing
+        self._wake = asyncio.Event()
+        self._received_since_ping = False
 
     def add(self, viewer: Viewer) -> None:
         channel = keys.CHANNEL + viewer.address
         self._viewers.setdefault(channel, set()).add(viewer)
         if channel in self._subscribed:
-            viewer.distrust()
+            viewer.mark_stale()
         else:
-            self._note(channel)
+            self._mark_changed(channel)
 
     def remove(self, viewer: Viewer) -> None:
         channel = keys.CHANNEL + viewer.address
@@ -46,16 +46,16 @@ class Relay:
         viewers.discard(viewer)
         if not viewers:
             self._viewers.pop(channel, None)
-            self._note(channel)
+            self._mark_changed(channel)
 
-    def _note(self, channel: str) -> None:
+    def _mark_changed(self, channel: str) -> None:
         self._changed.add(channel)
-        self._change.set()
+        self._wake.set()
 
     async def listen_forever(self) -> None:
         # redis-py's PubSub would reconnect without a word, and viewers must know of a gap.
         while True:
-            connection = self._connections.make_connection()
+            connection = subscriber(self._redis_url)
             self._subscribed, self._changed = set(), set(self._viewers)
             try:
                 await connection.connect()
@@ -65,7 +65,7 @@ class Relay:
             except* FAILURES:
                 for viewers in self._viewers.values():
                     for viewer in viewers:
-                        viewer.distrust()
+                        viewer.mark_stale()
             finally:
                 await connection.disconnect(nowait=True)
             await asyncio.sleep(_RECONNECT_INTERVAL)
@@ -73,7 +73,7 @@ class Relay:
     async def _receive(self, connection: AbstractConnection) -> None:
         while True:
             message = await connection.read_response()
-            self._heard = True
+            self._received_since_ping = True
             if message[0] == "message":
                 entry_id, _, event = message[2].partition(" ")
                 entry = Entry.parse(entry_id, event)
@@ -82,30 +82,42 @@ class Relay:
             elif message[0] == "subscribe":
                 # From here on nothing is missed; what came before is in the log.
                 for viewer in self._viewers.get(message[1], ()):
-                    viewer.distrust()
+                    viewer.mark_stale()
 
     async def _subscribe(self, connection: AbstractConnection) -> None:
         """Keep the subscriptions equal to the channels that have viewers, and the line alive."""
         clock = asyncio.get_running_loop().time
-        pinged = heard = clock()
+        pinged_at = alive_at = clock()
         while True:
-            self._change.clear()
-            changed, self._changed = self._changed, set()
-            wanted = {channel for channel in changed if channel in self._viewers}
-            new, old = wanted - self._subscribed, (changed - wanted) & self._subscribed
-            self._subscribed |= new
-            self._subscribed -= old
-            commands = [("SUBSCRIBE", *new)] * bool(new) + [("UNSUBSCRIBE", *old)] * bool(old)
-            if clock() - pinged >= _PING_INTERVAL:
-                pinged = clock()
-                heard, self._heard = pinged if self._heard else heard, False
+            self._wake.clear()
+            commands = self._take_changes()
+            if clock() - pinged_at >= _PING_INTERVAL:
+                pinged_at = clock()
+                if self._received_since_ping:
+                    alive_at = pinged_at
+                self._received_since_ping = False
                 commands.append(("PING",))
-            if pinged - heard > 2 * TIMEOUT or not connection.is_connected:
+            if pinged_at - alive_at > 2 * TIMEOUT or not connection.is_connected:
                 raise ConnectionError("the pub/sub connection has gone silent")
             for command in commands:
                 await asyncio.wait_for(connection.send_command(*command), TIMEOUT)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._change.wait(), _PING_INTERVAL)
+                await asyncio.wait_for(self._wake.wait(), _PING_INTERVAL)
+
+    def _take_changes(self) -> list[tuple[str, ...]]:
+        """The commands that bring the subscriptions up to date. They count as sent."""
+        watched = {channel for channel in self._changed if channel in self._viewers}
+        subscribe = watched - self._subscribed
+        unsubscribe = (self._changed - watched) & self._subscribed
+        self._changed = set()
+        self._subscribed |= subscribe
+        self._subscribed -= unsubscribe
+        commands: list[tuple[str, ...]] = []
+        if subscribe:
+            commands.append(("SUBSCRIBE", *subscribe))
+        if unsubscribe:
+            commands.append(("UNSUBSCRIBE", *unsubscribe))
+        return commands
 
     async def watch_forever(self) -> None:
         """Tell the bus, over and over, which generations somebody is watching."""
@@ -125,7 +137,7 @@ class Relay:
         channels = [channel for channel in channels if channel in self._viewers]
         try:
             tasks, reports = await self._bus.watch([c.removeprefix(keys.CHANNEL) for c in channels])
-        except TokenwireError:  # the sweep logs an outage
+        except RedisUnavailable:  # the sweep logs an outage
             return
         self._pool.send(tasks)
         for channel, progress in zip(channels, reports, strict=True):

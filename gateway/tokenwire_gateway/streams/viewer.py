@@ -5,9 +5,8 @@ import time
 from collections import deque
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, Progress
+from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
 from tokenwire.bus.messages import Entry
-from tokenwire.errors import TokenwireError
 from tokenwire.protocol import encode, is_done, is_draft
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.
@@ -16,19 +15,23 @@ _RETRY_INTERVAL = 0.1
 
 
 class Viewer:
-    def __init__(self, bus: GatewayBus, address: str, after: Entry | None, patience: float) -> None:
-        """`after` is the last entry that the reader has. It waits `patience` seconds for Redis."""
+    """Gives one reader each event once and in order: live when it can, else from the log."""
+
+    def __init__(
+        self, bus: GatewayBus, address: str, after: Entry | None, outage_timeout: float
+    ) -> None:
+        """`after` is the reader's last entry. A read waits `outage_timeout` seconds for Redis."""
         self.address = address
         self.finished = after is not None and is_done(after.event)
         self._bus = bus
         self._last = after
-        self._patience = patience
+        self._outage_timeout = outage_timeout
         self._inbox: deque[Entry] = deque()
-        self._advice: str | None = None
+        self._queued_frame: str | None = None  # an unsent place in the queue
         self._draft: Entry | None = None  # the newest, under the seq that it follows
-        self._behind = False
+        self._stale = False
         self._reported_seq = -1
-        self._position = 0
+        self._queue_position = 0
         self._wake = asyncio.Event()
 
     @property
@@ -41,50 +44,57 @@ class Viewer:
             self._draft = entry
         else:
             if len(self._inbox) >= INBOX_LIMIT:
-                self.distrust()
+                self.mark_stale()
             self._inbox.append(entry)
         self._wake.set()
 
-    def distrust(self) -> None:
+    def mark_stale(self) -> None:
         """Live events may have been lost: read the log before relaying any more."""
         self._inbox.clear()
-        self._behind = True
+        self._stale = True
         self._wake.set()
 
     def report(self, progress: Progress) -> None:
         """Take what the record says, a few times a second."""
         # An event that was written before the previous report should have come by now.
         if progress.state == "missing" or (self.seq < self._reported_seq and not self._inbox):
-            self.distrust()
+            self.mark_stale()
         self._reported_seq = progress.seq
-        if progress.position and progress.position != self._position and self.seq == progress.seq:
-            self._position = progress.position
-            self._advice = encode("queued", id=keys.id_of(self.address), position=self._position)
+        if (
+            progress.position
+            and progress.position != self._queue_position
+            and self.seq == progress.seq
+        ):
+            self._queue_position = progress.position
+            self._queued_frame = encode(
+                "queued", id=keys.id_of(self.address), position=self._queue_position
+            )
             self._wake.set()
 
     async def read(self) -> list[str]:
         """The next frames: at least one, each event once and in order."""
         while True:
             self._wake.clear()
-            frames = await self._read_log() if self._behind else self._read_inbox()
-            advice, self._advice = self._advice, None
+            frames = await self._read_log() if self._stale else self._read_inbox()
+            queued = self._queued_frame
+            self._queued_frame = None
             if frames:
                 self.finished = is_done(frames[-1])
                 return frames
-            if advice:
-                return [advice]
-            if not self._behind and not self._draft_is_due():
+            if queued:
+                return [queued]
+            if not self._stale and not self._draft_is_due():
                 await self._wake.wait()
 
     def _read_inbox(self) -> list[str]:
         frames = self._read_draft()
-        while self._inbox and not self._behind:
+        while self._inbox and not self._stale:
             entry = self._inbox.popleft()
             if entry.seq == self.seq + 1:
                 self._last = entry
                 frames += [entry.event, *self._read_draft()]
             elif entry.seq > self.seq:
-                self.distrust()
+                self.mark_stale()
         return frames
 
     def _draft_is_due(self) -> bool:
@@ -98,27 +108,30 @@ class Viewer:
         return [draft.event]
 
     async def _read_log(self) -> list[str]:
-        self._behind = False
+        self._stale = False
         page = await self._page()
         # The page starts with the entry last relayed, unless Redis has lost or replaced it.
-        if not page or (self._last and page.pop(0) != self._last):
-            return [self._lost()]
+        if not page or (self._last and page[0] != self._last):
+            return [self._lost_frame()]
+        if self._last:
+            page = page[1:]
         if page:
             self._last = page[-1]
-            self._behind = self._behind or len(page) > 1  # a page may not reach the log's end
+        if len(page) > 1:  # a page may not reach the log's end
+            self._stale = True
         return [entry.event for entry in page]
 
     async def _page(self) -> list[Entry]:
-        give_up = time.monotonic() + self._patience
+        deadline = time.monotonic() + self._outage_timeout
         while True:
             try:
                 return await self._bus.page(self.address, max(self.seq, 0))
-            except TokenwireError:
-                if time.monotonic() > give_up:
+            except RedisUnavailable:
+                if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(_RETRY_INTERVAL)
 
-    def _lost(self) -> str:
+    def _lost_frame(self) -> str:
         return encode(
             "done",
             id=keys.id_of(self.address),

@@ -14,7 +14,7 @@ def draft(follows, nfe):
 
 
 def relayed(*entries):
-    viewer = Viewer(None, "owner.id", token(2), patience=1)
+    viewer = Viewer(None, "owner.id", token(2), outage_timeout=1)
     for entry in entries:
         viewer.offer(entry)
     return asyncio.run(viewer.read())

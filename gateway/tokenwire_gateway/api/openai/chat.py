@@ -11,11 +11,11 @@ from tokenwire.parts import Parts
 from tokenwire.protocol import Score
 from tokenwire.request import ChatOptions, Message, Refused
 from tokenwire_gateway.api.answer import Answer, Event
-from tokenwire_gateway.api.bodies import read_body, takes
-from tokenwire_gateway.api.dependencies import Owner, Service
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
+from tokenwire_gateway.web.bodies import read_body, request_body
+from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
 
 router = APIRouter()
 
@@ -47,18 +47,22 @@ def chat_scores(event: Event) -> list[Event]:
 
 
 class _Choice:
+    """What one choice has said so far."""
+
     def __init__(self) -> None:
         self.parts = Parts()
         self.scores: list[Event] = []
-        self.called = False
+        self.has_tool_calls = False
 
     def finish_reason(self, done: Event) -> str:
         reason = finish_reason(done)
         complete = reason == "stop" and done["finish_reason"] != "user_stopped"
-        return "tool_calls" if self.called and complete else reason
+        return "tool_calls" if self.has_tool_calls and complete else reason
 
 
 class _Chat(Choices):
+    """Translates generations into chat completions."""
+
     prefix = "chatcmpl-"
     whole_object = "chat.completion"
     chunk_object = "chat.completion.chunk"
@@ -74,7 +78,8 @@ class _Chat(Choices):
         self._opened = False
 
     def deltas(self, index: int, event: Event) -> list[Event]:
-        choice, chunks = self._choices[index], list[Event]()
+        choice = self._choices[index]
+        chunks: list[Event] = []
         if not self._opened:
             # All at once: the SDK's stream helper needs the choices to first appear in order.
             self._opened = True
@@ -82,7 +87,7 @@ class _Chat(Choices):
             chunks += [opening | {"index": each} for each in range(len(self._choices))]
         if event["type"] not in ("token", "done"):
             return chunks
-        choice.called |= "tool_calls" in event
+        choice.has_tool_calls |= "tool_calls" in event
         scores = chat_scores(event)
         if not self.streamed:
             choice.parts.add(event)
@@ -106,9 +111,11 @@ class _Chat(Choices):
 
 @router.post(
     "/v1/chat/completions",
-    openapi_extra=takes(ChatRequest),
-    responses=shapes.answers(shapes.ChatCompletion, shapes.ChatChunk),
+    openapi_extra=request_body(ChatRequest),
+    responses=shapes.responses(shapes.ChatCompletion, shapes.ChatChunk),
 )
-async def create_chat_completion(http: HttpRequest, generations: Service, owner: Owner) -> Answer:
+async def create_chat_completion(
+    http: HttpRequest, generations: GenerationsDep, owner: Owner
+) -> Answer:
     """Answer a conversation."""
     return await _Chat(await read_body(http, ChatRequest)).answer(generations, owner)

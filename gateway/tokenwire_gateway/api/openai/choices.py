@@ -8,7 +8,9 @@ from typing import ClassVar
 
 from tokenwire.protocol import Score
 from tokenwire.request import Request
-from tokenwire_gateway.api.answer import Answer, Event, data, failure_of
+from tokenwire_gateway.api import sse
+from tokenwire_gateway.api.answer import Answer, Event, failure_of
+from tokenwire_gateway.api.openai.errors import OpenAIErrors
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.api.openai.snapshots import Snapshots
 from tokenwire_gateway.streams.generations import Generations
@@ -28,8 +30,8 @@ def finish_reason(done: Event) -> str:
     return "length" if done["finish_reason"] in _LENGTH else "stop"
 
 
-class Choices(ABC):
-    """A translator. A subclass says what one choice looks like."""
+class Choices(OpenAIErrors, ABC):
+    """Translates a call with several choices. A subclass says what one choice looks like."""
 
     field_names: ClassVar = {"json_schema": "response_format"}
     prefix: ClassVar[str]
@@ -52,7 +54,8 @@ class Choices(ABC):
     async def answer(self, generations: Generations, owner: str) -> Answer:
         id, count = self._head["id"], len(self.requests)
         await generations.start(owner, id, self.requests, "stop")
-        return Answer(generations, owner, id, self, count, vetted=range(0, count, self._call.n))
+        first_of_each_prompt = range(0, count, self._call.n)
+        return Answer(generations, owner, id, self, count, await_start=first_of_each_prompt)
 
     @abstractmethod
     def deltas(self, index: int, event: Event) -> list[Event]:
@@ -69,16 +72,16 @@ class Choices(ABC):
             if "error" in event:
                 raise failure_of(event, self.field_names)
             self._ends[index] = event
-        payloads = (self._denoised if self._snapshots else self._chunked)(index, event)
+        payloads = self._denoised(index, event) if self._snapshots else self._chunked(index, event)
         if not self.streamed:
             return b""
         with_usage = self._call.stream_options.include_usage
         head = self._head | {"usage": None} if with_usage else self._head
-        chunks = [data(head | payload) for payload in payloads]
+        chunks = [sse.json_frame(head | payload) for payload in payloads]
         if event["type"] == "done" and len(self._ends) == len(self.requests):
             if with_usage:
-                chunks.append(data(head | {"choices": [], "usage": self._usage()}))
-            chunks.append(b"data: [DONE]\n\n")
+                chunks.append(sse.json_frame(head | {"choices": [], "usage": self._usage()}))
+            chunks.append(sse.frame(b"[DONE]"))
         return b"".join(chunks)
 
     def _chunked(self, index: int, event: Event) -> list[Event]:

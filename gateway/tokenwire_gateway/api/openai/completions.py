@@ -12,16 +12,18 @@ from tokenwire.errors import invalid
 from tokenwire.protocol import Score
 from tokenwire.request import Refused, Request
 from tokenwire_gateway.api.answer import Answer, Event
-from tokenwire_gateway.api.bodies import read_body, takes
-from tokenwire_gateway.api.dependencies import Owner, Service
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
+from tokenwire_gateway.web.bodies import read_body, request_body
+from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
 
 router = APIRouter()
 
 
 class CompletionRequest(ChoicesCall):
+    """A call to continue one prompt or several."""
+
     prompt: list[Any]
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
@@ -51,6 +53,8 @@ class CompletionRequest(ChoicesCall):
 
 
 class _Choice:
+    """One choice's unsent text and scores, and the offset that it has reached."""
+
     def __init__(self, request: Request) -> None:
         self.text: list[str] = []
         self.scores: list[Score] = []
@@ -62,7 +66,8 @@ class _Choice:
 
     def take(self) -> Event:
         """All since the last call."""
-        text, scores, self.text, self.scores = "".join(self.text), self.scores, [], []
+        text, scores = "".join(self.text), self.scores
+        self.text, self.scores = [], []
         if not self._scored:
             return {"text": text, "logprobs": None}
         logprobs = {
@@ -91,6 +96,8 @@ def _alternatives(score: Score) -> dict[str, float | None] | None:
 
 
 class _Completions(Choices):
+    """Translates generations into text completions."""
+
     prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
@@ -116,9 +123,9 @@ class _Completions(Choices):
 
 @router.post(
     "/v1/completions",
-    openapi_extra=takes(CompletionRequest),
-    responses=shapes.answers(shapes.Completion, shapes.Completion),
+    openapi_extra=request_body(CompletionRequest),
+    responses=shapes.responses(shapes.Completion, shapes.Completion),
 )
-async def create_completion(http: HttpRequest, generations: Service, owner: Owner) -> Answer:
+async def create_completion(http: HttpRequest, generations: GenerationsDep, owner: Owner) -> Answer:
     """Continue one prompt or several."""
     return await _Completions(await read_body(http, CompletionRequest)).answer(generations, owner)

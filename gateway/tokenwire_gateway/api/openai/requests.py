@@ -16,6 +16,8 @@ class SchemaFormat(Lenient):
 
 
 class ResponseFormat(Lenient):
+    """The form that a reply must have: any text, any JSON object, or JSON that fits a schema."""
+
     type: Literal["text", "json_object", "json_schema"]
     json_schema: SchemaFormat | None = None
 
@@ -32,6 +34,8 @@ class StreamOptions(Lenient):
 
 
 class Call(Options):
+    """The options that every OpenAI route takes."""
+
     stream: bool = False
 
     def request(self, **fields: Any) -> Request:

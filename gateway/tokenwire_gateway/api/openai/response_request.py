@@ -62,6 +62,8 @@ class TextOptions(Lenient):
 
 
 class ResponseRequest(Call):
+    """A call to create a response."""
+
     input: list[InputItem] = Field([], max_length=limits.MESSAGES)
     instructions: str | None = None
     previous_response_id: str | None = None

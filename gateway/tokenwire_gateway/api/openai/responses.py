@@ -8,24 +8,26 @@ from contextlib import suppress
 from fastapi import APIRouter, Request
 from fastapi.responses import JSONResponse, Response
 
+from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.parts import Parts
 from tokenwire_gateway.api.answer import Answer, Event
-from tokenwire_gateway.api.bodies import read_body, takes
-from tokenwire_gateway.api.dependencies import Owner, Service
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.response_events import ResponseEvents
 from tokenwire_gateway.api.openai.response_request import ResponseRequest
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.bodies import read_body, request_body
+from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
 
 router = APIRouter(prefix="/v1/responses")
 
-_ANSWERS = shapes.answers(shapes.Response, shapes.ResponseEvent)
+_RESPONSES = shapes.responses(shapes.Response, shapes.ResponseEvent)
 _CANCEL_WAIT = 2.0
+_METADATA_FIELD = "note"  # of the record
 
 
-@router.post("", openapi_extra=takes(ResponseRequest), responses=_ANSWERS)
-async def create_response(http: Request, generations: Service, owner: Owner) -> Response:
+@router.post("", openapi_extra=request_body(ResponseRequest), responses=_RESPONSES)
+async def create_response(http: Request, generations: GenerationsDep, owner: Owner) -> Response:
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await read_body(http, ResponseRequest)
     if call.background and not call.store:
@@ -35,32 +37,37 @@ async def create_response(http: Request, generations: Service, owner: Owner) -> 
     if not call.input and not history:
         raise invalid("input: required", "input")
     id, description = f"resp_{secrets.token_hex(16)}", call.description()
-    request, note = call.chat_request(history), json.dumps(description)
-    await generations.start(owner, id, [request], "run" if call.background else "stop", note)
+    request = call.chat_request(history)
+    unwatched: Unwatched = "run" if call.background else "stop"
+    await generations.start(owner, id, [request], unwatched, metadata=json.dumps(description))
     events = ResponseEvents(id, description, call.stream)
     if not call.background:
         return Answer(generations, owner, id, events)
     if call.stream:  # its id is wanted at once, to resume and to cancel by
-        return Answer(generations, owner, id, events, vetted=(), stops=False)
+        return Answer(generations, owner, id, events, await_start=(), stop_on_exit=False)
     _, log = await generations.read(owner, id)
     events.add(0, json.loads(log[0].event))
     return JSONResponse(events.snapshot())
 
 
-@router.get("/{id}", responses=_ANSWERS)
+@router.get("/{id}", responses=_RESPONSES)
 async def retrieve_response(
-    id: str, generations: Service, owner: Owner, stream: bool = False, starting_after: int = -1
+    id: str,
+    generations: GenerationsDep,
+    owner: Owner,
+    stream: bool = False,
+    starting_after: int = -1,
 ) -> Response:
     """A response as it stands or, with `stream`, its events after `starting_after`."""
     description, log, _ = await _stored(generations, owner, id)
     if stream:
         events = ResponseEvents(id, description, streamed=True, after=starting_after)
-        return Answer(generations, owner, id, events, vetted=(), stops=False)
+        return Answer(generations, owner, id, events, await_start=(), stop_on_exit=False)
     return JSONResponse(_snapshot(id, description, log))
 
 
-@router.post("/{id}/cancel", responses=shapes.answers(shapes.Response))
-async def cancel_response(id: str, generations: Service, owner: Owner) -> Response:
+@router.post("/{id}/cancel", responses=shapes.responses(shapes.Response))
+async def cancel_response(id: str, generations: GenerationsDep, owner: Owner) -> Response:
     """Stop a response. One that has ended stays as it is."""
     await _stored(generations, owner, id)
     await generations.stop(owner, id)
@@ -76,8 +83,8 @@ async def cancel_response(id: str, generations: Service, owner: Owner) -> Respon
 async def _stored(
     generations: Generations, owner: str, id: str, *fields: str
 ) -> tuple[Event, list[Event], dict[str, str]]:
-    record, log = await generations.read(owner, id, "note", *fields)
-    description = json.loads(record.get("note", "{}"))
+    record, log = await generations.read(owner, id, _METADATA_FIELD, *fields)
+    description = json.loads(record.get(_METADATA_FIELD, "{}"))
     if not description.get("store"):
         raise TokenwireError("not_found", f"{id} is no stored response")
     return description, [json.loads(entry.event) for entry in log], record
@@ -99,4 +106,6 @@ async def _conversation(generations: Generations, owner: str, id: str) -> list[E
     for event in log:
         reply.add(event)
     messages = json.loads(record["request"])["messages"]
-    return [*messages[bool(description["instructions"]) :], reply.message()]
+    if description["instructions"]:
+        messages = messages[1:]  # they became the first message
+    return [*messages, reply.message()]

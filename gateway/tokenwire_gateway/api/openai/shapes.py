@@ -5,7 +5,7 @@ from typing import Any, Literal
 from pydantic import BaseModel, ConfigDict
 
 from tokenwire.request import ToolCall
-from tokenwire_gateway.api.bodies import schema_reference
+from tokenwire_gateway.web.bodies import schema_reference
 
 Finish = Literal["stop", "length", "tool_calls"]
 
@@ -80,17 +80,17 @@ class ToolCallDelta(_Shape):
     function: dict[Literal["name", "arguments"], str]
 
 
-class _Said(_Shape):
+class _AssistantText(_Shape):
     role: Literal["assistant"] = "assistant"
     content: str | None = None
     reasoning_content: str | None = None
 
 
-class ChatMessage(_Said):
+class ChatMessage(_AssistantText):
     tool_calls: list[ToolCall] = []
 
 
-class ChatDelta(_Said):
+class ChatDelta(_AssistantText):
     tool_calls: list[ToolCallDelta] = []
 
 
@@ -168,7 +168,7 @@ class ResponseEvent(BaseModel):
     delta: str | None = None
 
 
-def answers(
+def responses(
     whole: type[BaseModel], chunk: type[BaseModel] | None = None
 ) -> dict[int | str, dict[str, Any]]:
     """A route's `responses`. With `stream`, each `data:` line holds a `chunk`."""

@@ -8,7 +8,10 @@ _RANGE = 16
 
 
 class Snapshots:
-    """A snapshot replaces those that it overlaps, so a range's start never moves."""
+    """Turns one reply's events into snapshots.
+
+    A snapshot replaces those that it overlaps, so a range's start never moves.
+    """
 
     def __init__(self) -> None:
         self._parts = Parts()
@@ -59,5 +62,7 @@ class Snapshots:
         return self._show(fields | {"nfe": self._nfe}) if ids else []
 
     def _show(self, fields: Event) -> list[Event]:
-        previous, self._sent = self._sent, fields
-        return [] if fields == previous else [{"event": "buffer_snapshot"} | fields]
+        if fields == self._sent:
+            return []
+        self._sent = fields
+        return [{"event": "buffer_snapshot"} | fields]

@@ -15,41 +15,43 @@ from tokenwire.errors import TokenwireError, invalid
 from tokenwire.validation import Model, parse_object, validate
 
 _SCHEMAS = "#/components/schemas/"
-_described: list[type[BaseModel]] = []
+_referenced: list[type[BaseModel]] = []
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
-    announced, body = int(request.headers.get("content-length", 0)), bytearray()
+    content_length = int(request.headers.get("content-length", 0))
+    body = bytearray()
     try:
-        if announced <= limits.MESSAGE_BYTES:
+        if content_length <= limits.MESSAGE_BYTES:
             async for chunk in request.stream():
                 body += chunk
                 if len(body) > limits.MESSAGE_BYTES:
                     break
     except ClientDisconnect:
         raise invalid("the body was cut short") from None
-    if (size := max(announced, len(body))) > limits.MESSAGE_BYTES:
+    if (size := max(content_length, len(body))) > limits.MESSAGE_BYTES:
         message = f"a body may have at most {limits.MESSAGE_BYTES} bytes, got {size}"
         raise TokenwireError("too_large", message)
     return validate(model, parse_object(bytes(body)))
 
 
 def schema_reference(model: type[BaseModel]) -> dict[str, str]:
-    _described.append(model)
+    _referenced.append(model)
     return {"$ref": _SCHEMAS + model.__name__}
 
 
-def takes(model: type[BaseModel]) -> dict[str, Any]:
+def request_body(model: type[BaseModel]) -> dict[str, Any]:
     """A route's `openapi_extra`."""
     content = {"application/json": {"schema": schema_reference(model)}}
     return {"requestBody": {"required": True, "content": content}}
 
 
-def document(api: FastAPI) -> None:
+def add_schemas(api: FastAPI) -> None:
+    """Put the schemas that routes refer to on the OpenAPI page."""
     generate = api.openapi
 
     def openapi() -> dict[str, Any]:
-        models = [(model, "validation") for model in _described]
+        models = [(model, "validation") for model in _referenced]
         _, schemas = models_json_schema(models, ref_template=_SCHEMAS + "{model}")  # type: ignore[arg-type]
         specification = generate()
         specification["components"]["schemas"] |= schemas["$defs"]

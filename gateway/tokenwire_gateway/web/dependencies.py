@@ -6,7 +6,8 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 
 from tokenwire.errors import TokenwireError
-from tokenwire_gateway.access.keys import Access, Caller, bearer
+from tokenwire_gateway.access.caller import Caller, bearer
+from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.generations import Generations
 
 
@@ -15,23 +16,24 @@ async def _generations(request: Request) -> Generations:
     return generations
 
 
+# The unused HTTPBearer puts the scheme on the OpenAPI page.
 async def _caller(
     request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    access: Access = request.app.state.access
-    return access.identify(bearer(request.headers))
+    authenticator: Authenticator = request.app.state.authenticator
+    return authenticator.identify(bearer(request.headers))
 
 
 async def _owner(caller: Annotated[Caller, Depends(_caller)]) -> str:
     return caller.owner
 
 
-async def _key_holder(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
+async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
     if caller.expires_at:
         raise TokenwireError("forbidden", "this route needs an API key, not a token")
     return caller
 
 
-Service = Annotated[Generations, Depends(_generations)]
+GenerationsDep = Annotated[Generations, Depends(_generations)]
 Owner = Annotated[str, Depends(_owner)]
-KeyHolder = Annotated[Caller, Depends(_key_holder)]
+ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

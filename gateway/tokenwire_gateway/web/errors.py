@@ -1,4 +1,4 @@
-"""Errors as HTTP responses, in OpenAI's shape."""
+"""Errors as HTTP responses. The gateway's own routes use OpenAI's shape too."""
 
 import math
 from typing import Any
@@ -47,7 +47,7 @@ def error_response(error: TokenwireError, status: int | None = None) -> JSONResp
     return JSONResponse(error_body(error), status or _STATUS.get(error.code, 500), headers)
 
 
-def install(api: FastAPI) -> None:
+def add_handlers(api: FastAPI) -> None:
     @api.exception_handler(TokenwireError)
     async def refused(request: Request, error: TokenwireError) -> JSONResponse:
         return error_response(error)

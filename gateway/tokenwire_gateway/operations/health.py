@@ -1,0 +1,29 @@
+"""/health and /ready, the probes of a load balancer. Neither needs a key."""
+
+from typing import Literal
+
+from fastapi import APIRouter
+from pydantic import BaseModel
+
+from tokenwire.errors import unavailable
+from tokenwire_gateway.web.dependencies import GenerationsDep
+
+router = APIRouter()
+
+
+class Health(BaseModel):
+    status: Literal["ok"] = "ok"
+
+
+@router.get("/health")
+async def health() -> Health:
+    """The process is alive."""
+    return Health()
+
+
+@router.get("/ready")
+async def ready(generations: GenerationsDep) -> Health:
+    """Redis answers and a worker serves a model."""
+    if not any(worker.serving for worker in await generations.pool.refresh()):
+        raise unavailable("no worker is serving a model")
+    return Health()

@@ -1,0 +1,1 @@
+"""What all HTTP routes share: dependencies, request bodies and error responses."""
