@@ -1,10 +1,11 @@
-"""Loads the Lua scripts. Each takes one JSON argument, after counters.lua and prelude.lua."""
+"""Loads the Lua scripts. Each gets its one JSON argument as `args`, and can call lua/lib."""
 
 import re
 from functools import cache
 from importlib.resources import files
 
 from tokenwire.bus import keys
+from tokenwire.bus.messages import MAX_STRIKES, RESUMED_RANK
 
 LEASE_MS = 2000  # how long a worker's claim lasts unless renewed
 WATCH_MS = 1200  # how long a generation counts as watched unless renewed
@@ -17,11 +18,16 @@ BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000,
 # Only new work is refused when Redis is out of memory. What has begun can always end.
 _NEEDS_MEMORY = {"create"}
 
+# Redis has no `require`, so these go before every script. Each may use those before it.
+_LIBRARY = ("counters", "storage", "wire_format", "transitions", "admission")
+
 
 @cache
 def source(name: str) -> str:
     names = {key: repr(value) for key, value in vars(keys).items() if re.fullmatch("[A-Z]+", key)}
     constants = names | {
+        "MAX_STRIKES": MAX_STRIKES,
+        "RESUMED_RANK": RESUMED_RANK,
         "LEASE_MS": LEASE_MS,
         "WATCH_MS": WATCH_MS,
         "RESEND_MS": RESEND_MS,
@@ -32,9 +38,9 @@ def source(name: str) -> str:
     return "\n".join(
         [
             "#!lua" if name in _NEEDS_MEMORY else "#!lua flags=allow-oom",
-            f"local {', '.join(constants)} = {', '.join(map(str, constants.values()))}",
-            (folder / "counters.lua").read_text(),
-            (folder / "prelude.lua").read_text(),
+            *(f"local {constant} = {value}" for constant, value in constants.items()),
+            "local args = cjson.decode(ARGV[1])",
+            *((folder / "lib" / f"{part}.lua").read_text() for part in _LIBRARY),
             "return counted(function()",
             (folder / f"{name}.lua").read_text(),
             "end)",

@@ -1,5 +1,8 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
--- Answers each update with 'running', 'paused', 'queued', 'lost' or the finish reason.
+-- Arguments: updates (each an Update of messages.py).
+-- Answer: for each update 'running', 'paused', 'queued', 'lost' or the finish reason.
+local EARLY_RESEND_MS = 100
+
 local function count_tokens(g, tokens)
   if g.last_token then
     observe(g.model, 'between_tokens', math.max(0, now - g.last_token))
@@ -22,10 +25,7 @@ local function apply(update)
 
   -- Behind the log's end, this is a retry of an update that was written.
   if update.after == g.seq then
-    -- A draft goes out under the seq that it follows, so a viewer can tell when it is stale.
-    if update.draft then
-      redis.call('PUBLISH', CHANNEL .. g.address, g.seq .. '-0 ' .. update.draft)
-    end
+    if update.draft then publish_draft(g, update.draft) end
     for _, event in ipairs(update.events) do emit(g, event) end
     if update.tokens > 0 then count_tokens(g, update.tokens) end
     if #update.events + #update.record > 0 then
@@ -38,7 +38,7 @@ local function apply(update)
     finish(g, update.finish, update.error)
   elseif settle(g) and update.release then
     -- The leaving worker's own pending pop may swallow the task, so it is resent early.
-    enqueue(g, 100)
+    enqueue(g, EARLY_RESEND_MS)
     tally(g.model, 'failovers', 'drain')
   end
   return g.state == 'done' and get(g, 'finish_reason') or g.state

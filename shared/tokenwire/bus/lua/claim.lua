@@ -1,4 +1,6 @@
 -- Gives a queued generation to one worker. Any other task for it gets nil, so tasks may be doubled.
+-- Arguments: address, fence, worker, weights (their fingerprint).
+-- Answer: {last seq, {request, prompt ids, strikes}}, 'other weights', or nil.
 local g = load(args.address)
 if not g then return nil end
 
@@ -14,7 +16,7 @@ if g.fence ~= args.fence then
     redis.call('HSET', RECORD .. head, 'overtaken', 1)
   end
   enter(g, 'running', args.fence)
-  set(g, 'worker', args.worker, 'on_trial', 0)
+  set(g, 'worker', args.worker, ISOLATED, 0)
   redis.call('HSETNX', RECORD .. g.address, 'claimed', now)
   index(DUE, now + LEASE_MS, g)
 end

@@ -1,25 +1,16 @@
--- Accepts generations, all or none. Returns {'created', tasks}, {'exists'}, {'conflict'}, or
--- the limit that refuses them and a number.
+-- Accepts generations, all or none.
+-- Arguments: generations ({address, request, accepted} each), model, digest, limits ({queue, open,
+--   rate}), group, metadata, unwatched, rank, timeout (ms), retention (ms).
+-- Answer: {'created', tasks}, {'exists'}, {'conflict'}, or a refusal (lib/admission.lua).
 local known = redis.call('HGET', RECORD .. args.generations[1].address, 'digest')
 if known then return { known == args.digest and 'exists' or 'conflict' } end
 
 local count, first = #args.generations, args.generations[1].address
-local refused = refusal(first, args.model, count, args.limits)
+local refused = capacity_refusal(first, args.model, count, args.limits)
+  or charge_rate(first, count, args.limits.rate)
 if refused then
   tally(args.model, 'refused', refused[1])
   return refused
-end
-
--- Each request moves a time ahead by its share of a minute. It may be a minute ahead at most.
-if args.limits.rate then
-  local key = RATE .. owner_of(first)
-  local paid = math.max(now, tonumber(redis.call('GET', key)) or 0)
-  paid = paid + count * 60000 / args.limits.rate
-  if paid > now + 60001 then
-    tally(args.model, 'refused', 'rate')
-    return { 'rate', math.ceil(paid - now - 60000) }
-  end
-  redis.call('SET', key, paid, 'PXAT', math.ceil(paid))
 end
 
 if args.group then
@@ -36,8 +27,8 @@ for _, new in ipairs(args.generations) do
   set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
     'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
     'retention', g.retention, 'seq', 0)
-  if args.metadata then set(g, 'note', args.metadata) end
-  watch(g)
+  if args.metadata then set(g, METADATA, args.metadata) end
+  renew_watch(g)
   emit(g, new.accepted)
   redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)
   redis.call('PEXPIREAT', LOG .. g.address, g.deadline + g.retention)

@@ -1,4 +1,6 @@
--- Sets the stop key, and ends the generation if no worker has it. Returns its state, or nil.
+-- Sets the stop key, and ends the generation if no worker has it.
+-- Arguments: address, of a generation or a group.
+-- Answer: its state afterwards, or nil if there is none.
 local OVERTAKE_MS = 10000 -- how far a stop may run ahead of its generate
 
 local function stop(address)

@@ -1,4 +1,6 @@
--- Returns {info, alive} for each worker that is alive or was a moment ago.
+-- Lists the workers that are alive or were a moment ago.
+-- Arguments: none.
+-- Answer: {info, alive (1 or 0)} for each.
 local found = {}
 local entries = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
 for i = 1, #entries, 2 do

@@ -1,0 +1,42 @@
+-- Reading and writing a generation's record, and the sorted sets that list generations.
+-- In every script `g` is one generation, as `load` returns it.
+local clock = redis.call('TIME')
+local now = clock[1] * 1000 + math.floor(clock[2] / 1000)
+
+-- Stored fields whose names, fixed by the format, don't say what they hold.
+local ISOLATED = 'on_trial' -- in a record: 1 while it runs alone because of its strikes
+local METADATA = 'note' -- in a record: what a route keeps with it
+local LEASE_GRACE = 'grace' -- in SWEEP: until when a lapsed lease is overlooked
+local WATCH_GRACE = 'excused' -- in SWEEP: until when a lapsed watch is overlooked
+
+local function read_fields(key, ...) return unpack(redis.call('HMGET', key, ...)) end
+
+local function load(address)
+  local state, seq, fence, deadline, watched, unwatched, model, rank, created, retention, tokens,
+    last_token = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
+    'unwatched', 'model', 'rank', 'created', 'retention', 'completion_tokens', 'last_token')
+  if not state then return nil end
+  return {
+    address = address, state = state, seq = tonumber(seq), fence = fence,
+    deadline = tonumber(deadline), watched = tonumber(watched), unwatched = unwatched,
+    model = model, rank = tonumber(rank), created = tonumber(created),
+    retention = tonumber(retention), tokens = tonumber(tokens) or 0,
+    last_token = tonumber(last_token),
+  }
+end
+
+local function get(g, field) return redis.call('HGET', RECORD .. g.address, field) end
+local function set(g, ...) redis.call('HSET', RECORD .. g.address, ...) end
+local function id_of(g) return (string.match(g.address, '%.(.*)')) end
+
+local function owner_of(address) return (string.match(address, '[^.]*')) end
+
+-- Shared keys live as long as the longest-lived thing in them.
+local function keep(key, time)
+  if redis.call('PEXPIRETIME', key) < time then redis.call('PEXPIREAT', key, time) end
+end
+
+local function index(key, score, g)
+  redis.call('ZADD', key, score, g.address)
+  keep(key, math.max(g.deadline, now) + g.retention)
+end
