@@ -27,6 +27,8 @@ def about(generation_id: str) -> dict[str, str]:
 
 
 class _Formatter(logging.Formatter):
+    """Writes a log record as a line of text or of JSON."""
+
     def __init__(self, role: str, as_json: bool) -> None:
         super().__init__()
         self._role, self._as_json = role, as_json

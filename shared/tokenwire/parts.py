@@ -4,6 +4,8 @@ from typing import Any
 
 
 class Parts:
+    """Joins a reply's events into its text, reasoning and tool calls."""
+
     def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: list[str] = []

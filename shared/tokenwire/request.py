@@ -169,6 +169,8 @@ class Options(Lenient):
 
 
 class Request(Options, ChatOptions):
+    """A validated request for one generation, which every route makes and workers read."""
+
     model_config = ConfigDict(extra="forbid")
 
     prompt: str | list[int] | None = None

@@ -23,6 +23,8 @@ _MOST_THREADS = 4096
 
 @dataclass(frozen=True)
 class Server:
+    """The OpenAI-style server under load, and what to ask it for."""
+
     url: str  # without /v1
     model: str
     headers: dict[str, str] = field(default_factory=dict)
@@ -30,6 +32,8 @@ class Server:
 
 @dataclass
 class Timing:
+    """When one request was sent and each piece of its reply arrived."""
+
     started: float
     arrivals: list[float] = field(default_factory=list)
     tokens: int = 0

@@ -14,7 +14,10 @@ _TAB = 8
 
 
 class Screen:
-    """The cursor rests where the final text ends. It starts at the left edge."""
+    """Shows a reply in a terminal, with a draft after it that can be redrawn.
+
+    The cursor rests where the final text ends. It starts at the left edge.
+    """
 
     def __init__(self) -> None:
         self._column = 0

@@ -21,6 +21,8 @@ def random_prompt(tokens: int, rng: random.Random) -> str:
 
 @dataclass(frozen=True)
 class Workload:
+    """Makes the requests that `bench` sends."""
+
     prompt_tokens: int
     options: dict[str, Any]
     chat: bool = False

@@ -74,7 +74,7 @@ class AsyncStream(Reply):
         if self._transcript.ended:
             return
         await self._link.stop()
-        await self._read_until(lambda: False)
+        await self._read_until(lambda: self._transcript.ended)
         if self._transcript.error and not self._transcript.finish_reason:
             raise self._transcript.error
 
@@ -97,7 +97,10 @@ class AsyncStream(Reply):
 
 
 class AsyncClient:
-    """`url` is one gateway, or several to try in turn. `api_key` may be a function for tokens."""
+    """Starts and attaches to generations, from asyncio.
+
+    `url` is one gateway, or several to try in turn. `api_key` may be a function for tokens.
+    """
 
     def __init__(
         self,

@@ -75,7 +75,10 @@ class Stream(Reply):
 
 
 class Client:
-    """`url` is one gateway, or several to try in turn. `api_key` may be a function for tokens."""
+    """Starts and attaches to generations, with blocking calls.
+
+    `url` is one gateway, or several to try in turn. `api_key` may be a function for tokens.
+    """
 
     def __init__(
         self,

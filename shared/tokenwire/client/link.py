@@ -41,13 +41,15 @@ def socket_url(url: str) -> str:
 
 
 class Link:
+    """Feeds a transcript from a WebSocket, and reconnects to the next gateway when it breaks."""
+
     def __init__(self, gateways: Gateways, transcript: Transcript) -> None:
         self._gateways = gateways
         self._transcript = transcript
         self._socket: ClientConnection | None = None
         self._connected_once = False
         self._oversized = False
-        self._turn = 0
+        self._url_index = 0
         self._failures = 0
         self._failing_since = 0.0
 
@@ -88,7 +90,7 @@ class Link:
 
     @property
     def _url(self) -> str:
-        return self._gateways.urls[self._turn % len(self._gateways.urls)]
+        return self._gateways.urls[self._url_index % len(self._gateways.urls)]
 
     async def _connect(self) -> ClientConnection:
         key = self._gateways.api_key
@@ -135,7 +137,7 @@ class Link:
         if not retry or time.monotonic() - self._failing_since > self._gateways.reconnect_timeout:
             self._transcript.error = self._transcript.error or error
             return
-        self._turn += 1
+        self._url_index += 1
         self._failures += 1
         backoff = min(_MAX_BACKOFF, 0.02 * 2 ** min(self._failures, 10))
         await asyncio.sleep(backoff * random.uniform(0.5, 1))

@@ -33,6 +33,8 @@ class Draft:
 
 
 class Transcript:
+    """Collects a generation's frames once each, and knows the commands that resume it."""
+
     def __init__(self, generation_id: str, request: dict[str, Any] | None) -> None:
         self.id = generation_id
         self.request = request

@@ -19,6 +19,8 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
 class HardwareSettings(Settings):
+    """The device, and how much of it a worker may use."""
+
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
     threads: Count | None = None
@@ -30,6 +32,8 @@ class HardwareSettings(Settings):
 
 
 class DiffusionSettings(Settings):
+    """How a diffusion model is recognised and decoded."""
+
     diffusion: Literal["auto", "full", "block-causal"] = "auto"
     stock_model: str | None = None
     mask_id: Annotated[int, Field(ge=0)] | None = None
@@ -42,6 +46,8 @@ class DiffusionSettings(Settings):
 
 
 class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings):
+    """Which model a worker serves, and how."""
+
     model: CommaList = Field([DEFAULT_MODEL], min_length=1)
     served_name: str | None = None
     name: str | None = None
