@@ -10,8 +10,7 @@ from tokenwire import limits
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.connection import FAILURES, connect_async
 from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
-from tokenwire.errors import TokenwireError, invalid
-from tokenwire.errors import unavailable as unavailable
+from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
@@ -74,7 +73,6 @@ class GatewayBus:
         unwatched: Unwatched,
         group: str | None = None,
         metadata: str | None = None,
-        note: str | None = None,
     ) -> list[Task] | None:
         """Accept `requests`, keyed by address. None if this same call was accepted before.
 
@@ -101,7 +99,7 @@ class GatewayBus:
             digest=digest,
             limits=self._limits,
             group=group or False,
-            metadata=metadata or note or False,
+            metadata=metadata or False,
             unwatched=unwatched,
             rank=RANKS[first.priority],
             timeout=_milliseconds(first.timeout or self._settings.timeout),
