@@ -44,7 +44,7 @@ class Layout(NamedTuple):
 
     tokens: Indices  # a row for each
     positions: Indices
-    slots: Indices  # where each row goes in the cache: page * PAGE + place
+    slots: Indices  # where each row goes in the cache: page * PAGE + offset
     logit_rows: Indices  # the rows that need logits
     blocks: Indices  # [blocks, 3]: first row, rows, and where its sequence starts in `pages`
     pages: Indices

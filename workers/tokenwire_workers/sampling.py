@@ -37,26 +37,28 @@ class Sampler:
         self.top_p: float = chosen["top_p"]
         self.top_k: int = max(0, chosen["top_k"])
         self.min_p: float = chosen["min_p"]
-        self.repetition: float = chosen["repetition_penalty"]
+        self.repetition_penalty: float = chosen["repetition_penalty"]
         self.greedy = self.temperature < _GREEDY_BELOW or self.top_k == 1 or self.top_p == 0
         self.truncates = self.top_k > 0 or self.top_p < 1
         self.top_logprobs = request.top_logprobs if request.wants_logprobs else None
         self.seed = request.seed or 0
         self.position = 0
-        self.seen = set(prompt) if self.repetition != 1 else set()
-        self.shifts = {int(token): bias for token, bias in request.logit_bias.items()}
-        self._presence = request.presence_penalty
-        self._frequency = request.frequency_penalty
+        self.seen = set(prompt) if self.repetition_penalty != 1 else set()
+        self.biases = {int(token): bias for token, bias in request.logit_bias.items()}
+        self._presence_penalty = request.presence_penalty
+        self._frequency_penalty = request.frequency_penalty
         self._generated: set[int] = set()
 
     def accept(self, token: int) -> None:
         self.position += 1
-        if self.repetition != 1:
+        if self.repetition_penalty != 1:
             self.seen.add(token)
-        if self._presence or self._frequency:
-            penalty = self._frequency + (0 if token in self._generated else self._presence)
+        if self._presence_penalty or self._frequency_penalty:
+            penalty = self._frequency_penalty + (
+                0 if token in self._generated else self._presence_penalty
+            )
             self._generated.add(token)
-            self.shifts[token] = self.shifts.get(token, 0) - penalty
+            self.biases[token] = self.biases.get(token, 0) - penalty
 
 
 @torch.inference_mode()
@@ -84,7 +86,7 @@ def sample(
     if random := [row for row, sampler in enumerate(samplers) if not sampler.greedy]:
         drawing = [samplers[row] for row in random]
         rows = slice(None) if len(random) == len(samplers) else _upload(random, logits, np.int64)
-        weights = _weigh(logits[rows], peaks[rows], drawing)
+        weights = _to_weights(logits[rows], peaks[rows], drawing)
     candidates = _CANDIDATES
     while True:
         tokens = _argmax(logits) if len(random) < len(samplers) else peaks.long()
@@ -92,29 +94,40 @@ def sample(
         if weights is not None:
             tokens[rows], settled[rows] = _draw(weights, drawing, candidates)
         tokens.clamp_(0, logits.shape[1] - 1)
-        columns = [torch.stack((peaks.isfinite(), settled, tokens), 1).float()]
+        columns = {"token": tokens, "finite": peaks.isfinite(), "settled": settled}
         if logprobs is not None:
-            columns += _score_columns(logprobs, tokens, max(tops))
-        table = torch.cat(columns, 1).tolist()
-        if all(is_settled or not finite for finite, is_settled, *_ in table):
+            columns |= _logprob_columns(logprobs, tokens, max(tops))
+        results = _download(columns)
+        if all(result["settled"] or not result["finite"] for result in results):
             break
         candidates = logits.shape[1] + _BLOCK
     return [
-        _drawn(int(token), rest, sampler.top_logprobs) if finite else SampledToken(None)
-        for (finite, _, token, *rest), sampler in zip(table, samplers, strict=True)
+        _sampled_token(result, sampler.top_logprobs) if result["finite"] else SampledToken(None)
+        for result, sampler in zip(results, samplers, strict=True)
     ]
 
 
 @torch.inference_mode()
 def score(logits: Tensor, tokens: list[int], top: int) -> list[SampledToken]:
     """How likely each row found a token that is already known."""
-    columns = _score_columns(logits.log_softmax(-1), _upload(tokens, logits, np.int64), top)
-    table = torch.cat(columns, 1).tolist()
-    return [_drawn(token, scores, top) for token, scores in zip(tokens, table, strict=True)]
+    ids = _upload(tokens, logits, np.int64)
+    columns = {"token": ids} | _logprob_columns(logits.log_softmax(-1), ids, top)
+    return [_sampled_token(result, top) for result in _download(columns)]
 
 
 def _upload(values: Any, like: Tensor, dtype: Any = np.float32) -> Tensor:
     return torch.from_numpy(np.array(values, dtype)).to(like.device, non_blocking=True)
+
+
+def _download(columns: dict[str, Tensor]) -> list[dict[str, Any]]:
+    """Each row's values by name. They cross as one float32 tensor, to wait for the device once."""
+    flat = torch.cat([column.flatten().float() for column in columns.values()]).cpu()
+    parts = flat.split([column.numel() for column in columns.values()])
+    lists = [
+        part.view(column.shape).to(column.dtype).tolist()
+        for part, column in zip(parts, columns.values(), strict=True)
+    ]
+    return [dict(zip(columns, row, strict=True)) for row in zip(*lists, strict=True)]
 
 
 def _argmax(logits: Tensor) -> Tensor:
@@ -130,15 +143,15 @@ def _penalise(logits: Tensor, samplers: list[Sampler]) -> None:
 
     if any(sampler.seen for sampler in samplers):
         at = cells([sampler.seen for sampler in samplers])
-        factors = _upload([sampler.repetition for sampler in samplers], logits)[at[0]]
+        factors = _upload([sampler.repetition_penalty for sampler in samplers], logits)[at[0]]
         old = logits[at]
         logits[at] = torch.where(old < 0, old * factors, old / factors)
-    if any(sampler.shifts for sampler in samplers):
-        shifts = [shift for sampler in samplers for shift in sampler.shifts.values()]
-        logits[cells([sampler.shifts for sampler in samplers])] += _upload(shifts, logits)
+    if any(sampler.biases for sampler in samplers):
+        biases = [bias for sampler in samplers for bias in sampler.biases.values()]
+        logits[cells([sampler.biases for sampler in samplers])] += _upload(biases, logits)
 
 
-def _weigh(logits: Tensor, peaks: Tensor, samplers: list[Sampler]) -> Tensor:
+def _to_weights(logits: Tensor, peaks: Tensor, samplers: list[Sampler]) -> Tensor:
     """Probabilities scaled so that the likeliest is 1, padded to whole blocks."""
     weights = logits.sub_(peaks[:, None])
     if any(sampler.temperature != 1 for sampler in samplers):
@@ -175,8 +188,8 @@ def truncate_on_device(
     if truncating := [row for row, sampler in enumerate(samplers) if sampler.truncates]:
         if candidates == _CANDIDATES and all(samplers[row].top_k for row in truncating):
             candidates = min(candidates, max(samplers[row].top_k for row in truncating))
-        everyone = len(truncating) == len(samplers)
-        rows = slice(None) if everyone else _upload(truncating, weights, np.int64)
+        all_rows = len(truncating) == len(samplers)
+        rows = slice(None) if all_rows else _upload(truncating, weights, np.int64)
         cutoff, settled[rows] = _cutoff(weights[rows], top_k[rows], top_p[rows], candidates)
         floor[rows] = floor[rows].maximum(cutoff)
     return weights.where(weights >= floor, 0), settled[:, 0]
@@ -186,30 +199,30 @@ def _cutoff(weights: Tensor, top_k: Tensor, top_p: Tensor, count: int) -> tuple[
     """The least weight that top-k and then top-p keep. Tokens that tie with it are kept too."""
     count = min(count, weights.shape[1])
     best = weights.topk(count).values
-    running = best.cumsum(-1)
+    cumulative = best.cumsum(-1)
     last = (top_k.where(top_k > 0, count).clamp(max=count) - 1).long()
-    everything = weights.view(len(weights), -1, _BLOCK).sum(-1).cumsum(-1)[:, -1:]
-    wanted = top_p * running.gather(1, last).where(top_k > 0, everything)
-    enough = (running < wanted).sum(-1, keepdim=True).where(top_p < 1, count)
+    total_mass = weights.view(len(weights), -1, _BLOCK).sum(-1).cumsum(-1)[:, -1:]
+    target_mass = top_p * cumulative.gather(1, last).where(top_k > 0, total_mass)
+    enough = (cumulative < target_mass).sum(-1, keepdim=True).where(top_p < 1, count)
     settled = torch.where(top_k > 0, top_k <= count, enough < count)
     return best.gather(1, last.minimum(enough)), settled | (count == weights.shape[1])
 
 
 def _pick(weights: Tensor, draw: Tensor) -> Tensor:
-    running = weights.cumsum(-1)
-    index = (running < draw * running[:, -1:]).sum(-1, keepdim=True)
+    cumulative = weights.cumsum(-1)
+    index = (cumulative < draw * cumulative[:, -1:]).sum(-1, keepdim=True)
     return index.clamp_(max=weights.shape[1] - 1)
 
 
-def _score_columns(logprobs: Tensor, tokens: Tensor, top: int) -> list[Tensor]:
+def _logprob_columns(logprobs: Tensor, tokens: Tensor, top: int) -> dict[str, Tensor]:
     best = logprobs.topk(min(top, logprobs.shape[1]))
     values = torch.cat((logprobs.gather(1, tokens[:, None]), best.values), 1)
-    return [values.nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB), best.indices.float()]
+    values = values.nan_to_num(_LOWEST_LOGPROB).clamp(min=_LOWEST_LOGPROB)
+    return {"logprob": values[:, 0], "top_logprobs": values[:, 1:], "top_ids": best.indices}
 
 
-def _drawn(token: int, scores: list[float], top: int | None) -> SampledToken:
+def _sampled_token(result: dict[str, Any], top: int | None) -> SampledToken:
     if top is None:
-        return SampledToken(token)
-    count = len(scores) // 2
-    pairs = zip(map(int, scores[1 + count :]), scores[1 : 1 + count], strict=True)
-    return SampledToken(token, scores[0], tuple(pairs)[:top])
+        return SampledToken(result["token"])
+    pairs = zip(result["top_ids"], result["top_logprobs"], strict=True)
+    return SampledToken(result["token"], result["logprob"], tuple(pairs)[:top])

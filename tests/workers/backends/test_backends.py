@@ -11,9 +11,9 @@ from tokenwire.settings import DEFAULT_MODEL, HardwareSettings
 from tokenwire_workers.backends.batched import Batched
 from tokenwire_workers.backends.fused import Fused
 from tokenwire_workers.backends.graphs import Bucket
-from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
+from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, TensorCache
-from tokenwire_workers.batch import lay_out
+from tokenwire_workers.batch import PAGE, Chunk, lay_out
 from tokenwire_workers.kernels.cpu.attention import page_bytes
 from tokenwire_workers.loading.checkpoint import Checkpoint
 from tokenwire_workers.loading.hardware import Hardware
@@ -100,7 +100,7 @@ def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_fo
     (first,), (again,) = local.run(model, request), local.run(model, request)
     assert (first.record["cached_tokens"], again.record["cached_tokens"]) == (0, 3 * PAGE)
 
-    twelve_pages = 12 * 2 * page_bytes(kv_heads=2, size=12) / 2**20  # for its two layers
+    twelve_pages = 12 * 2 * page_bytes(kv_heads=2, head_dim=12) / 2**20  # for its two layers
     cramped = local.load(model_folder(), cache_mb=twelve_pages, prefill_tokens=7)
     others = [request | {"prompt": [seed] * 40, "seed": seed} for seed in range(3, 7)]
     assert cramped.decoder.page_use[1] < 2 * 4 + 5
@@ -173,7 +173,7 @@ def test_prompt_scores_equal_stock(model_folder, backend):
 
 
 def test_the_accelerator_cache_and_graph_padding_on_the_cpu(monkeypatch):
-    def tensor_cache(self, shape, hardware, most_tokens):
+    def tensor_cache(self, shape, hardware, max_tokens):
         return TensorCache(shape, 32, hardware.device, torch.float32)
 
     monkeypatch.setattr(Batched, "_make_cache", tensor_cache)

@@ -4,18 +4,18 @@ import numpy as np
 import pytest
 import torch
 
-from tokenwire_workers.backends.interface import PAGE, Chunk
 from tokenwire_workers.backends.kv_cache import CpuCache, Shape, TensorCache
+from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cpu.linear import linear, pack, padded, unpack_rows
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
-TEAM = ThreadPool(3)
+THREAD_POOL = ThreadPool(3)
 
 
 def multiply(x, panels, outputs, work=10**9):
     out = np.full((len(x), padded(outputs)), np.nan, np.float32)
-    TEAM.run(work, linear, x.numpy(), panels, out, False)
+    THREAD_POOL.run(work, linear, x.numpy(), panels, out, False)
     return torch.from_numpy(out[:, :outputs])
 
 
@@ -33,13 +33,13 @@ def test_linear(dtype, rows, inputs, outputs):
     assert torch.equal(unpack_rows(panels, np.arange(outputs)), weight.float())
 
 
-def plain_attention(q, k, v, rule):
+def plain_attention(q, k, v, params):
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
-    scores = torch.einsum("qhd,khd->hqk", q, k) * rule.scale
-    if rule.softcap:
-        scores = torch.tanh(scores / rule.softcap) * rule.softcap
+    scores = torch.einsum("qhd,khd->hqk", q, k) * params.scale
+    if params.softcap:
+        scores = torch.tanh(scores / params.softcap) * params.softcap
     age = torch.arange(len(q))[:, None] - torch.arange(len(q))
-    scores[:, (age < 0) | (age >= (rule.window or len(q)))] = -torch.inf
+    scores[:, (age < 0) | (age >= (params.window or len(q)))] = -torch.inf
     return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
 
 
@@ -51,39 +51,40 @@ def triton_cache(shape, pages):
 
 CACHES = {
     "triton": triton_cache,
-    "numba": lambda shape, pages: CpuCache(shape, pages, TEAM),
+    "numba": lambda shape, pages: CpuCache(shape, pages, THREAD_POOL),
     "torch": lambda shape, pages: TensorCache(shape, pages, torch.device("cpu"), torch.float32),
 }
 
 
 @pytest.mark.parametrize("kind", ["numba", "torch", pytest.param("triton", marks=pytest.mark.gpu)])
 @pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (40, 0.0), (1, 0.0), (0, 1.5)])
-@pytest.mark.parametrize(("heads", "kv_heads", "size"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
-def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, size):
+@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
+def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, head_dim):
     torch.manual_seed(0)
-    cache = CACHES[kind](Shape(1, heads, kv_heads, size), 9)
-    rule = AttentionParams(heads, size**-0.5, window, softcap)
+    cache = CACHES[kind](Shape(1, heads, kv_heads, head_dim), 9)
+    params = AttentionParams(heads, head_dim**-0.5, window, softcap)
 
     def attend(chunks, states):
         device = cache.begin(chunks).tokens.device
-        return cache.attend(0, *(each.to(device) for each in states), rule).cpu()
+        return cache.attend(0, *(each.to(device) for each in states), params).cpu()
 
     # What an earlier request left in the pages must never be read.
     stale = [
-        torch.full((9 * PAGE, count, size), torch.nan) for count in (heads, kv_heads, kv_heads)
+        torch.full((9 * PAGE, count, head_dim), torch.nan) for count in (heads, kv_heads, kv_heads)
     ]
     attend([Chunk(0, [0] * 9 * PAGE, 0, list(range(9)), 0)], stale)
 
     tables, cuts = [[8, 1, 5, 3, 7], [2, 6, 0]], [[0, 1, 33, 149, 150], [0, 64, 65, 66, 70]]
     sequences = [
-        [torch.randn(cut[-1], count, size) for count in (heads, kv_heads, kv_heads)] for cut in cuts
+        [torch.randn(cut[-1], count, head_dim) for count in (heads, kv_heads, kv_heads)]
+        for cut in cuts
     ]
-    expected = [plain_attention(*states, rule) for states in sequences]
+    expected = [plain_attention(*states, params) for states in sequences]
     for step in range(4):
         spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
         chunks = [
             Chunk(i, [0] * (s.stop - s.start), s.start, tables[i], 0) for i, s in enumerate(spans)
         ]
         states = [torch.cat([sequences[i][part][spans[i]] for i in (0, 1)]) for part in range(3)]
-        wanted = torch.cat([expected[i][spans[i]] for i in (0, 1)])
-        torch.testing.assert_close(attend(chunks, states), wanted, atol=2e-5, rtol=1e-4)
+        plain = torch.cat([expected[i][spans[i]] for i in (0, 1)])
+        torch.testing.assert_close(attend(chunks, states), plain, atol=2e-5, rtol=1e-4)

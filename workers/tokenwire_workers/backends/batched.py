@@ -12,10 +12,10 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
-from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
+from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, TensorCache
 from tokenwire_workers.backends.packed_linear import pack_model
-from tokenwire_workers.batch import lay_out
+from tokenwire_workers.batch import PAGE, Chunk, lay_out
 from tokenwire_workers.kernels.cpu import attention as cpu
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.loading.hardware import Hardware
@@ -53,11 +53,11 @@ def _attention(
         if isinstance(other, torch.Tensor) and name not in _IGNORED:
             raise Unsupported(f"its attention takes {name}")
     current = _current.get()
-    _, heads, _, size = query.shape
+    _, heads, _, head_dim = query.shape
     window = others.get("sliding_window", current.windows[current.layer]) or 0
-    rule = AttentionParams(heads, float(scaling or size**-0.5), window, float(softcap or 0))
+    params = AttentionParams(heads, float(scaling or head_dim**-0.5), window, float(softcap or 0))
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    out = current.cache.attend(current.layer, q, k, v, rule)
+    out = current.cache.attend(current.layer, q, k, v, params)
     current.layer += 1
     return out[None], None
 
@@ -92,7 +92,7 @@ class _ShapeProbe:
         return Batch(*(torch.from_numpy(column).to(self._device) for column in lay_out(chunks, 1)))
 
     def attend(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, rule: AttentionParams
+        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, params: AttentionParams
     ) -> torch.Tensor:
         if k.shape != v.shape:
             raise Unsupported("its keys and values differ in size")
@@ -101,10 +101,12 @@ class _ShapeProbe:
 
 
 class Batched:
+    """Runs all sequences in one pass of any stock model whose attention can be replaced."""
+
     name = "batched"
     can_be_captured = False
 
-    def __init__(self, model: Any, hardware: Hardware, most_tokens: int) -> None:
+    def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
         if not model.is_backend_compatible():
             raise Unsupported("its attention can't be replaced")
         config = model.config.get_text_config()
@@ -113,7 +115,7 @@ class Batched:
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if hardware.is_cpu:
-            pack_model(model, hardware.team)
+            pack_model(model, hardware.thread_pool)
             hardware.leave_cores_to_kernels(model)
         else:
             hardware.place(model)
@@ -125,7 +127,7 @@ class Batched:
             shape = self._find_shape(hardware.device)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"it doesn't run on packed tokens ({error})") from error
-        self.cache = self._make_cache(shape, hardware, most_tokens)
+        self.cache = self._make_cache(shape, hardware, max_tokens)
         self._check(probe, expected, hardware.dtype)
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
@@ -138,10 +140,12 @@ class Batched:
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
             use_cache=False,
-            logits_to_keep=batch.wanted,
+            logits_to_keep=batch.logit_rows,
         ).logits[0]
         # A few models take no notice of `logits_to_keep`.
-        return (logits if len(logits) == len(batch.wanted) else logits[batch.wanted]).float()
+        return (
+            logits if len(logits) == len(batch.logit_rows) else logits[batch.logit_rows]
+        ).float()
 
     def release(self, key: Hashable) -> None:
         pass
@@ -159,13 +163,15 @@ class Batched:
             raise Unsupported("its layers don't all attend alike")
         return Shape(len(probe.seen), *probe.seen[0])
 
-    def _make_cache(self, shape: Shape, hardware: Hardware, most_tokens: int) -> Cache:
+    def _make_cache(self, shape: Shape, hardware: Hardware, max_tokens: int) -> Cache:
         if hardware.is_cpu:
-            page = shape.layers * cpu.page_bytes(shape.kv_heads, shape.size)
-            self.pages = hardware.count_pages(page, most_tokens)
-            return CpuCache(shape, self.pages, hardware.team)
-        page = shape.layers * 2 * PAGE * shape.kv_heads * shape.size * hardware.dtype.itemsize
-        self.pages = hardware.count_pages(page, most_tokens)
+            page_bytes = shape.layers * cpu.page_bytes(shape.kv_heads, shape.head_dim)
+            self.pages = hardware.count_pages(page_bytes, max_tokens)
+            return CpuCache(shape, self.pages, hardware.thread_pool)
+        page_bytes = (
+            shape.layers * 2 * PAGE * shape.kv_heads * shape.head_dim * hardware.dtype.itemsize
+        )
+        self.pages = hardware.count_pages(page_bytes, max_tokens)
         if hardware.device.type == "cuda":
             # Triton builds a launcher for each kernel when it first runs.
             if find_spec("triton") and any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))):

@@ -18,16 +18,16 @@ log = logging.getLogger(__name__)
 
 def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings) -> Backend:
     metadata = checkpoint.metadata
-    requested, most_tokens = settings.backend, hardware.max_batch * metadata.context
+    requested, max_tokens = settings.backend, hardware.max_batch * metadata.context
     model = checkpoint.take_model()
     try:
         if requested == "fused":
-            return Fused(model, hardware, most_tokens)
+            return Fused(model, hardware, max_tokens)
         if requested == "auto":
             with suppress(Unsupported):
-                return Fused(model, hardware, most_tokens)
+                return Fused(model, hardware, max_tokens)
         if requested != "plain":
-            batched = Batched(model, hardware, most_tokens)
+            batched = Batched(model, hardware, max_tokens)
             if settings.cuda_graphs and batched.can_be_captured:
                 return _with_graphs(batched, hardware, metadata.context)
             return batched

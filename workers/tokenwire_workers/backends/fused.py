@@ -8,8 +8,8 @@ import numpy as np
 import torch
 
 from tokenwire_workers.backends.batched import attention_windows
-from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
-from tokenwire_workers.batch import lay_out
+from tokenwire_workers.backends.interface import Unsupported
+from tokenwire_workers.batch import PAGE, Chunk, lay_out
 from tokenwire_workers.kernels.cpu import attention, llama
 from tokenwire_workers.kernels.cpu.compiler import PANEL
 from tokenwire_workers.kernels.cpu.linear import Floats, Panels, aligned, pack, padded, stored
@@ -21,48 +21,64 @@ _SKEW = 16  # rows a power of two apart would evict each other from the cache
 
 
 class Fused:
+    """Runs a whole step in one Numba call, with results that don't depend on the batch."""
+
     name = "fused"
 
-    def __init__(self, model: Any, hardware: Hardware, most_tokens: int) -> None:
+    def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
         _check_family(model, hardware)
         config, body = model.config, model.model
-        self._team = hardware.team
+        self._thread_pool = hardware.thread_pool
         self._vocab_size = config.vocab_size
         windows = attention_windows(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
-        size = body.layers[0].self_attn.head_dim
-        self._ends = _pack_ends(model)
+        head_dim = body.layers[0].self_attn.head_dim
+        self._embedding_and_head = _pack_embedding_and_head(model)
         weights = _pack_layers(body.layers)
-        page = len(windows) * attention.page_bytes(kv_heads, size)
-        self.pages = hardware.count_pages(page, most_tokens)
-        keys, values = attention.allocate_cache(len(windows), self.pages, kv_heads, size)
+        page_bytes = len(windows) * attention.page_bytes(kv_heads, head_dim)
+        self.pages = hardware.count_pages(page_bytes, max_tokens)
+        keys, values = attention.allocate_cache(len(windows), self.pages, kv_heads, head_dim)
         self._layers = llama.Layers(**weights, windows=np.array(windows), keys=keys, values=values)
         self._scratch = attention.allocate_scratch(
-            self._team.size, heads // kv_heads, size, self.pages * PAGE
+            self._thread_pool.size, heads // kv_heads, head_dim, self.pages * PAGE
         )
-        hidden, inner = config.hidden_size, config.intermediate_size
-        qkv = (heads + 2 * kv_heads) * size
-        self._widths = (hidden, hidden, size, qkv, heads * size, inner, inner)
-        self._buffers: list[Floats] = []
+        self._widths = {
+            "hidden": config.hidden_size,
+            "normed": config.hidden_size,
+            "cos_sin": head_dim,
+            "qkv": (heads + 2 * kv_heads) * head_dim,
+            "attended": heads * head_dim,
+            "gate": config.intermediate_size,
+            "up": config.intermediate_size,
+        }
+        self._buffers: dict[str, Floats] = {}
+        self._buffer_rows = 0
         self._logits = aligned((hardware.max_batch, padded(self._vocab_size)))
-        self._work = sum(each.size for each in (*weights.values(), self._ends.head))
+        self._work = sum(each.size for each in (*weights.values(), self._embedding_and_head.head))
         hardware.leave_cores_to_kernels()
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         layout = lay_out(chunks, attention.BLOCK_TOKENS)
-        rows, wanted = len(layout.tokens), len(layout.logit_rows)
-        if not self._buffers or len(self._buffers[0]) < rows:
-            self._buffers = [aligned((2 * rows, padded(width) + _SKEW)) for width in self._widths]
-        buffers = llama.Buffers(*(buffer[:rows] for buffer in self._buffers))
-        logits = self._logits[:wanted]
-        if wanted > len(logits):  # scoring a prompt, which is too rare to keep memory for
-            logits = aligned((wanted, logits.shape[1]))
-        arguments = (layout, self._layers, self._ends, buffers, self._scratch, logits)
-        self._team.run(self._work * rows, llama.forward, *arguments)
+        rows, num_logits = len(layout.tokens), len(layout.logit_rows)
+        buffers = self._buffers_for(rows)
+        logits = self._logits[:num_logits]
+        if num_logits > len(logits):  # scoring a prompt, which is too rare to keep memory for
+            logits = aligned((num_logits, logits.shape[1]))
+        arguments = (layout, self._layers, self._embedding_and_head, buffers, self._scratch, logits)
+        self._thread_pool.run(self._work * rows, llama.forward, *arguments)
         return torch.from_numpy(logits)[:, : self._vocab_size]
 
     def release(self, key: Hashable) -> None:
         pass
+
+    def _buffers_for(self, rows: int) -> llama.Buffers:
+        if self._buffer_rows < rows:
+            self._buffers = {
+                name: aligned((2 * rows, padded(width) + _SKEW))
+                for name, width in self._widths.items()
+            }
+            self._buffer_rows = 2 * rows
+        return llama.Buffers(**{name: buffer[:rows] for name, buffer in self._buffers.items()})
 
 
 def _check_family(model: Any, hardware: Hardware) -> None:
@@ -74,7 +90,7 @@ def _check_family(model: Any, hardware: Hardware) -> None:
         raise Unsupported("its weights are of several types")
 
 
-def _pack_ends(model: Any) -> llama.EmbeddingAndHead:
+def _pack_embedding_and_head(model: Any) -> llama.EmbeddingAndHead:
     body = model.model
     table, head = body.embed_tokens.weight, model.lm_head.weight
     embedding = pack(table)

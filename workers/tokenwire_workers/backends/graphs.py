@@ -10,9 +10,9 @@ import numpy as np
 import torch
 
 from tokenwire_workers.backends.batched import Batched
-from tokenwire_workers.backends.interface import PAGE, Chunk, Unsupported
+from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, TensorCache
-from tokenwire_workers.batch import Indices, Layout, lay_out
+from tokenwire_workers.batch import PAGE, Chunk, Indices, Layout, lay_out
 
 # A step is padded to the next of these many rows. A longer one runs without a graph.
 _ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280)
@@ -20,17 +20,19 @@ _TOLERANCE = 0.1  # relative; padding changes which matrix kernels run, and so t
 
 
 class Bucket(NamedTuple):
+    """The fixed sizes that one graph is captured for, and that a step is padded to."""
+
     rows: int
-    wanted: int
+    num_logits: int
     blocks: int
 
     def holds(self, layout: Layout) -> bool:
-        return len(layout.logit_rows) <= self.wanted and len(layout.blocks) <= self.blocks
+        return len(layout.logit_rows) <= self.num_logits and len(layout.blocks) <= self.blocks
 
     @property
     def sizes(self) -> list[int]:
         """Those of a layout's columns but the last, `pages`, which needs no padding."""
-        return [self.rows, self.rows, self.rows, self.wanted, 3 * self.blocks]
+        return [self.rows, self.rows, self.rows, self.num_logits, 3 * self.blocks]
 
     def pad(self, layout: Layout, spare_slot: int) -> Indices:
         """The layout as one array. Added rows write to the spare slot; added blocks are empty."""
@@ -49,6 +51,8 @@ def buckets(max_batch: int, block_tokens: int) -> list[Bucket]:
 
 
 class Graphed:
+    """Replays a captured graph for each step that fits a bucket, and runs the rest eagerly."""
+
     name = "batched+graphs"
 
     def __init__(self, eager: Batched, max_batch: int, context: int) -> None:
@@ -97,12 +101,12 @@ class Graphed:
             self._eager.run(batch)
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool):  # type: ignore[arg-type]
-            self._output[: bucket.wanted] = self._eager.run(batch)
+            self._output[: bucket.num_logits] = self._eager.run(batch)
         return graph
 
     def _check(self, bucket: Bucket, vocab_size: int) -> None:
         """A graph freezes every choice that Python made, so try each on other input."""
-        count = min(bucket.wanted, self.pages, -(-bucket.rows // 8))
+        count = min(bucket.num_logits, self.pages, -(-bucket.rows // 8))
         length = min(bucket.rows // count, self.pages // count * PAGE)
         pages = -(-length // PAGE)
         tokens = np.random.default_rng(0).integers(vocab_size, size=(count, length)).tolist()

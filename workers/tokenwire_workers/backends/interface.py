@@ -17,6 +17,8 @@ class Unsupported(Exception):
 
 
 class Backend(Protocol):
+    """Turns chunks of tokens into logits, and keeps the state of their sequences."""
+
     name: str
     pages: int  # 0 if it keeps a cache of its own, and so takes each prompt whole
 

@@ -11,27 +11,31 @@ from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 
 class PackedLinear(nn.Module):
+    """A linear layer that multiplies by packed weights with the CPU kernel."""
+
     def __init__(
-        self, panels: Panels, outputs: int, bias: torch.Tensor | None, team: ThreadPool
+        self, panels: Panels, outputs: int, bias: torch.Tensor | None, thread_pool: ThreadPool
     ) -> None:
         super().__init__()
         self._panels = panels
         self._outputs = outputs
         self._bias = None if bias is None else bias.detach().float().clone()
-        self._team = team
+        self._thread_pool = thread_pool
 
     def forward(self, x: torch.Tensor) -> torch.Tensor:
         rows = np.ascontiguousarray(x.numpy()).reshape(-1, x.shape[-1])
         out = torch.empty(*x.shape[:-1], len(self._panels) * PANEL)
         flat = out.numpy().reshape(len(rows), out.shape[-1])
         work = self._panels.size * (len(rows) + 2)  # reading a weight costs as much as using it
-        self._team.run(work, linear, rows, self._panels, flat, False)
+        self._thread_pool.run(work, linear, rows, self._panels, flat, False)
         if out.shape[-1] != self._outputs:
             out = out[..., : self._outputs].contiguous()
         return out if self._bias is None else out.add_(self._bias)
 
 
 class PackedEmbedding(nn.Module):
+    """An embedding that looks rows up in packed weights, which a tied head can share."""
+
     def __init__(self, panels: Panels) -> None:
         super().__init__()
         self._panels = panels
@@ -40,7 +44,7 @@ class PackedEmbedding(nn.Module):
         return unpack_rows(self._panels, tokens.numpy())
 
 
-def pack_model(model: nn.Module, team: ThreadPool) -> None:
+def pack_model(model: nn.Module, thread_pool: ThreadPool) -> None:
     """Afterwards the model computes in float32, with its large weights still in their own type."""
     packed: dict[tuple[int, torch.Size], Panels] = {}
 
@@ -55,7 +59,9 @@ def pack_model(model: nn.Module, team: ThreadPool) -> None:
             # Exact types: a subclass has a forward of its own.
             if type(layer) is nn.Linear or type(layer) is Conv1D:
                 weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-                setattr(parent, name, PackedLinear(panels(weight), len(weight), layer.bias, team))
+                setattr(
+                    parent, name, PackedLinear(panels(weight), len(weight), layer.bias, thread_pool)
+                )
             elif type(layer) is nn.Embedding:
                 setattr(parent, name, PackedEmbedding(panels(layer.weight)))
     for parameter in model.parameters():

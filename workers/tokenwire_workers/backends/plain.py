@@ -6,13 +6,15 @@ from typing import Any
 
 import torch
 
-from tokenwire_workers.backends.interface import Chunk
+from tokenwire_workers.batch import Chunk
 from tokenwire_workers.loading.hardware import Hardware
 
 _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 
 
 class Plain:
+    """Runs one sequence at a time through the unchanged transformers model."""
+
     name = "plain"
     pages = 0
 
@@ -22,7 +24,7 @@ class Plain:
         self._device = hardware.device
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
-        # LongRoPE turns every position differently once the sequence is longer than this.
+        # LongRoPE rotates every position differently once the sequence is longer than this.
         rope = getattr(model.config.get_text_config(), "rope_parameters", None) or {}
         long = rope.get("rope_type") == "longrope"
         self._rope_switch = rope["original_max_position_embeddings"] if long else -1

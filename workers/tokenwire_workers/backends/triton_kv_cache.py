@@ -9,6 +9,8 @@ from tokenwire_workers.kernels.cuda import attention as cuda_attention
 
 
 class TritonCache(TensorCache):
+    """A `TensorCache` whose attention is one Triton kernel that reads the pages in place."""
+
     def __init__(self, shape: Shape, pages: int, device: torch.device, dtype: torch.dtype) -> None:
         super().__init__(shape, pages, device, dtype)
         self.block_tokens = cuda_attention.block_tokens(shape.heads // shape.kv_heads)
@@ -16,8 +18,8 @@ class TritonCache(TensorCache):
     def _plan(self, layout: Layout) -> None:
         """The kernel reads the layout itself, which is what lets a CUDA graph replay it."""
 
-    def _read(self, q: Tensor, keys: Tensor, values: Tensor, rule: AttentionParams) -> Tensor:
+    def _read(self, q: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
         batch = self.batch
         return cuda_attention.attend(
-            q, keys, values, batch.blocks, batch.positions, batch.pages, rule
+            q, keys, values, batch.blocks, batch.positions, batch.pages, params
         )

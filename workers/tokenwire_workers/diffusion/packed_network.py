@@ -10,8 +10,9 @@ from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
 from tokenwire_workers.backends.batched import attention_windows
-from tokenwire_workers.backends.interface import PAGE, Unsupported
+from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.packed_linear import pack_model
+from tokenwire_workers.batch import PAGE
 from tokenwire_workers.diffusion.network import Canvas
 from tokenwire_workers.loading.hardware import Hardware
 
@@ -69,14 +70,16 @@ AttentionInterface.register(_IMPLEMENTATION, _attention)
 
 
 class PackedNetwork:
-    def __init__(self, model: Any, hardware: Hardware, block: int | None, most_cached: int) -> None:
+    """Runs all canvases as one row of tokens, and caches the keys and values that settle."""
+
+    def __init__(self, model: Any, hardware: Hardware, block: int | None, max_cached: int) -> None:
         """With a `block` size, a token sees its own block and those before. Else it sees all."""
         if not model.is_backend_compatible():
             raise Unsupported("its attention can't be replaced")
         if any(attention_windows(model.config)):
             raise Unsupported("it has sliding windows")
         if hardware.is_cpu:
-            pack_model(model, hardware.team)
+            pack_model(model, hardware.thread_pool)
             hardware.leave_cores_to_kernels(model)
         else:
             hardware.place(model)
@@ -90,7 +93,7 @@ class PackedNetwork:
         self.forward([Canvas(self, [0, 0], [1], settled=1)])
         token_bytes = sum(k.nbytes + v.nbytes for k, v in self._pasts[self].layers)
         self.release(self)
-        self._pages = hardware.count_pages(token_bytes * PAGE, most_cached) if most_cached else 0
+        self._pages = hardware.count_pages(token_bytes * PAGE, max_cached) if max_cached else 0
 
     @property
     def page_use(self) -> tuple[int, int]:

@@ -11,6 +11,8 @@ from tokenwire_workers.loading.hardware import Hardware
 
 
 class PaddedNetwork:
+    """Runs canvases of like length together through a masked LM, with no cache."""
+
     page_use = (0, 0)
 
     def __init__(self, model: Any, hardware: Hardware) -> None:

@@ -22,18 +22,20 @@ _CGROUP = Path("/sys/fs/cgroup")
 
 
 class Hardware:
+    """Chooses a worker's device, number type and threads, and sizes its KV cache."""
+
     def __init__(self, settings: HardwareSettings) -> None:
         index, workers = settings.place
         self.device = _find_device(settings.device, index, settings.gpu_locks)
         self.is_cpu = self.device.type == "cpu"
         self.dtype = torch.float32
         # Workers start one by one, so what is free must also do for those still to come.
-        self._sharers = workers - index
+        self._workers_sharing = workers - index
         if self.device.type == "cuda":
             torch.cuda.set_device(self.device)
             self.dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
             if settings.device in ("auto", "cuda"):
-                self._sharers = math.ceil(self._sharers / torch.cuda.device_count())
+                self._workers_sharing = math.ceil(self._workers_sharing / torch.cuda.device_count())
         if settings.dtype != "auto" and not self.is_cpu:
             self.dtype = getattr(torch, settings.dtype)
         self.threads = settings.threads or max(1, _count_cores() // workers)
@@ -42,7 +44,7 @@ class Hardware:
         torch.set_num_threads(self.threads if self.is_cpu else 1)
 
     @cached_property
-    def team(self) -> ThreadPool:
+    def thread_pool(self) -> ThreadPool:
         return ThreadPool(self.threads)
 
     def place(self, model: torch.nn.Module) -> None:
@@ -57,13 +59,13 @@ class Hardware:
         if model is None or all(p.numel() < 2**20 for p in model.parameters()):
             torch.set_num_threads(1)
 
-    def count_pages(self, page_bytes: int, most_tokens: int) -> int:
+    def count_pages(self, page_bytes: int, max_tokens: int) -> int:
         """The size of the KV cache, given the most tokens that can be in use at once."""
         if self._cache_mb:
             pages = int(self._cache_mb * 2**20) // page_bytes
         else:
-            affordable = int(self._cache_budget() / self._sharers) // page_bytes
-            pages = min(affordable, max(_MIN_PAGES, math.ceil(most_tokens / PAGE)))
+            affordable = int(self._cache_budget() / self._workers_sharing) // page_bytes
+            pages = min(affordable, max(_MIN_PAGES, math.ceil(max_tokens / PAGE)))
         if pages < _MIN_PAGES:
             needed = _MIN_PAGES * page_bytes / 2**20
             raise SetupError(f"the KV cache needs at least {needed:.2f} MB (TOKENWIRE_CACHE_MB)")

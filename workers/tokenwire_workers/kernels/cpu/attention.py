@@ -20,6 +20,8 @@ BLOCK_TOKENS = ROWS  # queries that share one pass over the keys
 
 
 class AttentionParams(NamedTuple):
+    """What sets one layer's attention apart, besides the shape of its cache."""
+
     heads: int
     scale: float
     window: int  # 0 for none
@@ -34,31 +36,31 @@ class Scratch(NamedTuple):
     sums: Floats
 
 
-def allocate_cache(layers: int, pages: int, kv_heads: int, size: int) -> tuple[Floats, Floats]:
+def allocate_cache(layers: int, pages: int, kv_heads: int, head_dim: int) -> tuple[Floats, Floats]:
     """Keys and values, each laid out as the panels that `tile` reads."""
     shape = (layers, pages, kv_heads)
-    return aligned((*shape, size, PAGE)), aligned((*shape, PAGE, padded(size)))
+    return aligned((*shape, head_dim, PAGE)), aligned((*shape, PAGE, padded(head_dim)))
 
 
-def page_bytes(kv_heads: int, size: int) -> int:
-    return kv_heads * PAGE * (size + padded(size)) * 4
+def page_bytes(kv_heads: int, head_dim: int) -> int:
+    return kv_heads * PAGE * (head_dim + padded(head_dim)) * 4
 
 
-def allocate_scratch(threads: int, group: int, size: int, context: int) -> Scratch:
+def allocate_scratch(threads: int, group: int, head_dim: int, context: int) -> Scratch:
     shape = (threads, BLOCK_TOKENS * group)
-    widths = (size, padded(context) + 3 * PAGE, padded(size))
+    widths = (head_dim, padded(context) + 3 * PAGE, padded(head_dim))
     return Scratch(*(aligned((*shape, width)) for width in widths))
 
 
 @kernel
 def store_kv(keys: Floats, values: Floats, slot: int, key: Floats, value: Floats) -> None:
     """Write one token's keys and values, all heads side by side, to its slot."""
-    page, place = divmod(slot, PAGE)
-    size = keys.shape[2]
+    page, offset = divmod(slot, PAGE)
+    head_dim = keys.shape[2]
     for head in range(keys.shape[1]):
-        for i in range(size):
-            keys[page, head, i, place] = key[head * size + i]
-            values[page, head, place, i] = value[head * size + i]
+        for i in range(head_dim):
+            keys[page, head, i, offset] = key[head * head_dim + i]
+            values[page, head, offset, i] = value[head * head_dim + i]
 
 
 @kernel
@@ -91,98 +93,101 @@ def _attend_block(
     q: Floats,
     keys: Floats,
     values: Floats,
-    rule: AttentionParams,
+    params: AttentionParams,
     scratch: Scratch,
     thread: int,
     out: Floats,
 ) -> None:
     """One block of tokens against one key head, for all the query heads that share it."""
-    first_row, tokens, table = layout.blocks[block]
-    kv_heads, size, wide = keys.shape[1], keys.shape[2], values.shape[3]
-    group = rule.heads // kv_heads
+    first_row, tokens, table_start = layout.blocks[block]
+    kv_heads, head_dim, padded_dim = keys.shape[1], keys.shape[2], values.shape[3]
+    group = params.heads // kv_heads
     rows = tokens * group
     queries, sums = scratch.queries[thread], scratch.sums[thread]
     scores = scratch.scores[thread].reshape(-1)
     position = layout.positions[first_row]
-    window = rule.window or position + tokens
+    window = params.window or position + tokens
     first_page = max(0, position - window + 1) // PAGE
     pages = (position + tokens - 1) // PAGE + 1 - first_page
     start, span = first_page * PAGE, pages * PAGE
     stride = span + 16  # rows a power of two apart would evict each other from the cache
 
     for row in range(rows):
-        source = q[first_row + row // group, (head * group + row % group) * size :]
-        for i in range(size):
-            queries[row, i] = source[i] * np.float32(rule.scale)
+        source = q[first_row + row // group, (head * group + row % group) * head_dim :]
+        for i in range(head_dim):
+            queries[row, i] = source[i] * np.float32(params.scale)
     for page in range(pages):
-        at = (layout.pages[table + first_page + page] * kv_heads + head) * size * PAGE
+        at = (layout.pages[table_start + first_page + page] * kv_heads + head) * head_dim * PAGE
         for lane in range(0, PAGE, PANEL):
             for row in range(0, rows, ROWS):
-                left, right = (queries, row * size, size), (keys, at + lane, PAGE)
+                left, right = (queries, row * head_dim, head_dim), (keys, at + lane, PAGE)
                 target = (scores, row * stride + page * PAGE + lane, stride)
-                tile(min(ROWS, rows - row), size, 1, left, right, target, False)
+                tile(min(ROWS, rows - row), head_dim, 1, left, right, target, False)
 
     for row in range(rows):
         last = position + row // group - start
         first = max(0, last - window + 1)
         # The query has served, so its cell can hold the sum of the row's weights.
-        queries[row, 0] = _softmax(scores, row * stride, span, first, last, rule.softcap)
+        queries[row, 0] = _softmax(scores, row * stride, span, first, last, params.softcap)
 
     for page in range(pages):
-        at = (layout.pages[table + first_page + page] * kv_heads + head) * PAGE * wide
+        at = (layout.pages[table_start + first_page + page] * kv_heads + head) * PAGE * padded_dim
         # The rest of the last page is an earlier request's, and may hold NaN.
         filled = min(PAGE, position + tokens - start - page * PAGE)
-        for lane in range(0, wide, PANEL):
+        for lane in range(0, padded_dim, PANEL):
             for row in range(0, rows, ROWS):
                 weights = (scores, row * stride + page * PAGE, stride)
-                right, sum_at = (values, at + lane, wide), (sums, row * wide + lane, wide)
+                right, sum_at = (
+                    (values, at + lane, padded_dim),
+                    (sums, row * padded_dim + lane, padded_dim),
+                )
                 tile(min(ROWS, rows - row), filled, 1, weights, right, sum_at, page > 0)
     for row in range(rows):
-        result = out[first_row + row // group, (head * group + row % group) * size :]
+        result = out[first_row + row // group, (head * group + row % group) * head_dim :]
         share = np.float32(1) / queries[row, 0]
-        for i in range(size):
+        for i in range(head_dim):
             result[i] = sums[row, i] * share
 
 
 @kernel
 def attend(
-    board: WorkCounters,
+    counters: WorkCounters,
     thread: int,
     layout: Layout,
     q: Floats,
     keys: Floats,
     values: Floats,
-    rule: AttentionParams,
+    params: AttentionParams,
     scratch: Scratch,
     out: Floats,
 ) -> None:
     """A phase: attention for every row, whose keys and values are in the cache already."""
     blocks = len(layout.blocks)
-    while take(board, thread, blocks * keys.shape[1]):
-        item = current_item(board, thread)
+    while take(counters, thread, blocks * keys.shape[1]):
+        item = current_item(counters, thread)
         head, block = divmod(item, blocks)
-        _attend_block(layout, block, head, q, keys, values, rule, scratch, thread, out)
+        _attend_block(layout, block, head, q, keys, values, params, scratch, thread, out)
 
 
 @kernel
 def attention(
-    board: WorkCounters,
+    counters: WorkCounters,
     thread: int,
     layout: Layout,
     qkv: Floats,
     keys: Floats,
     values: Floats,
-    rule: AttentionParams,
+    params: AttentionParams,
     scratch: Scratch,
     out: Floats,
 ) -> None:
     """Cache the new keys and values, then attend. A row of `qkv` is queries, keys, values."""
-    key_at = rule.heads * keys.shape[2]
+    key_at = params.heads * keys.shape[2]
     value_at = key_at + keys.shape[1] * keys.shape[2]
-    while take(board, thread, len(layout.blocks)):
-        block = current_item(board, thread)
+    while take(counters, thread, len(layout.blocks)):
+        block = current_item(counters, thread)
         first_row, tokens, _ = layout.blocks[block]
         for row in range(first_row, first_row + tokens):
             store_kv(keys, values, layout.slots[row], qkv[row, key_at:], qkv[row, value_at:])
-    attend(board, thread, layout, qkv, keys, values, rule, scratch, out)
-    wait(board, thread)
+    attend(counters, thread, layout, qkv, keys, values, params, scratch, out)
+    wait(counters, thread)

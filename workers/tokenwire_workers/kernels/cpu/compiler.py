@@ -10,6 +10,8 @@ import llvmlite.binding
 import numba
 import numba.extending
 
+from tokenwire_workers import batch
+
 Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
@@ -25,15 +27,18 @@ def _has_avx512() -> bool:
 ROWS, PANEL = (8, 32) if _has_avx512() else (6, 16)
 
 
-def _cache_folder() -> str:
+def cache_folder() -> str:
+    """A folder of compiled kernels for each version of their source."""
     # Numba notices a change only in a kernel's own file, and not in what the kernel calls.
-    sources = b"".join(path.read_bytes() for path in sorted(Path(__file__).parent.glob("*.py")))
+    # The kernels also compile in the page size and the fields of `Layout`.
+    paths = [*sorted(Path(__file__).parent.glob("*.py")), Path(batch.__file__)]
+    sources = b"".join(path.read_bytes() for path in paths)
     home = os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache"
     root = os.environ.get("NUMBA_CACHE_DIR") or Path(home, "tokenwire", "kernels")
     return str(Path(root, hashlib.sha256(sources).hexdigest()[:16]))
 
 
-numba.config.CACHE_DIR = _cache_folder()
+numba.config.CACHE_DIR = cache_folder()
 
 
 def kernel(function: Callable[Parameters, Result]) -> Callable[Parameters, Result]:

@@ -15,7 +15,7 @@ from tokenwire_workers.kernels.cpu.linear import (
     Floats,
     Panels,
     count_items,
-    count_turns,
+    count_strand_rows,
     item_bounds,
     multiply,
     multiply_panel,
@@ -62,7 +62,7 @@ class Buffers(NamedTuple):
 
     hidden: Floats
     normed: Floats
-    turns: Floats  # cosines, then sines
+    cos_sin: Floats  # cosines, then sines
     qkv: Floats
     attended: Floats
     gate: Floats
@@ -75,36 +75,36 @@ def _row_items(rows: int) -> int:
 
 
 @kernel
-def _rows_in_hand(board: WorkCounters, thread: int, rows: int) -> range:
-    first = current_item(board, thread) * _ROWS_PER_ITEM
+def _current_rows(counters: WorkCounters, thread: int, rows: int) -> range:
+    first = current_item(counters, thread) * _ROWS_PER_ITEM
     return range(first, min(rows, first + _ROWS_PER_ITEM))
 
 
 @kernel
 def _embed(
-    board: WorkCounters, thread: int, layout: Layout, ends: EmbeddingAndHead, buffers: Buffers
+    counters: WorkCounters, thread: int, layout: Layout, model: EmbeddingAndHead, buffers: Buffers
 ) -> None:
-    half, width = len(ends.frequencies), ends.embedding.shape[1]
-    strands = width // count_turns(width)
-    while take(board, thread, _row_items(len(layout.tokens))):
-        for row in _rows_in_hand(board, thread, len(layout.tokens)):
+    half, width = len(model.frequencies), model.embedding.shape[1]
+    strands = width // count_strand_rows(width)
+    while take(counters, thread, _row_items(len(layout.tokens))):
+        for row in _current_rows(counters, thread, len(layout.tokens)):
             panel, lane = divmod(layout.tokens[row], PANEL)
             lanes = buffers.normed[row]  # free until the first layer
             at = panel * width * PANEL
             for strand in range(strands):
                 for i in range(strand, width, strands):
-                    store(lanes, 0, load(ends.embedding, at))
+                    store(lanes, 0, load(model.embedding, at))
                     buffers.hidden[row, i] = lanes[lane]
                     at += PANEL
             buffers.hidden[row, width:] = 0  # a failed request may have left NaN there
             for i in range(half):
-                angle = np.float32(layout.positions[row]) * ends.frequencies[i]
-                buffers.turns[row, i] = math.cos(angle) * ends.rotary_scale
-                buffers.turns[row, half + i] = math.sin(angle) * ends.rotary_scale
+                angle = np.float32(layout.positions[row]) * model.frequencies[i]
+                buffers.cos_sin[row, i] = math.cos(angle) * model.rotary_scale
+                buffers.cos_sin[row, half + i] = math.sin(angle) * model.rotary_scale
 
 
 @kernel
-def _normalise_row(x: Floats, weight: Floats, width: int, epsilon: float, out: Floats) -> None:
+def _rms_norm_row(x: Floats, weight: Floats, width: int, epsilon: float, out: Floats) -> None:
     squares = splat(0)
     for i in range(0, width, PANEL):
         squares = squares + load(x, i) * load(x, i)
@@ -114,17 +114,17 @@ def _normalise_row(x: Floats, weight: Floats, width: int, epsilon: float, out: F
 
 
 @kernel
-def _normalise(
-    board: WorkCounters, thread: int, weight: Floats, ends: EmbeddingAndHead, buffers: Buffers
+def _rms_norm(
+    counters: WorkCounters, thread: int, weight: Floats, model: EmbeddingAndHead, buffers: Buffers
 ) -> None:
-    rows, width = len(buffers.hidden), ends.embedding.shape[1]
-    while take(board, thread, _row_items(rows)):
-        for row in _rows_in_hand(board, thread, rows):
-            _normalise_row(buffers.hidden[row], weight, width, ends.epsilon, buffers.normed[row])
+    rows, width = len(buffers.hidden), model.embedding.shape[1]
+    while take(counters, thread, _row_items(rows)):
+        for row in _current_rows(counters, thread, rows):
+            _rms_norm_row(buffers.hidden[row], weight, width, model.epsilon, buffers.normed[row])
 
 
 @kernel
-def _rotate_head(head: Floats, norm: Floats, epsilon: float, turns: Floats, half: int) -> None:
+def _rotate_head(head: Floats, norm: Floats, epsilon: float, cos_sin: Floats, half: int) -> None:
     if len(norm):
         squares = np.float32(0)
         for i in range(len(norm)):
@@ -132,46 +132,50 @@ def _rotate_head(head: Floats, norm: Floats, epsilon: float, turns: Floats, half
         factor = np.float32(1 / math.sqrt(squares / len(norm) + epsilon))
         for i in range(len(norm)):
             head[i] = head[i] * factor * norm[i]
-    lower, upper, sines = head[:half], head[half:], turns[half:]
+    lower, upper, sines = head[:half], head[half:], cos_sin[half:]
     for i in range(half):
         a, b = lower[i], upper[i]
-        lower[i] = a * turns[i] - b * sines[i]
-        upper[i] = b * turns[i] + a * sines[i]
+        lower[i] = a * cos_sin[i] - b * sines[i]
+        upper[i] = b * cos_sin[i] + a * sines[i]
 
 
 @kernel
-def _position(
-    board: WorkCounters,
+def _rope_and_store_kv(
+    counters: WorkCounters,
     thread: int,
     layout: Layout,
-    w: Layers,
+    layers: Layers,
     layer: int,
-    ends: EmbeddingAndHead,
+    model: EmbeddingAndHead,
     buffers: Buffers,
 ) -> None:
     """Add the biases, rotate queries and keys, and cache keys and values."""
-    keys, values, rows = w.keys[layer], w.values[layer], len(layout.tokens)
-    kv_heads, size = keys.shape[1], keys.shape[2]
-    while take(board, thread, _row_items(rows)):
-        for row in _rows_in_hand(board, thread, rows):
+    keys, values, rows = layers.keys[layer], layers.values[layer], len(layout.tokens)
+    kv_heads, head_dim = keys.shape[1], keys.shape[2]
+    while take(counters, thread, _row_items(rows)):
+        for row in _current_rows(counters, thread, rows):
             qkv = buffers.qkv[row]
-            for i in range(w.qkv_bias.shape[1]):
-                qkv[i] += w.qkv_bias[layer, i]
-            for i in range(w.out_bias.shape[1]):
-                buffers.hidden[row, i] += w.out_bias[layer, i]
-            for head in range(ends.heads + kv_heads):
-                norm = w.q_norm[layer] if head < ends.heads else w.k_norm[layer]
-                _rotate_head(qkv[head * size :], norm, ends.epsilon, buffers.turns[row], size // 2)
-            key, value = qkv[ends.heads * size :], qkv[(ends.heads + kv_heads) * size :]
+            for i in range(layers.qkv_bias.shape[1]):
+                qkv[i] += layers.qkv_bias[layer, i]
+            for i in range(layers.out_bias.shape[1]):
+                buffers.hidden[row, i] += layers.out_bias[layer, i]
+            for head in range(model.heads + kv_heads):
+                norm = layers.q_norm[layer] if head < model.heads else layers.k_norm[layer]
+                _rotate_head(
+                    qkv[head * head_dim :], norm, model.epsilon, buffers.cos_sin[row], head_dim // 2
+                )
+            key, value = qkv[model.heads * head_dim :], qkv[(model.heads + kv_heads) * head_dim :]
             store_kv(keys, values, layout.slots[row], key, value)
 
 
 @kernel
-def _gate(board: WorkCounters, thread: int, gate: Panels, up: Panels, buffers: Buffers) -> None:
+def _swiglu(
+    counters: WorkCounters, thread: int, gate: Panels, up: Panels, buffers: Buffers
+) -> None:
     """silu(x @ gate) * (x @ up), a panel at a time while it is in the cache."""
     x, width = buffers.normed, buffers.gate.shape[1]
-    while take(board, thread, count_items(len(x), len(gate))):
-        item = current_item(board, thread)
+    while take(counters, thread, count_items(len(x), len(gate))):
+        item = current_item(counters, thread)
         first, last, first_panel, last_panel = item_bounds(item, len(x), len(gate))
         for panel in range(first_panel, last_panel):
             multiply_panel(x, first, last, gate, panel, buffers.gate, False)
@@ -184,31 +188,35 @@ def _gate(board: WorkCounters, thread: int, gate: Panels, up: Panels, buffers: B
 
 @kernel
 def forward(
-    board: WorkCounters,
+    counters: WorkCounters,
     thread: int,
     layout: Layout,
-    w: Layers,
-    ends: EmbeddingAndHead,
+    layers: Layers,
+    model: EmbeddingAndHead,
     buffers: Buffers,
     scratch: Scratch,
     logits: Floats,
 ) -> None:
-    _embed(board, thread, layout, ends, buffers)
-    for layer in range(len(w.qkv)):
-        _normalise(board, thread, w.attention_norm[layer], ends, buffers)
-        multiply(board, thread, buffers.normed, w.qkv[layer], buffers.qkv, False)
-        _position(board, thread, layout, w, layer, ends, buffers)
-        rule = AttentionParams(ends.heads, w.keys.shape[3] ** -0.5, w.windows[layer], 0.0)
-        keys, values = w.keys[layer], w.values[layer]
-        attend(board, thread, layout, buffers.qkv, keys, values, rule, scratch, buffers.attended)
-        multiply(board, thread, buffers.attended, w.out[layer], buffers.hidden, True)
-        _normalise(board, thread, w.mlp_norm[layer], ends, buffers)
-        _gate(board, thread, w.gate[layer], w.up[layer], buffers)
-        multiply(board, thread, buffers.gate, w.down[layer], buffers.hidden, True)
-    wanted, width = len(layout.logit_rows), ends.embedding.shape[1]
-    while take(board, thread, _row_items(wanted)):
-        for row in _rows_in_hand(board, thread, wanted):
+    _embed(counters, thread, layout, model, buffers)
+    for layer in range(len(layers.qkv)):
+        _rms_norm(counters, thread, layers.attention_norm[layer], model, buffers)
+        multiply(counters, thread, buffers.normed, layers.qkv[layer], buffers.qkv, False)
+        _rope_and_store_kv(counters, thread, layout, layers, layer, model, buffers)
+        params = AttentionParams(
+            model.heads, layers.keys.shape[3] ** -0.5, layers.windows[layer], 0.0
+        )
+        keys, values = layers.keys[layer], layers.values[layer]
+        attend(
+            counters, thread, layout, buffers.qkv, keys, values, params, scratch, buffers.attended
+        )
+        multiply(counters, thread, buffers.attended, layers.out[layer], buffers.hidden, True)
+        _rms_norm(counters, thread, layers.mlp_norm[layer], model, buffers)
+        _swiglu(counters, thread, layers.gate[layer], layers.up[layer], buffers)
+        multiply(counters, thread, buffers.gate, layers.down[layer], buffers.hidden, True)
+    num_logits, width = len(layout.logit_rows), model.embedding.shape[1]
+    while take(counters, thread, _row_items(num_logits)):
+        for row in _current_rows(counters, thread, num_logits):
             x = buffers.hidden[layout.logit_rows[row]]
-            _normalise_row(x, ends.norm, width, ends.epsilon, buffers.normed[row])
-    multiply(board, thread, buffers.normed[:wanted], ends.head, logits, False)
-    wait(board, thread)
+            _rms_norm_row(x, model.norm, width, model.epsilon, buffers.normed[row])
+    multiply(counters, thread, buffers.normed[:num_logits], model.head, logits, False)
+    wait(counters, thread)

@@ -50,16 +50,18 @@ def _emit_prefetch(builder: Any, address: Any, span: int) -> None:
         builder.call(prefetch, [start, I32(0), I32(3), I32(1)])  # read, keep close, data
 
 
-def _emit_lead(builder: Any, turn: Any, strands: Any, turns: Any) -> Any:
+def _emit_lead(builder: Any, step: Any, strands: Any, strand_rows: Any) -> Any:
     """How many rows ahead to prefetch. A strand that is about to end goes on in the next panel."""
-    ahead = turn.type(_AHEAD)
-    ending = builder.icmp_unsigned(">=", turn, builder.sub(turns, ahead))  # never, if it is short
-    other_strands = builder.sub(builder.mul(strands, turns), turns)
+    ahead = step.type(_AHEAD)
+    ending = builder.icmp_unsigned(
+        ">=", step, builder.sub(strand_rows, ahead)
+    )  # never, if it is short
+    other_strands = builder.sub(builder.mul(strands, strand_rows), strand_rows)
     return builder.select(ending, builder.add(ahead, other_strands), ahead)
 
 
 def _emit_tile(
-    builder: Any, rows: int, strands: Any, turns: Any, operands: list[_Matrix], add: Any
+    builder: Any, rows: int, strands: Any, strand_rows: Any, operands: list[_Matrix], add: Any
 ) -> None:
     x, w, out = operands
     sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * PANEL)) for _ in range(rows)]
@@ -68,11 +70,11 @@ def _emit_tile(
             builder.store(emit_load(builder, out.row(row)), cell)
     inputs = [x.row(row) for row in range(rows)]
     # The inner loop stays a loop: unrolled, LLVM hoists its loads and runs out of registers.
-    with cgutils.for_range(builder, turns) as turn:
-        lead = _emit_lead(builder, turn.index, strands, turns)
+    with cgutils.for_range(builder, strand_rows) as step:
+        lead = _emit_lead(builder, step.index, strands, strand_rows)
         with cgutils.for_range(builder, strands) as strand:
-            index = builder.add(builder.mul(turn.index, strands), strand.index)
-            place = builder.add(builder.mul(strand.index, turns), turn.index)
+            index = builder.add(builder.mul(step.index, strands), strand.index)
+            place = builder.add(builder.mul(strand.index, strand_rows), step.index)
             _emit_prefetch(builder, w.row(builder.add(place, lead)), PANEL * w.dtype.bitwidth // 8)
             weights = emit_load(builder, w.row(place), w.dtype)
             for start, cell in zip(inputs, sums, strict=True):
@@ -83,11 +85,13 @@ def _emit_tile(
 
 
 @intrinsic
-def tile(typing: Any, rows: Any, depth: Any, turns: Any, x: Any, w: Any, out: Any, add: Any) -> Any:
+def tile(
+    typing: Any, rows: Any, depth: Any, strand_rows: Any, x: Any, w: Any, out: Any, add: Any
+) -> Any:
     """out[:rows, :PANEL] = x[:rows, :depth] @ w[:depth, :PANEL], or += if `add`. rows <= ROWS.
 
-    The rows of `w` were dealt out, like cards, to strands of `turns` rows each, which lie one
-    after the other. With one turn they are simply in order.
+    `w` is stored as strands of `strand_rows` rows each, one after the other: of n strands, strand
+    s holds rows s, s + n, s + 2n and so on. With `strand_rows` 1, the rows are simply in order.
     """
 
     def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:

@@ -14,9 +14,9 @@ _MASK = 2**_DIGIT - 1
 
 @kernel
 def _threshold(
-    bits: Bits, by_weight: bool, wanted: float, spare: Bits, totals: NDArray[np.float64]
+    bits: Bits, by_weight: bool, target: float, spare: Bits, totals: NDArray[np.float64]
 ) -> int:
-    """The highest value from which upwards the count or weight is `wanted`, digit by digit."""
+    """The highest value from which upwards the count or weight is `target`, digit by digit."""
     count = len(bits)
     for shift in range(2 * _DIGIT, -1, -_DIGIT):
         totals[:] = 0
@@ -24,12 +24,12 @@ def _threshold(
         for i in range(count):
             totals[(bits[i] >> shift) & _MASK] += weights[i] if by_weight else 1
         digit = lowest_used = _MASK
-        while digit >= 0 and totals[digit] < wanted:
+        while digit >= 0 and totals[digit] < target:
             lowest_used = digit if totals[digit] else lowest_used
-            wanted -= totals[digit]
+            target -= totals[digit]
             digit -= 1
         if digit < 0:  # rounding left some over
-            digit, wanted = lowest_used, totals[lowest_used]
+            digit, target = lowest_used, totals[lowest_used]
         kept = 0
         for i in range(count):
             if (bits[i] >> shift) & _MASK == digit:

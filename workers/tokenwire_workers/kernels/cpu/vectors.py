@@ -9,12 +9,17 @@ import operator
 from collections.abc import Callable
 from typing import Any
 
+import numpy as np
 from llvmlite import ir
-from numba import types
+from numba import from_dtype, types
 from numba.core import cgutils
 from numba.extending import models, overload, register_model
 
 from tokenwire_workers.kernels.cpu.compiler import PANEL, intrinsic
+
+# Numba has no 16-bit floats, so their bits travel in arrays of an integer type, one for each.
+BFLOAT16_BITS = np.dtype(np.uint16)
+FLOAT16_BITS = np.dtype(np.int16)
 
 I32 = ir.IntType(32)
 FLOATS = ir.VectorType(ir.FloatType(), PANEL)
@@ -22,6 +27,8 @@ _INTS = ir.VectorType(I32, PANEL)
 
 
 class _Vector(types.Type):  # type: ignore[misc]
+    """Numba's type for PANEL float32 lanes."""
+
     def __init__(self) -> None:
         super().__init__(name="Vector")
 
@@ -35,13 +42,14 @@ def emit_address(context: Any, builder: Any, kind: Any, array: Any, at: Any) -> 
 
 
 def emit_load(builder: Any, address: Any, dtype: Any = types.float32) -> Any:
-    """NumPy has no bfloat16, so 16-bit floats come as integers: uint16 is bfloat16, int16 half."""
+    """PANEL values of any stored type, widened to float32."""
     if dtype == types.float32:
         return builder.load(builder.bitcast(address, FLOATS.as_pointer()), align=4)
-    if dtype == types.int16:
+    if dtype == from_dtype(FLOAT16_BITS):
         halves = ir.VectorType(ir.HalfType(), PANEL)
         narrow = builder.load(builder.bitcast(address, halves.as_pointer()), align=2)
         return builder.fpext(narrow, FLOATS)
+    assert dtype == from_dtype(BFLOAT16_BITS)
     # A word holds lane i and lane i + PANEL / 2, so a shift and a mask widen them with no shuffle.
     words = ir.VectorType(I32, PANEL // 2)
     pairs = builder.load(builder.bitcast(address, words.as_pointer()), align=2)

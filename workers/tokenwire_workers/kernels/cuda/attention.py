@@ -35,20 +35,20 @@ def _attend(
     softcap: tl.constexpr,
     kv_heads: tl.constexpr,
     group: tl.constexpr,
-    size: tl.constexpr,
+    head_dim: tl.constexpr,
     page_tokens: tl.constexpr,
     tile_queries: tl.constexpr,
     tile_keys: tl.constexpr,
-    tile_size: tl.constexpr,
+    tile_dim: tl.constexpr,
 ) -> None:
     """One block of tokens against one key head, with the softmax kept up as it goes."""
     block, kv_head = blocks + 3 * tl.program_id(0), tl.program_id(1)
-    first_row, tokens, table = tl.load(block), tl.load(block + 1), tl.load(block + 2)
+    first_row, tokens, table_start = tl.load(block), tl.load(block + 1), tl.load(block + 2)
     if tokens == 0:  # pads a CUDA graph's fixed shape
         return
-    index, lane = tl.arange(0, tile_queries), tl.arange(0, tile_size)[None, :]
+    index, lane = tl.arange(0, tile_queries), tl.arange(0, tile_dim)[None, :]
     token, head = index[:, None] // group, kv_head * group + index[:, None] % group
-    real = (token < tokens) & (lane < size)
+    real = (token < tokens) & (lane < head_dim)
     query = tl.load(q + (first_row + token) * token_stride + head * head_stride + lane, real, 0.0)
     position = tl.load(positions + first_row).to(tl.int32)
     end = position + tokens.to(tl.int32)
@@ -56,26 +56,28 @@ def _attend(
 
     peak = tl.full([tile_queries], -1e30, tl.float32)
     mass = tl.zeros([tile_queries], tl.float32)
-    sums = tl.zeros([tile_queries, tile_size], tl.float32)
+    sums = tl.zeros([tile_queries, tile_dim], tl.float32)
     for start in range(begin, end, tile_keys):
-        offered = start + tl.arange(0, tile_keys)
-        page = tl.load(pages + table + offered // page_tokens, offered < end, 0)
-        slot = page * page_tokens + offered % page_tokens
-        at = (slot[:, None] * kv_heads + kv_head) * size + lane
-        written = (offered[:, None] < end) & (lane < size)
+        key_positions = start + tl.arange(0, tile_keys)
+        page = tl.load(pages + table_start + key_positions // page_tokens, key_positions < end, 0)
+        slot = page * page_tokens + key_positions % page_tokens
+        at = (slot[:, None] * kv_heads + kv_head) * head_dim + lane
+        written = (key_positions[:, None] < end) & (lane < head_dim)
         key = tl.load(keys + at, written, 0.0)
         scores = tl.dot(query, tl.trans(key), input_precision="ieee") * scale
         if softcap > 0:
             scores = softcap * (2 * tl.sigmoid(2 * scores / softcap) - 1)  # tanh
-        age = position + token - offered[None, :]
-        visible = (age >= 0) & (age < window) if window else age >= 0
+        distance = position + token - key_positions[None, :]
+        visible = (distance >= 0) & (distance < window) if window else distance >= 0
         scores = tl.where(visible, scores, float("-inf"))
         higher = tl.maximum(peak, tl.max(scores, 1))
-        weights, fade = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
+        weights, rescale = tl.exp(scores - higher[:, None]), tl.exp(peak - higher)
         value = tl.load(values + at, written, 0.0)
-        sums = sums * fade[:, None] + tl.dot(weights.to(value.dtype), value, input_precision="ieee")
-        peak, mass = higher, mass * fade + tl.sum(weights, 1)
-    target = out + ((first_row + token) * kv_heads * group + head) * size + lane
+        sums = sums * rescale[:, None] + tl.dot(
+            weights.to(value.dtype), value, input_precision="ieee"
+        )
+        peak, mass = higher, mass * rescale + tl.sum(weights, 1)
+    target = out + ((first_row + token) * kv_heads * group + head) * head_dim + lane
     tl.store(target, (sums / mass[:, None]).to(query.dtype), real)
 
 
@@ -86,22 +88,22 @@ def attend(
     blocks: torch.Tensor,
     positions: torch.Tensor,
     pages: torch.Tensor,
-    rule: AttentionParams,
+    params: AttentionParams,
 ) -> torch.Tensor:
-    """`q` is [rows, heads, size]; `keys` and `values` are [slots, key heads, size]."""
-    _, kv_heads, size = keys.shape
-    group = rule.heads // kv_heads
-    tile_size = max(16, triton.next_power_of_2(size))
+    """`q` is [rows, heads, head_dim]; `keys` and `values` are [slots, key heads, head_dim]."""
+    _, kv_heads, head_dim = keys.shape
+    group = params.heads // kv_heads
+    tile_dim = max(16, triton.next_power_of_2(head_dim))
     q = q if q.stride(2) == 1 else q.contiguous()
     out = q.new_zeros(q.shape)
     # Triton launches on the thread's current GPU, which in a new thread is the first.
     with torch.cuda.device_of(q):
         _attend[len(blocks), kv_heads](
             *(q, keys, values, out, blocks, positions, pages, q.stride(0), q.stride(1)),
-            *(rule.scale, rule.window, rule.softcap, kv_heads, group, size, PAGE),
+            *(params.scale, params.window, params.softcap, kv_heads, group, head_dim, PAGE),
             tile_queries=max(_QUERIES, triton.next_power_of_2(group)),
-            tile_keys=max(16, min(128, _TILE_BYTES // (tile_size * q.element_size()))),
-            tile_size=tile_size,
+            tile_keys=max(16, min(128, _TILE_BYTES // (tile_dim * q.element_size()))),
+            tile_dim=tile_dim,
             num_stages=2,
         )
     return out
