@@ -2,10 +2,7 @@
 
 from typing import Any
 
-from transformers import (
-    AutoModelForCausalLM,
-    AutoModelForMaskedLM,
-)
+from transformers import AutoModelForCausalLM, AutoModelForMaskedLM
 
 from tokenwire.errors import SetupError
 from tokenwire_workers.diffusion import llada

@@ -53,9 +53,8 @@ def _emit_prefetch(builder: Any, address: Any, span: int) -> None:
 def _emit_lead(builder: Any, step: Any, strands: Any, strand_rows: Any) -> Any:
     """How many rows ahead to prefetch. A strand that is about to end goes on in the next panel."""
     ahead = step.type(_AHEAD)
-    ending = builder.icmp_unsigned(
-        ">=", step, builder.sub(strand_rows, ahead)
-    )  # never, if it is short
+    # Never true of a strand shorter than the lead: the difference wraps round.
+    ending = builder.icmp_unsigned(">=", step, builder.sub(strand_rows, ahead))
     other_strands = builder.sub(builder.mul(strands, strand_rows), strand_rows)
     return builder.select(ending, builder.add(ahead, other_strands), ahead)
 
