@@ -221,7 +221,7 @@ def test_cuda_in_bfloat16_is_as_close_to_float32_as_the_stock_model(model_folder
     exact = scores(load_stock(folder))
     stock = scores(type(load_stock(folder)).from_pretrained(folder, dtype=torch.bfloat16).cuda())
     model = local.load(folder, device="cuda", prefill_tokens=2)
-    assert model.hardware.dtype == torch.bfloat16
+    assert Hardware(HardwareSettings(_env_file=None, device="cuda")).dtype == torch.bfloat16
     (result,) = local.run(
         model, {"prompt": prompt, "echo": True, "logprobs": True, "max_tokens": 0}
     )
