@@ -10,31 +10,39 @@ import time
 from typing import Any
 
 from tokenwire.bus import keys
-from tokenwire.bus.messages import Claim
+from tokenwire.bus.messages import Claim, Update
 from tokenwire.cli.workload import random_prompt
 from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings, load_settings
-from tokenwire_workers.assembly import Model
-from tokenwire_workers.engine.generation import Reply
+from tokenwire_workers.assembly import ServedModel
+from tokenwire_workers.engine.offline import offline_engine
 
 
-def run(model: Model, streams: int, requests: int, prompt_tokens: int, **options: Any) -> float:
+def run(
+    model: ServedModel, streams: int, requests: int, prompt_tokens: int, **options: Any
+) -> float:
     """Tokens per second of a closed loop, prefill included."""
-    rng, running, tokens = random.Random(), list[Reply](), 0
-    started = time.perf_counter()
-    while requests or running:
-        while requests and len(running) < streams:
+    rng, tokens = random.Random(), 0
+
+    def submit_next() -> None:
+        nonlocal requests
+        if requests:
             requests -= 1
             request = Request(prompt=random_prompt(prompt_tokens, rng), ignore_eos=True, **options)
             claim = Claim(keys.address("", str(requests)), "", 0, request, None, [], 0)
-            running.append(model.prepare(claim))
-        model.decoder.step(running)
-        for reply in running.copy():
-            update = reply.take_update()
-            tokens += update["tokens"]
-            if "finish" in update:
-                model.decoder.forget(reply)
-                running.remove(reply)
+            engine.submit(model.prepare(claim))
+
+    def receive(update: Update) -> None:
+        nonlocal tokens
+        tokens += update["tokens"]
+        if "finish" in update:
+            submit_next()
+
+    engine = offline_engine(model.decoder, receive)
+    started = time.perf_counter()
+    for _ in range(streams):
+        submit_next()
+    engine.run_until_idle()
     return tokens / (time.perf_counter() - started)
 
 
@@ -47,7 +55,7 @@ def main() -> None:
     parser.add_argument("--top-p", type=float)
     parser.add_argument("--rounds", type=int, default=3)
     options = vars(parser.parse_args())
-    rounds, model = options.pop("rounds"), Model(load_settings(WorkerSettings))
+    rounds, model = options.pop("rounds"), ServedModel(load_settings(WorkerSettings))
     for streams in options.pop("streams"):
         rates = [run(model, streams, max(4, streams), **options) for _ in range(rounds)]
         print(f"{model.decoder.name}, {streams} streams: {statistics.median(rates):.0f} tokens/s")

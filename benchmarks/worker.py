@@ -25,13 +25,15 @@ from tokenwire.cli.load import Server, run_load, time_request
 from tokenwire.cli.workload import Workload, random_prompt
 from tokenwire.listening import free_port
 from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
-from tokenwire_workers.assembly import Model
+from tokenwire_workers.assembly import ServedModel
 
 ROUNDS = 5
 CACHE_MB = 45  # exactly 32 pages of this model
 GREEDY = {"temperature": 0, "ignore_eos": True}
 IMPORTS = """
 import celery.apps.worker, psutil, tokenwire_workers.service.worker
+import tokenwire_workers.backends.choice, tokenwire_workers.causal.decoder
+import tokenwire_workers.diffusion.families, tokenwire_workers.loading.checkpoint
 import transformers.models.llama.modeling_llama
 print(psutil.Process().memory_info().rss)
 import numba.core.registry
@@ -77,7 +79,7 @@ def stall(server: Server) -> dict[str, float]:
     return {name: value * 1000 for name, value in figures.items()} | {"share": longest / alone}
 
 
-def overhead(server: Server, model: Model, streams: int) -> dict[str, float]:
+def overhead(server: Server, model: ServedModel, streams: int) -> dict[str, float]:
     requests = max(3, streams)
     alone = engine.run(model, streams, requests, 58, max_tokens=64, temperature=0)
     run = run_load(server, Workload(58, GREEDY | {"max_tokens": 64}), requests, streams)
@@ -102,6 +104,8 @@ def memory(up: Process, server: Server) -> dict[str, float]:
 
 
 class System:
+    """A `tokenwire up` of its own, on a free port."""
+
     def __init__(self, folder: str, **settings: object) -> None:
         port = free_port()
         self.server = Server(f"http://127.0.0.1:{port}", DEFAULT_MODEL)
@@ -128,7 +132,7 @@ def main() -> None:
             report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
             stalls = [stall(system.server) for _ in range(ROUNDS)]
             report("worst stall", [max(stalls, key=lambda each: each["share"])])
-            model = Model(WorkerSettings())
+            model = ServedModel(WorkerSettings())
             for streams in (1, 8, 32):
                 rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]
                 report(f"{streams} streams", rounds)

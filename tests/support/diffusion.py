@@ -10,6 +10,7 @@ import torch
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from tests.support.models import BOS, END, EOS, byte_tokenizer, random_model
+from tokenwire_workers.diffusion.passes import passes_of
 
 BLOCK = 4
 COPIED = 10  # letters in a prompt for the model that copies
@@ -159,9 +160,9 @@ class Gate:
         """The worker's end. A held generation sits steps out, so the engine still runs."""
         step = decoder.step
 
-        def guarded(replies):
+        def guarded(generations):
             allowed = int(self._path.read_text()) if self._path.exists() else 10**9
-            if free := [reply for reply in replies if reply.nfe < allowed]:
+            if free := [each for each in generations if passes_of(each) < allowed]:
                 step(free)
             else:
                 time.sleep(0.005)

@@ -1,4 +1,4 @@
-"""Drives a worker's model in this process, a step at a time, with no Redis."""
+"""Runs a worker's model and engine in this process, with no Redis."""
 
 import json
 import secrets
@@ -7,12 +7,13 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.assembly import Model
+from tokenwire_workers.assembly import ServedModel
+from tokenwire_workers.engine.offline import offline_engine
 
 
 def load(name, **settings):
     defaults = {"device": "cpu", "threads": 2, "max_batch": 8}
-    return Model(WorkerSettings(_env_file=None, model=[name], **defaults | settings))
+    return ServedModel(WorkerSettings(_env_file=None, model=[name], **defaults | settings))
 
 
 def prepare(model, **options):
@@ -49,13 +50,14 @@ class Result:
 
 def run(model, *requests):
     """Generate for all `requests` in one batch."""
-    results = {prepare(model, **request): Result() for request in requests}
-    running = list(results)
-    while running:
-        model.decoder.step(running)
-        for reply in list(running):
-            results[reply].take(reply.take_update())
-            if results[reply].finish:
-                model.decoder.forget(reply)
-                running.remove(reply)
+    generations = [prepare(model, **request) for request in requests]
+    return finish(model, *generations)
+
+
+def finish(model, *generations):
+    results = {generation.claim.address: Result() for generation in generations}
+    engine = offline_engine(model.decoder, lambda update: results[update["address"]].take(update))
+    for generation in generations:
+        engine.submit(generation)
+    engine.run_until_idle()
     return list(results.values())

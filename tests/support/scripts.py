@@ -68,21 +68,21 @@ class Script:
 class ScriptedBackend:
     """The worker's end: a real back end, whose logits are replaced for scripted prompts."""
 
-    def __init__(self, real, folder, reply_of, step_seconds=0):
+    def __init__(self, real, folder, generation_of, step_seconds=0):
         self.name, self.pages, self.release = real.name, real.pages, real.release
-        self._real, self._folder, self._reply_of = real, Path(folder), reply_of
+        self._real, self._folder, self._generation_of = real, Path(folder), generation_of
         self._step_seconds = step_seconds
 
     def forward(self, chunks):
         time.sleep(self._step_seconds)
         logits, row = self._real.forward(chunks).clone(), 0
         for chunk in chunks:
-            row += chunk.wanted
-            reply = self._reply_of(chunk.key)
-            if names := _MARK.findall(_TOKENIZER.decode(reply.prompt_ids)):
+            row += chunk.num_logits
+            generation = self._generation_of(chunk.key)
+            if names := _MARK.findall(_TOKENIZER.decode(generation.prompt_ids)):
                 path = self._folder / names[-1]
                 _count(path.with_suffix(".entered"))
-                position = len(reply.token_ids)
+                position = len(generation.token_ids)
                 while int(path.with_suffix(".allowed").read_text()) <= position:
                     time.sleep(0.002)
                 if chunk.end == len(chunk.key.tokens):

@@ -4,12 +4,15 @@ import os
 
 from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401  (slow to import)
 
+# A worker imports these when it needs them, which would be after the fork.
+import tokenwire_workers.backends.choice
+import tokenwire_workers.causal.decoder
+import tokenwire_workers.diffusion.decoder  # noqa: F401
 from tests.support.diffusion import Gate
 from tests.support.scripts import ScriptedBackend
 from tokenwire.logs import configure_logging
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.assembly import Model
-from tokenwire_workers.causal.decoder import CausalDecoder
+from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.worker import serve
 
 
@@ -19,14 +22,14 @@ def main(options, scripts, log_path, step_seconds):
     os.dup2(log, 2)
     settings = WorkerSettings(_env_file=None, **options)
     configure_logging(settings, "worker")
-    model = Model(settings)
+    model = ServedModel(settings)
     decoder = model.decoder
-    if isinstance(decoder, CausalDecoder):
+    if not model.is_diffusion:
         # The product has no seam for a false model, and should not have one.
-        def reply_of(sequence):
-            return next(run.reply for run in decoder._runs.values() if run.sequence is sequence)
+        def generation_of(sequence):
+            return next(s.generation for s in decoder._states.values() if s.sequence is sequence)
 
-        decoder._backend = ScriptedBackend(decoder._backend, scripts, reply_of, step_seconds)
+        decoder._backend = ScriptedBackend(decoder._backend, scripts, generation_of, step_seconds)
     else:
         Gate(scripts).guard(decoder)
     serve(settings, model)

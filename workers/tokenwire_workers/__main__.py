@@ -20,7 +20,7 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 
     # These take seconds to import, which a wrong setting should not have to wait for.
-    from tokenwire_workers.assembly import Model
+    from tokenwire_workers.assembly import ServedModel
     from tokenwire_workers.service.worker import serve
 
-    serve(settings, Model(settings))
+    serve(settings, ServedModel(settings))

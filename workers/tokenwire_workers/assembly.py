@@ -1,94 +1,141 @@
-"""A loaded model: turns claims into replies, and has the decoder that continues them."""
+"""From settings to a served model. The only place that names the decoders.
+
+Each decoder is imported when it is built, so that a worker loads only the libraries that it uses.
+"""
 
 import ctypes
 import gc
 import sys
+from collections.abc import Callable
 from contextlib import suppress
+from dataclasses import dataclass
 
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.backends.choice import choose_backend
-from tokenwire_workers.backends.interface import PAGE
-from tokenwire_workers.causal.decoder import CausalDecoder
-from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
-from tokenwire_workers.diffusion.decoder import DiffusionDecoder
-from tokenwire_workers.diffusion.families import recognise
-from tokenwire_workers.engine.generation import Reply
-from tokenwire_workers.engine.loop import Decoder
-from tokenwire_workers.loading.checkpoint import Checkpoint
-from tokenwire_workers.loading.hardware import Hardware
-from tokenwire_workers.text.detokenizer import Vocabulary
-from tokenwire_workers.text.grammar import Grammars
-from tokenwire_workers.text.parser_choice import Parsers
-from tokenwire_workers.text.prompts import Prompts
+from tokenwire_workers.batch import PAGE
+from tokenwire_workers.engine.decoder import Decoder
+from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.engine.offline import offline_engine
+from tokenwire_workers.loading.metadata import ModelMetadata
+from tokenwire_workers.text.grammar import GrammarCompiler
+from tokenwire_workers.text.parser_choice import ParserFactory
+from tokenwire_workers.text.prompts import PromptEncoder
+from tokenwire_workers.text.stream import TextStream
+from tokenwire_workers.text.vocabulary import Vocabulary
 
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
 
 
-class Model:
+@dataclass(frozen=True, kw_only=True)
+class _Loaded:
+    """A decoder, and what the rest of the worker must know about it."""
+
+    decoder: Decoder
+    metadata: ModelMetadata
+    fingerprint: str
+    context: int  # the longest sequence that both the model and its cache can hold
+    slots: int
+    device: str
+    is_sound: Callable[[], bool]
+    is_diffusion: bool
+
+
+class ServedModel:
+    """Turns claims into generations, and has the decoder that continues them."""
+
     def __init__(self, settings: WorkerSettings) -> None:
+        loaded = _load_weights(settings)
         self.name = settings.served_name or settings.model[0]
-        self.hardware = Hardware(settings)
-        checkpoint, self.decoder, self.context = _load(settings, self.hardware)
-        self._checkpoint = checkpoint
-        self.fingerprint = checkpoint.fingerprint
-        self._vocabulary = Vocabulary(checkpoint.tokenizer, checkpoint.eos_ids)
-        self._prompts = Prompts(
-            checkpoint.tokenizer,
-            checkpoint.vocab_size,
+        self.decoder = loaded.decoder
+        self.metadata = metadata = loaded.metadata
+        self.fingerprint = loaded.fingerprint
+        self.context = loaded.context
+        self.slots = loaded.slots
+        self.device = loaded.device
+        self.is_sound = loaded.is_sound
+        self.is_diffusion = loaded.is_diffusion
+        tokenizer, eos_ids = metadata.tokenizer, metadata.eos_ids
+        self._vocabulary = Vocabulary(tokenizer, eos_ids)
+        self._prompts = PromptEncoder(
+            tokenizer,
+            metadata.vocab_size,
             self.context,
             settings.chat_template,
-            checkpoint.closing_id,
+            metadata.closing_id,
         )
-        self._grammars = Grammars(checkpoint.tokenizer, checkpoint.vocab_size, checkpoint.eos_ids)
-        self._parsers = Parsers(checkpoint.tokenizer, self._vocabulary, checkpoint.eos_ids)
+        self._grammars = GrammarCompiler(tokenizer, metadata.vocab_size, eos_ids)
+        self._parsers = ParserFactory(tokenizer, self._vocabulary, eos_ids)
         self.has_chat_template = self._prompts.has_template
-        self.is_diffusion = isinstance(self.decoder, DiffusionDecoder)
         self._warm_up()
         _return_memory()
 
-    def prepare(self, claim: Claim) -> Reply:
+    def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         request = claim.request
-        if isinstance(self.decoder, DiffusionDecoder):
-            self.decoder.check(request)
+        self.decoder.check(request)
         prompt_ids = claim.prompt_ids or self._prompts.encode(request)
         constraint = self._grammars.compile(request)
-        reply = Reply(
-            claim,
-            prompt_ids,
+        text = TextStream(
             self._vocabulary,
-            self._prompts.stops(request),
-            self._checkpoint.eos_ids,
-            self.context,
-            self._parsers.choose(claim, prompt_ids, constrained=constraint is not None),
-            constraint,
+            context=() if request.messages else prompt_ids,
+            stops=self._prompts.stops(request),
+            parser=self._parsers.choose(claim, prompt_ids, constrained=constraint is not None),
         )
-        reply.start(self.fingerprint)
-        return reply
+        eos_ids = self.metadata.eos_ids
+        generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
+        self.decoder.restore_counters(generation)
+        generation.start(self.fingerprint)
+        return generation
 
     def _warm_up(self) -> None:
         """Compile now what the first request would otherwise wait for."""
-        request = Request(prompt=[self._vocabulary.neutral], max_tokens=1, temperature=1, top_p=0.9)
-        reply = self.prepare(Claim("warm.up", "", 0, request, None, [], 0))
-        self.decoder.step([reply])
-        self.decoder.forget(reply)
+        prompt = [self._vocabulary.neutral_id]
+        request = Request(prompt=prompt, max_tokens=1, temperature=1, top_p=0.9)
+        engine = offline_engine(self.decoder, receive=lambda update: None)
+        engine.submit(self.prepare(Claim("warm.up", "", 0, request, None, [], 0)))
+        engine.run_until_idle()
         self.decoder.tokens_computed = 0
 
 
-def _load(settings: WorkerSettings, hardware: Hardware) -> tuple[Checkpoint, Decoder, int]:
-    """The checkpoint, its decoder, and the longest sequence that they can hold."""
+def _load_weights(settings: WorkerSettings) -> _Loaded:
+    """A model that this process computes, with torch."""
+    from tokenwire_workers.diffusion.families import recognise
+    from tokenwire_workers.loading.checkpoint import Checkpoint
+    from tokenwire_workers.loading.hardware import Hardware
+
+    hardware = Hardware(settings)
+    checkpoint: Checkpoint
+    decoder: Decoder
     if family := recognise(settings):
-        masked = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
-        return masked, DiffusionDecoder(masked, hardware, settings), masked.context
-    checkpoint = Checkpoint(settings.model[0], settings.max_context)
-    backend = choose_backend(checkpoint, hardware, settings)
-    context = min(checkpoint.context, backend.pages * PAGE or checkpoint.context)
-    budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
-    defaults = checkpoint.sampling_defaults
-    return checkpoint, CausalDecoder(backend, defaults, settings.prefill_tokens or budget), context
+        from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
+        from tokenwire_workers.diffusion.decoder import DiffusionDecoder
+
+        checkpoint = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
+        decoder = DiffusionDecoder(checkpoint, hardware, settings)
+        context = checkpoint.metadata.context
+    else:
+        from tokenwire_workers.backends.choice import choose_backend
+        from tokenwire_workers.causal.decoder import CausalDecoder
+
+        metadata = ModelMetadata(settings.model[0], settings.max_context)
+        checkpoint = Checkpoint(metadata)
+        backend = choose_backend(checkpoint, hardware, settings)
+        default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
+        budget = settings.prefill_tokens or default_budget
+        decoder = CausalDecoder(backend, metadata.sampling_defaults, budget)
+        context = min(metadata.context, backend.pages * PAGE) if backend.pages else metadata.context
+    return _Loaded(
+        decoder=decoder,
+        metadata=checkpoint.metadata,
+        fingerprint=checkpoint.fingerprint,
+        context=context,
+        slots=hardware.max_batch,
+        device=str(hardware.device),
+        is_sound=hardware.is_sound,
+        is_diffusion=family is not None,
+    )
 
 
 def _return_memory() -> None:

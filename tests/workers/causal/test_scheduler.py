@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tokenwire_workers.backends.interface import PAGE
+from tokenwire_workers.batch import PAGE
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 
 
@@ -19,7 +19,7 @@ def test_a_long_prompt_is_cut_up_around_a_running_stream():
     running, arriving = Sequence([1]), Sequence([2] * 25)
     step(scheduler, [running])
     steps = [step(scheduler, [running, arriving]) for _ in range(4)]
-    assert [[(len(chunk.tokens), chunk.wanted) for chunk in chunks] for chunks in steps] == [
+    assert [[(len(chunk.tokens), chunk.num_logits) for chunk in chunks] for chunks in steps] == [
         [(1, 1), (10, 0)],
         [(1, 1), (10, 0)],
         [(1, 1), (5, 1)],
@@ -58,7 +58,7 @@ def test_under_any_pressure_all_finish_and_read_only_their_own_tokens(requests, 
                 elif position % 8 == 0 or position == chunk.start - 1:
                     assert cache[slot] == hash(tuple(tokens[: position + 1]))
             scheduler.advance(chunk.key, chunk)
-            if chunk.wanted:
+            if chunk.num_logits:
                 tokens.append(len(tokens) % 3)
         for sequence in [s for s in targets if len(s.tokens) == targets[s]]:
             scheduler.evict(sequence)

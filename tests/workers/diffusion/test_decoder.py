@@ -11,9 +11,10 @@ from tests.support.diffusion import MASK, VOCABULARY, edit_config, rest_of_alpha
 from tests.support.models import EOS
 from tokenwire.errors import SetupError, TokenwireError
 from tokenwire.settings import WorkerSettings
+from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.diffusion.block import Block
+from tokenwire_workers.diffusion.drafts import show_draft
 from tokenwire_workers.diffusion.families import recognise
-from tokenwire_workers.sampling import SampledToken
 
 PROMPTS = [[0, 70], [0, 40, 41, 42], list(range(50, 91))]
 LLADA_NAMES = {
@@ -146,11 +147,10 @@ def test_a_seed_gives_one_reply_in_any_batch_and_after_a_move(babbler):
     claim = local.prepare(babbler, **options, seed=1).claim
     logged = [json.dumps(event) for event in alone.events[:7]]  # `started` and two blocks
     moved = babbler.prepare(replace(claim, seq=7, events=logged))
-    result = local.Result()
-    while not result.finish:
-        babbler.decoder.step([moved])
-        result.take(moved.take_update())
-    babbler.decoder.forget(moved)
+    assert (
+        json.loads("{" + moved.take_update()["record"][-1] + "}")["nfe"] == alone.tokens[5]["nfe"]
+    )
+    (result,) = local.finish(babbler, moved)
     assert [t | {"id": ""} for t in result.tokens] == [t | {"id": ""} for t in alone.tokens[6:]]
 
 
@@ -169,16 +169,16 @@ def test_a_stop_string_does_not_wait_for_the_rest_of_its_block(tmp_path):
 
 
 def test_the_cache_spares_finished_blocks(babbler):
-    reply, widths = local.prepare(babbler, prompt="x" * 39, ignore_eos=True), []
+    generation, widths = local.prepare(babbler, prompt="x" * 39, ignore_eos=True), []
     hook = babbler.decoder._network._model.register_forward_pre_hook(
         lambda _, args, kwargs: widths.append(kwargs["input_ids"].shape[1]), with_kwargs=True
     )
     for _ in range(6):
-        babbler.decoder.step([reply])
+        babbler.decoder.step([generation])
     hook.remove()
     assert widths == [44, 4, 4, 4, 8, 4]
     assert babbler.decoder.page_use[0] == 2
-    babbler.decoder.forget(reply)
+    babbler.decoder.forget(generation)
 
 
 @pytest.mark.parametrize(
@@ -226,11 +226,11 @@ def test_a_masked_lm_ends_when_its_context_is_full(copier):
 
 def test_drafts_keep_masks_whole_and_hide_stop_strings(babbler):
     def draft(tokens, **options):
-        reply = local.prepare(babbler, prompt="a", **options)
-        encode = babbler._checkpoint.tokenizer.encode
+        generation = local.prepare(babbler, prompt="a", **options)
+        encode = babbler.metadata.tokenizer.encode
         ids = [id for t in tokens for id in (encode(t, add_special_tokens=False) if t else [None])]
-        reply.show_draft(ids, MASK)
-        return json.loads(reply.take_update()["draft"])["text"]
+        show_draft(generation, ids, MASK)
+        return json.loads(generation.take_update()["draft"])["text"]
 
     assert draft(["a", None, "日"], stop=["MASK", "|"]) == "a<|MASK|>日"
     assert draft([None, "b.c"], stop=["."]) == "<|MASK|>b"
@@ -259,7 +259,7 @@ def test_a_block_commits_what_is_sure_and_at_least_the_best():
         0.9,
     )
     assert (block.tokens, block.holes) == ([7, 8, None, EOS], [2])
-    assert [drawn.token_id for drawn in block.prefix] == [7, 8]
+    assert [sampled.token_id for sampled in block.prefix] == [7, 8]
 
 
 def test_a_run_crosses_blocks_but_not_holes():

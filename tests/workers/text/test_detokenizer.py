@@ -5,7 +5,9 @@ from transformers import AutoTokenizer
 
 from tests.support.models import byte_tokenizer, sentencepiece_tokenizer
 from tokenwire.settings import DEFAULT_MODEL
-from tokenwire_workers.text.detokenizer import Detokenizer, StopFilter, Vocabulary
+from tokenwire_workers.text.detokenizer import Detokenizer
+from tokenwire_workers.text.stop_strings import StopFilter
+from tokenwire_workers.text.vocabulary import Vocabulary
 
 
 def stream(vocabulary, tokens, stops=(), context=()):

@@ -9,7 +9,7 @@ from tests.support import local
 from tests.support.http import CALL, TOOLS, ask
 from tests.support.models import EOS, byte_tokenizer, save_model
 from tokenwire.parts import Parts
-from tokenwire_workers.sampling import SampledToken
+from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.text.tag_parser import TagParser
 
 OSLO = ("weather", '{"city": "Oslo"}')
@@ -51,14 +51,14 @@ def test_tags_read_the_same_however_the_text_is_cut(said, expected, cuts):
 
 
 def say(model, tokenizer, text, **options):
-    reply, result, parts = (
+    generation, result, parts = (
         local.prepare(model, messages=ask("Hi"), **options),
         local.Result(),
         Parts(),
     )
     for token in [*tokenizer.encode(text, add_special_tokens=False), EOS]:
-        reply.add(SampledToken(token))
-        result.take(reply.take_update())
+        generation.add(SampledToken(token))
+        result.take(generation.take_update())
     for event in [*result.tokens, json.loads("{" + result.record["tail"] + "}")]:
         parts.add(event)
     return summary(parts)

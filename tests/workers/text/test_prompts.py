@@ -7,19 +7,19 @@ from tests.support.models import BOS, byte_tokenizer
 from tokenwire import TokenwireError
 from tokenwire.errors import SetupError
 from tokenwire.request import Request
-from tokenwire_workers.text.prompts import Prompts
+from tokenwire_workers.text.prompts import PromptEncoder
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
 def render(tokenizer, template_file=None, **fields):
-    prompts = Prompts(tokenizer, len(tokenizer), 2000, template_file)
+    prompts = PromptEncoder(tokenizer, len(tokenizer), 2000, template_file)
     return tokenizer.decode(prompts.encode(Request(**fields)))
 
 
 def test_one_bos_when_template_and_tokenizer_both_add_it():
     tokenizer = byte_tokenizer()
-    ids = Prompts(tokenizer, len(tokenizer), 100).encode(Request(messages=HI))
+    ids = PromptEncoder(tokenizer, len(tokenizer), 100).encode(Request(messages=HI))
     assert ids == tokenizer.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
     assert ids.count(BOS) == 1
     assert render(tokenizer, prompt="Hi") == render(tokenizer, prompt="<s>Hi") == "<s>Hi"
@@ -50,7 +50,7 @@ def test_a_template_that_refuses_system_messages_gets_their_text_from_the_user()
 def test_a_model_with_no_template_gets_a_transcript_that_stops_at_the_next_turn():
     tokenizer = byte_tokenizer(None)
     assert render(tokenizer, messages=HI) == "<s>User: Hi\nAssistant:"
-    prompts = Prompts(tokenizer, len(tokenizer), 100)
+    prompts = PromptEncoder(tokenizer, len(tokenizer), 100)
     assert "\nUser:" in prompts.stops(Request(messages=HI))
     assert prompts.stops(Request(prompt="Hi")) == []
 

@@ -6,92 +6,105 @@ from typing import Any
 import torch
 
 from tokenwire.bus import keys
-from tokenwire_workers.backends.interface import Backend, Chunk
+from tokenwire.request import Request
+from tokenwire_workers.backends.interface import Backend
+from tokenwire_workers.batch import Chunk, SampledToken
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
-from tokenwire_workers.engine.generation import Reply
-from tokenwire_workers.sampling import SampledToken, Sampler, sample, score
+from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.sampling import Sampler, sample, score
 
 
 @dataclass(eq=False)
-class _Run:
-    reply: Reply
+class _State:
+    """What the decoder holds for one generation."""
+
+    generation: Generation
     sequence: Sequence
     sampler: Sampler
     prompt_scores: list[SampledToken] = field(default_factory=list)
 
 
 class CausalDecoder:
+    """Gives each generation one token a step, from a back end's logits."""
+
     def __init__(self, backend: Backend, defaults: dict[str, Any], prefill_budget: int) -> None:
         self.name = backend.name
         self._backend = backend
         self._defaults = defaults
         self._scheduler = Scheduler(backend.pages, prefill_budget)
-        self._runs: dict[Reply, _Run] = {}
+        self._states: dict[Generation, _State] = {}
         self.tokens_computed = 0
-        self.in_step: list[Reply] = []
+        self.in_step: list[Generation] = []
 
     @property
     def page_use(self) -> tuple[int, int]:
         pages = self._scheduler.pages
         return pages.count - pages.free, pages.count
 
-    def step(self, replies: list[Reply]) -> None:
-        self.in_step = replies
-        runs = {run.sequence: run for run in map(self._run_of, replies)}
-        for sequence in [run.sequence for run in self._runs.values()]:
-            if sequence not in runs:  # set aside while another runs alone, which needs the room
-                self._scheduler.evict(sequence)
-        chunks = self._scheduler.schedule(list(runs))
-        scheduled = [(runs[chunk.key], chunk) for chunk in chunks]  # type: ignore[index]
-        self.in_step = [run.reply for run, _ in scheduled]
+    def check(self, request: Request) -> None:
+        """It honours every option."""
+
+    def restore_counters(self, generation: Generation) -> None:
+        """It keeps none."""
+
+    def step(self, generations: list[Generation]) -> None:
+        self.in_step = generations
+        states = {state.sequence: state for state in map(self._state_of, generations)}
+        for state in self._states.values():
+            if state.sequence not in states:  # set aside while another is alone, and needs the room
+                self._scheduler.evict(state.sequence)
+        chunks = self._scheduler.schedule(list(states))
+        scheduled = [(states[chunk.key], chunk) for chunk in chunks]  # type: ignore[index]
+        self.in_step = [state.generation for state, _ in scheduled]
         logits = self._backend.forward(chunks)
 
-        row, rows, due = 0, [], []
-        for run, chunk in scheduled:
-            self._scheduler.advance(run.sequence, chunk)
-            if run.sequence.scoring:
-                self._score_prompt(run, chunk, logits[row : row + chunk.wanted])
-            row += chunk.wanted
-            if chunk.end == len(run.sequence.tokens) and not run.reply.finished:
+        row, rows, to_sample = 0, [], []
+        for state, chunk in scheduled:
+            self._scheduler.advance(state.sequence, chunk)
+            if state.sequence.scoring:
+                self._score_prompt(state, chunk, logits[row : row + chunk.num_logits])
+            row += chunk.num_logits
+            if chunk.end == len(state.sequence.tokens) and not state.generation.finished:
                 rows.append(row - 1)
-                due.append(run)
-        if due:
-            self._sample(logits if len(rows) == len(logits) else logits[rows], due)
+                to_sample.append(state)
+        if to_sample:
+            self._sample(logits if len(rows) == len(logits) else logits[rows], to_sample)
 
-    def forget(self, reply: Reply) -> None:
-        if run := self._runs.pop(reply, None):
-            self._scheduler.evict(run.sequence)
-            self._backend.release(run.sequence)
+    def forget(self, generation: Generation) -> None:
+        if state := self._states.pop(generation, None):
+            self._scheduler.evict(state.sequence)
+            self._backend.release(state.sequence)
 
-    def _run_of(self, reply: Reply) -> _Run:
-        if reply not in self._runs:
-            sampler = Sampler(reply.request, self._defaults, reply.prompt_ids)
-            for token in reply.token_ids:
+    def _state_of(self, generation: Generation) -> _State:
+        if generation not in self._states:
+            sampler = Sampler(generation.request, self._defaults, generation.prompt_ids)
+            for token in generation.token_ids:
                 sampler.accept(token)
-            tokens, tenant = reply.prompt_ids + reply.token_ids, keys.tenant_of(reply.claim.address)
-            sequence = Sequence(tokens, tenant, reply.needs_prompt_scores)
-            self._runs[reply] = _Run(reply, sequence, sampler)
-        return self._runs[reply]
+            tokens = generation.prompt_ids + generation.token_ids
+            tenant = keys.tenant_of(generation.claim.address)
+            sequence = Sequence(tokens, tenant, generation.needs_prompt_scores)
+            self._states[generation] = _State(generation, sequence, sampler)
+        return self._states[generation]
 
-    def _score_prompt(self, run: _Run, chunk: Chunk, logits: torch.Tensor) -> None:
-        following = run.sequence.tokens[chunk.start + 1 : chunk.end + 1]
-        top = run.reply.request.top_logprobs
-        run.prompt_scores[chunk.start :] = score(logits[: len(following)], following, top)
-        if chunk.end == len(run.sequence.tokens):
-            run.sequence.scoring = False
-            run.reply.add_prompt_scores(run.prompt_scores)
+    def _score_prompt(self, state: _State, chunk: Chunk, logits: torch.Tensor) -> None:
+        following = state.sequence.tokens[chunk.start + 1 : chunk.end + 1]
+        top = state.generation.request.top_logprobs
+        state.prompt_scores[chunk.start :] = score(logits[: len(following)], following, top)
+        if chunk.end == len(state.sequence.tokens):
+            state.sequence.scoring = False
+            state.generation.add_prompt_scores(state.prompt_scores)
 
-    def _sample(self, logits: torch.Tensor, runs: list[_Run]) -> None:
-        masks = {row: run.reply.banned_tokens() for row, run in enumerate(runs)}
+    def _sample(self, logits: torch.Tensor, states: list[_State]) -> None:
+        masks = {row: state.generation.banned_tokens() for row, state in enumerate(states)}
         banned = {row: mask for row, mask in masks.items() if mask is not None}
-        draws = sample(logits, [run.sampler for run in runs], banned)
-        for run, drawn in zip(runs, draws, strict=True):
-            if run.reply.finished:  # its grammar has come to a dead end
+        samples = sample(logits, [state.sampler for state in states], banned)
+        for state, sampled in zip(states, samples, strict=True):
+            if state.generation.finished:  # its grammar has come to a dead end
                 continue
-            if not run.reply.token_ids:
-                run.reply.record(cached_tokens=run.sequence.reused or 0)
-            run.reply.add(drawn)
-            if drawn.token_id is not None:
-                run.sequence.tokens.append(drawn.token_id)
-                run.sampler.accept(drawn.token_id)
-        self.tokens_computed += len(runs)
+            if not state.generation.token_ids:
+                state.generation.outbox.record(cached_tokens=state.sequence.reused or 0)
+            state.generation.add(sampled)
+            if sampled.token_id is not None:
+                state.sequence.tokens.append(sampled.token_id)
+                state.sampler.accept(sampled.token_id)
+        self.tokens_computed += len(states)

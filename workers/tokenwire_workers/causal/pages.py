@@ -3,14 +3,16 @@
 from collections import Counter, OrderedDict
 
 
-class Pages:
+class PagePool:
+    """Hands out pages, counts their users, and evicts the least recently used prefix."""
+
     def __init__(self, count: int) -> None:
         self.count = count
         self._empty = list(reversed(range(count)))
-        self._users: Counter[int] = Counter()
-        self._idle: OrderedDict[int, None] = OrderedDict()  # named but unused, oldest first
-        self._by_name: dict[bytes, int] = {}
-        self._names: dict[int, bytes] = {}
+        self._ref_counts: Counter[int] = Counter()
+        self._idle: OrderedDict[int, None] = OrderedDict()  # cached but unused, oldest first
+        self._page_by_hash: dict[bytes, int] = {}
+        self._hash_by_page: dict[int, bytes] = {}
 
     @property
     def free(self) -> int:
@@ -21,29 +23,30 @@ class Pages:
             page = self._empty.pop()
         else:
             page, _ = self._idle.popitem(last=False)
-            del self._by_name[self._names.pop(page)]
-        self._users[page] = 1
+            del self._page_by_hash[self._hash_by_page.pop(page)]
+        self._ref_counts[page] = 1
         return page
 
-    def name(self, page: int, name: bytes) -> None:
-        """Offer a full page for reuse, under a digest of every token up to its end."""
-        if name not in self._by_name:
-            self._by_name[name], self._names[page] = page, name
+    def cache(self, page: int, block_hash: bytes) -> None:
+        """Offer a full page for reuse, under a hash of every token up to its end."""
+        if block_hash not in self._page_by_hash:
+            self._page_by_hash[block_hash] = page
+            self._hash_by_page[page] = block_hash
 
-    def reuse(self, name: bytes) -> int | None:
-        page = self._by_name.get(name)
+    def reuse(self, block_hash: bytes) -> int | None:
+        page = self._page_by_hash.get(block_hash)
         if page is not None:
             self._idle.pop(page, None)
-            self._users[page] += 1
+            self._ref_counts[page] += 1
         return page
 
     def release(self, pages: list[int]) -> None:
         # Last first: a page is of no use once one before it is evicted.
         for page in reversed(pages):
-            self._users[page] -= 1
-            if not self._users[page]:
-                del self._users[page]
-                if page in self._names:
+            self._ref_counts[page] -= 1
+            if not self._ref_counts[page]:
+                del self._ref_counts[page]
+                if page in self._hash_by_page:
                     self._idle[page] = None
                 else:
                     self._empty.append(page)

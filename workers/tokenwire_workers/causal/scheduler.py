@@ -1,11 +1,12 @@
 """Decides what each step computes. Holds no tensors and knows no Redis."""
 
 import hashlib
+import math
 from array import array
 from dataclasses import dataclass, field
 
-from tokenwire_workers.backends.interface import PAGE, Chunk
-from tokenwire_workers.causal.pages import Pages
+from tokenwire_workers.batch import PAGE, Chunk
+from tokenwire_workers.causal.pages import PagePool
 
 # With no stream to hold up, a step may prefill this many budgets.
 _IDLE_BUDGETS = 4
@@ -13,30 +14,34 @@ _IDLE_BUDGETS = 4
 
 @dataclass(eq=False)
 class Sequence:
+    """A generation's tokens, and how far the KV cache has got with them."""
+
     tokens: list[int]
     tenant: str = ""  # prefixes are shared within a tenant only
     scoring: bool = False  # needs logits at every position, so it can reuse nothing
-    computed: int = 0
-    reused: int | None = None
+    computed: int = 0  # tokens whose keys and values are in the cache
+    reused: int | None = None  # how many of them were there when it was first admitted
     pages: list[int] = field(default_factory=list)
-    names: list[bytes] = field(default_factory=list)
+    block_hashes: list[bytes] = field(default_factory=list)
 
     @property
     def decoding(self) -> bool:
         return 0 < self.computed == len(self.tokens) - 1
 
-    def page_name(self, index: int) -> bytes:
-        for page in range(len(self.names), index + 1):
-            before = self.names[-1] if self.names else self.tenant.encode()
+    def block_hash(self, index: int) -> bytes:
+        for page in range(len(self.block_hashes), index + 1):
+            before = self.block_hashes[-1] if self.block_hashes else self.tenant.encode()
             tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE])
-            self.names.append(hashlib.sha256(before + tokens.tobytes()).digest())
-        return self.names[index]
+            self.block_hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+        return self.block_hashes[index]
 
 
 class Scheduler:
+    """Continuous batching with chunked prefill, prefix caching and preemption."""
+
     def __init__(self, pages: int, prefill_budget: int) -> None:
         """With no pages, the back end keeps its own caches and takes prompts whole."""
-        self.pages = Pages(pages)
+        self.pages = PagePool(pages)
         self._budget = prefill_budget
 
     def schedule(self, sequences: list[Sequence]) -> list[Chunk]:
@@ -56,8 +61,8 @@ class Scheduler:
                     admitting = admitting and self._admit(sequence)
                     if not admitting:
                         continue
-                most = budget if self.pages.count else len(sequence.tokens)
-                chunks.append(self._chunk(sequence, most))
+                max_tokens = budget if self.pages.count else len(sequence.tokens)
+                chunks.append(self._chunk(sequence, max_tokens))
                 budget -= len(chunks[-1].tokens)
         return chunks
 
@@ -65,25 +70,27 @@ class Scheduler:
         sequence.computed = chunk.end
         if self.pages.count:
             for index in range(chunk.start // PAGE, chunk.end // PAGE):
-                self.pages.name(sequence.pages[index], sequence.page_name(index))
+                self.pages.cache(sequence.pages[index], sequence.block_hash(index))
 
     def evict(self, sequence: Sequence) -> None:
         """Free its pages. If it is scheduled again, it starts from what is still cached."""
         self.pages.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
 
-    def _chunk(self, sequence: Sequence, most: int) -> Chunk:
+    def _chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start = sequence.computed
-        tokens = sequence.tokens[start : start + most]
+        tokens = sequence.tokens[start : start + max_tokens]
         reaches_end = start + len(tokens) == len(sequence.tokens)
-        wanted = len(tokens) if sequence.scoring else int(reaches_end)
-        return Chunk(sequence, tokens, start, sequence.pages, wanted)
+        num_logits = len(tokens) if sequence.scoring else int(reaches_end)
+        return Chunk(sequence, tokens, start, sequence.pages, num_logits)
 
-    def _missing(self, sequence: Sequence) -> int:
-        return -(-len(sequence.tokens) // PAGE) - len(sequence.pages) if self.pages.count else 0
+    def _missing_pages(self, sequence: Sequence) -> int:
+        if not self.pages.count:
+            return 0
+        return math.ceil(len(sequence.tokens) / PAGE) - len(sequence.pages)
 
-    def _fill(self, sequence: Sequence) -> bool:
-        missing = self._missing(sequence)
+    def _allocate(self, sequence: Sequence) -> bool:
+        missing = self._missing_pages(sequence)
         if missing > self.pages.free:
             self.evict(sequence)
             return False
@@ -94,17 +101,17 @@ class Scheduler:
         if self.pages.count and not sequence.scoring:
             # The last token is always computed, for its logits.
             for index in range((len(sequence.tokens) - 1) // PAGE):
-                if (page := self.pages.reuse(sequence.page_name(index))) is None:
+                if (page := self.pages.reuse(sequence.block_hash(index))) is None:
                     break
                 sequence.pages.append(page)
         sequence.computed = len(sequence.pages) * PAGE
-        admitted = self._fill(sequence)
+        admitted = self._allocate(sequence)
         if admitted and sequence.reused is None:  # later on, it would find its own pages
             sequence.reused = sequence.computed
         return admitted
 
     def _grow(self, sequence: Sequence, younger: list[Sequence]) -> bool:
         """When pages run out the youngest gives way, to be computed again later."""
-        while younger and self._missing(sequence) > self.pages.free:
+        while younger and self._missing_pages(sequence) > self.pages.free:
             self.evict(younger.pop())
-        return self._fill(sequence)
+        return self._allocate(sequence)

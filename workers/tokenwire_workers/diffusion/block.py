@@ -2,12 +2,14 @@
 
 import math
 from collections.abc import Collection, Sequence
-from itertools import groupby, takewhile
+from itertools import groupby
 
-from tokenwire_workers.sampling import SampledToken
+from tokenwire_workers.batch import SampledToken
 
 
 class Block:
+    """A span of positions that is filled in any order, most confident first."""
+
     def __init__(self, size: int, eos_ids: Collection[int]) -> None:
         self.cells: list[SampledToken | None] = [None] * size
         self.passes = 0
@@ -27,18 +29,23 @@ class Block:
     @property
     def prefix(self) -> list[SampledToken]:
         """What is committed before the first hole."""
-        return list(filter(None, takewhile(bool, self.cells)))
+        committed = []
+        for cell in self.cells:
+            if cell is None:
+                break
+            committed.append(cell)
+        return committed
 
-    def commit(self, draws: list[SampledToken], threshold: float) -> list[SampledToken]:
+    def commit(self, samples: list[SampledToken], threshold: float) -> list[SampledToken]:
         """Given a draw for each hole, keep those over the threshold, and at least the best."""
-        confidences = [math.exp(drawn.logprob or 0) for drawn in draws]
+        confidences = [math.exp(sampled.logprob or 0) for sampled in samples]
         best = confidences.index(max(confidences))
         kept = [row for row, sure in enumerate(confidences) if sure > threshold or row == best]
         holes = self.holes
         for row in kept:
-            self.cells[holes[row]] = draws[row]
+            self.cells[holes[row]] = samples[row]
         self.passes += 1
-        return [draws[row] for row in kept]
+        return [samples[row] for row in kept]
 
     def has_run(self, length: int, before: Sequence[int]) -> bool:
         """Whether one token fills `length` adjacent positions, here and `before` the block."""

@@ -1,4 +1,4 @@
-"""Masked-diffusion decoding. A step reads: schedule, forward, draw, commit."""
+"""Masked-diffusion decoding. A step reads: schedule, forward, sample, commit."""
 
 from copy import copy
 from dataclasses import dataclass, replace
@@ -9,51 +9,58 @@ from tokenwire.errors import SetupError, invalid
 from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.backends.interface import Unsupported
+from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.diffusion.block import Block
 from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
+from tokenwire_workers.diffusion.drafts import show_draft
 from tokenwire_workers.diffusion.network import Canvas, Network
 from tokenwire_workers.diffusion.packed_network import PackedNetwork
 from tokenwire_workers.diffusion.padded_network import PaddedNetwork
-from tokenwire_workers.engine.generation import Reply
+from tokenwire_workers.diffusion.passes import count_pass, passes_of, rewind_passes
+from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.loading.hardware import Hardware
-from tokenwire_workers.sampling import SampledToken, Sampler, sample
+from tokenwire_workers.sampling import Sampler, sample
 
 _CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
 
 
 @dataclass(eq=False)
-class _Run:
-    reply: Reply
+class _State:
+    """What the decoder holds for one generation."""
+
+    generation: Generation
     sampler: Sampler
     block: Block
     last_step: int = 0
 
 
 class DiffusionDecoder:
+    """Unmasks each generation's block over several passes, and then gives it the tokens."""
+
     name = "diffusion"
 
     def __init__(
         self, checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: WorkerSettings
     ) -> None:
         self._checkpoint = checkpoint
+        self._metadata = checkpoint.metadata
         self._family = checkpoint.family
         self._network = _choose_network(checkpoint, hardware, settings)
         self._threshold = settings.threshold
         budget = _CPU_PASS_TOKENS if hardware.is_cpu else _GPU_PASS_TOKENS
         self._budget = settings.pass_tokens or budget
         self._banned = torch.tensor(sorted(checkpoint.banned), device=hardware.device)
-        self._runs: dict[Reply, _Run] = {}
+        self._states: dict[Generation, _State] = {}
         self._steps = 0
         self.tokens_computed = 0
-        self.in_step: list[Reply] = []
+        self.in_step: list[Generation] = []
 
     @property
     def page_use(self) -> tuple[int, int]:
         return self._network.page_use
 
-    @staticmethod
-    def check(request: Request) -> None:
+    def check(self, request: Request) -> None:
         """Refuse what only a model that writes from left to right can do."""
         asked = {
             "json_schema": request.json_schema is not None,
@@ -61,60 +68,72 @@ class DiffusionDecoder:
             "grammar": request.grammar is not None,
             "tool_choice": request.must_call,
         }
-        for name in filter(asked.get, asked):
-            raise invalid(f"{name}: a diffusion model can't be held to a grammar", name)
+        for name, is_asked in asked.items():
+            if is_asked:
+                raise invalid(f"{name}: a diffusion model can't be held to a grammar", name)
         if request.echo and request.wants_logprobs:
             raise invalid("echo: a diffusion model has no logprobs for a prompt", "echo")
 
+    def restore_counters(self, generation: Generation) -> None:
+        rewind_passes(generation)
+
     @torch.inference_mode()
-    def step(self, replies: list[Reply]) -> None:
-        self.in_step = replies
-        scheduled = self._schedule([self._run_of(reply) for reply in replies])
-        self.in_step = [run.reply for run in scheduled]
+    def step(self, generations: list[Generation]) -> None:
+        self.in_step = generations
+        scheduled = self._schedule([self._state_of(generation) for generation in generations])
+        self.in_step = [state.generation for state in scheduled]
         logits = self._network.forward(list(scheduled.values()))
         logits.index_fill_(1, self._banned, -torch.inf)
-        draws = iter(sample(logits, [each for run in scheduled for each in self._samplers(run)]))
-        for run, canvas in scheduled.items():
-            self._commit(run, [next(draws) for _ in canvas.wanted])
+        samplers = [sampler for state in scheduled for sampler in self._samplers(state)]
+        samples = iter(sample(logits, samplers))
+        for state, canvas in scheduled.items():
+            self._commit(state, [next(samples) for _ in canvas.logit_positions])
 
-    def forget(self, reply: Reply) -> None:
-        self._runs.pop(reply, None)
-        self._network.release(reply)
+    def forget(self, generation: Generation) -> None:
+        self._states.pop(generation, None)
+        self._network.release(generation)
 
-    def _run_of(self, reply: Reply) -> _Run:
-        if reply not in self._runs:
-            sampler = Sampler(reply.request, self._checkpoint.sampling_defaults, reply.prompt_ids)
+    def _state_of(self, generation: Generation) -> _State:
+        if generation not in self._states:
+            sampler = Sampler(
+                generation.request, self._metadata.sampling_defaults, generation.prompt_ids
+            )
             sampler.top_logprobs = sampler.top_logprobs or 0  # a draw's logprob is its confidence
-            for token in reply.token_ids:
+            for token in generation.token_ids:
                 sampler.accept(token)
-            reply.nfe = reply.logged_nfe  # the passes of an unfinished block are made again
-            self._runs[reply] = _Run(reply, sampler, self._open_block(reply))
-        return self._runs[reply]
+            rewind_passes(generation)
+            self._states[generation] = _State(generation, sampler, self._open_block(generation))
+        return self._states[generation]
 
-    def _open_block(self, reply: Reply) -> Block:
-        written, size = len(reply.token_ids), self._family.block_size
+    def _open_block(self, generation: Generation) -> Block:
+        written, size = len(generation.token_ids), self._family.block_size
         # A block-causal model was trained with blocks that count from the start of the prompt.
-        aligned = written + len(reply.prompt_ids) * self._family.block_causal
-        return Block(min(size - aligned % size, reply.max_tokens - written), reply.eos_ids)
+        aligned = written + (len(generation.prompt_ids) if self._family.block_causal else 0)
+        return Block(
+            min(size - aligned % size, generation.max_tokens - written), generation.eos_ids
+        )
 
-    def _schedule(self, runs: list[_Run]) -> dict[_Run, Canvas]:
+    def _schedule(self, states: list[_State]) -> dict[_State, Canvas]:
         """As many as the budget allows, those that have waited longest first."""
         self._steps += 1
-        scheduled: dict[_Run, Canvas] = {}
+        scheduled: dict[_State, Canvas] = {}
         room = self._budget
-        for run in sorted(runs, key=lambda run: run.last_step):
-            canvas = self._canvas(run)
-            room -= len(canvas.tokens) - self._network.cached(run.reply)
+        for state in sorted(states, key=lambda state: state.last_step):
+            canvas = self._canvas(state)
+            room -= len(canvas.tokens) - self._network.cached(state.generation)
             if room < 0 and scheduled:
                 break
-            scheduled[run], run.last_step = canvas, self._steps
+            scheduled[state] = canvas
+            state.last_step = self._steps
         return scheduled
 
-    def _canvas(self, run: _Run) -> Canvas:
-        family, reply, mask = self._family, run.reply, self._checkpoint.mask_id
-        tokens = reply.prompt_ids + reply.token_ids
+    def _canvas(self, state: _State) -> Canvas:
+        family, generation, mask = self._family, state.generation, self._checkpoint.mask_id
+        tokens = generation.prompt_ids + generation.token_ids
         start = len(tokens)
-        tokens += [mask if c is None or c.token_id is None else c.token_id for c in run.block.cells]
+        tokens += [
+            mask if c is None or c.token_id is None else c.token_id for c in state.block.cells
+        ]
         settled = 0
         if family.block_causal:
             first = start - start % family.block_size
@@ -124,47 +143,53 @@ class DiffusionDecoder:
         elif family.masked_lm:
             end = len(tokens) + family.look_ahead
         else:  # these models fit their answer to the number of masks
-            end = min(len(tokens) + family.look_ahead, len(reply.prompt_ids) + reply.max_tokens)
-        tokens += [mask] * (min(end, self._checkpoint.context) - len(tokens))
-        if self._checkpoint.closing_id is not None:
-            tokens.append(self._checkpoint.closing_id)
-        wanted = [start + hole - family.shift_logits for hole in run.block.holes]
-        return Canvas(reply, tokens, wanted, settled)
+            end = min(
+                len(tokens) + family.look_ahead, len(generation.prompt_ids) + generation.max_tokens
+            )
+        tokens += [mask] * (min(end, self._metadata.context) - len(tokens))
+        if self._metadata.closing_id is not None:
+            tokens.append(self._metadata.closing_id)
+        logit_positions = [start + hole - family.shift_logits for hole in state.block.holes]
+        return Canvas(generation, tokens, logit_positions, settled)
 
-    def _samplers(self, run: _Run) -> list[Sampler]:
+    def _samplers(self, state: _State) -> list[Sampler]:
         """One for each hole. Its draw depends on the seed, the block, the pass and the position."""
         samplers = []
-        for hole in run.block.holes:
-            sampler = copy(run.sampler)
-            sampler.seed = sampler.seed << 64 | len(run.reply.token_ids) << 32 | run.block.passes
+        for hole in state.block.holes:
+            sampler = copy(state.sampler)
+            sampler.seed = (
+                sampler.seed << 64 | len(state.generation.token_ids) << 32 | state.block.passes
+            )
             sampler.position = hole
             samplers.append(sampler)
         return samplers
 
-    def _commit(self, run: _Run, draws: list[SampledToken]) -> None:
-        reply, block, request = run.reply, run.block, run.reply.request
-        if broken := next((drawn for drawn in draws if drawn.token_id is None), None):
-            reply.add(broken)
+    def _commit(self, state: _State, samples: list[SampledToken]) -> None:
+        generation, block, request = state.generation, state.block, state.generation.request
+        if broken := next((sampled for sampled in samples if sampled.token_id is None), None):
+            generation.add(broken)
             return
-        for drawn in block.commit(draws, self._threshold):
-            assert drawn.token_id is not None
-            run.sampler.accept(drawn.token_id)
+        for sampled in block.commit(samples, self._threshold):
+            assert sampled.token_id is not None
+            state.sampler.accept(sampled.token_id)
             self.tokens_computed += 1
-        reply.nfe += 1
+        count_pass(generation)
         if request.drafts:
-            reply.show_draft(block.tokens, self._checkpoint.mask_id)
+            show_draft(generation, block.tokens, self._checkpoint.mask_id)
         longest = request.max_repetition_run
-        repeats = longest is not None and block.has_run(longest, reply.token_ids)
-        spent = reply.nfe == request.max_nfe
-        stops = reply.would_stop([drawn.token_id for drawn in block.prefix])
+        repeats = longest is not None and block.has_run(longest, generation.token_ids)
+        spent = passes_of(generation) == request.max_nfe
+        stops = generation.text.would_stop([sampled.token_id for sampled in block.prefix])
         if block.holes and not (repeats or spent or stops):
             return
-        for drawn in block.prefix:
-            if not reply.finished:
-                reply.add(drawn if request.wants_logprobs else replace(drawn, logprob=None))
+        for sampled in block.prefix:
+            if not generation.finished:
+                generation.add(
+                    sampled if request.wants_logprobs else replace(sampled, logprob=None)
+                )
         if repeats or spent:
-            reply.finish("repetition" if repeats else "max_nfe")
-        run.block = self._open_block(reply)
+            generation.finish("repetition" if repeats else "max_nfe")
+        state.block = self._open_block(generation)
 
 
 def _choose_network(
@@ -174,8 +199,9 @@ def _choose_network(
     if family.masked_lm:
         return PaddedNetwork(model, hardware)
     block = family.block_size if family.block_causal else None
-    most_cached = hardware.max_batch * checkpoint.context if block and settings.block_cache else 0
+    name, context = checkpoint.metadata.name, checkpoint.metadata.context
+    most_cached = hardware.max_batch * context if block and settings.block_cache else 0
     try:
         return PackedNetwork(model, hardware, block, most_cached)
     except Unsupported as reason:
-        raise SetupError(f"can't run {checkpoint.name} as a diffusion model: {reason}") from None
+        raise SetupError(f"can't run {name} as a diffusion model: {reason}") from None

@@ -16,9 +16,10 @@ from tokenwire.bus.messages import RESUMED_RANK, Claim, Task, Update
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
-from tokenwire_workers.assembly import Model
-from tokenwire_workers.engine.generation import Reply, empty_update, failed
+from tokenwire_workers.assembly import ServedModel
+from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.loop import Engine
+from tokenwire_workers.engine.outbox import Outbox
 
 Result = TypeVar("Result")
 _RETRY_INTERVAL = 0.1
@@ -31,10 +32,12 @@ class GenerationFailed(Exception):
 
 
 class Attempts:
+    """This worker's claims, each from its task's arrival to its outcome."""
+
     def __init__(
         self,
         name: str,
-        model: Model,
+        model: ServedModel,
         bus: WorkerBus,
         send: Callable[[Task], None],
         outage_timeout: float,
@@ -46,9 +49,10 @@ class Attempts:
         self._bus = bus
         self._send = send
         self._outage_timeout = outage_timeout
-        self._trial = threading.Lock()
+        self._isolation = threading.Lock()
         self._errors: dict[str, str] = {}  # error codes by fence
-        self.engine = Engine(model.decoder, self._publish, model.hardware.is_sound)
+        self.engine = Engine(model.decoder, self._publish, model.is_sound)
+        self.engine.start()
 
     def run(self, address: str) -> dict[str, str | int]:
         if self.draining:  # a task can still arrive just after SIGTERM
@@ -58,15 +62,15 @@ class Attempts:
         self.claims[fence] = address
         try:
             weights = self._model.fingerprint
-            claim = self._patiently(lambda: self._bus.claim(address, fence, self._name, weights))
+            claim = self._retry(lambda: self._bus.claim(address, fence, self._name, weights))
             if claim is None:
                 return {"outcome": "skipped"}
             summary = self._continue(claim)
         finally:
             del self.claims[fence]
             code = self._errors.pop(fence, "timeout or stream_lost")
-        told = " ".join(f"{name}={value}" for name, value in summary.items())
-        log.info("%s", told, extra=about(keys.id_of(address)))
+        line = " ".join(f"{name}={value}" for name, value in summary.items())
+        log.info("%s", line, extra=about(keys.id_of(address)))
         if summary["outcome"] == "queued":
             self._requeue(address)
         elif summary["outcome"] in ("error", "constraint_violation"):
@@ -74,30 +78,32 @@ class Attempts:
         return summary
 
     def _continue(self, claim: Claim) -> dict[str, str | int]:
-        # Suspects go one at a time up to their next token, so that a death names its cause.
-        with self._trial if claim.is_suspect else nullcontext():
-            if claim.is_suspect:
-                on_trial = empty_update(claim, claim.seq)
-                on_trial["record"] += ["on_trial", 1]
-                self._publish([on_trial])
+        outbox = Outbox(claim)  # for what must be said before there is a `Generation`
+        # Those that have cost workers go one at a time up to their next token, so that another
+        # death names its cause.
+        with self._isolation if claim.needs_isolation else nullcontext():
+            if claim.needs_isolation:
+                outbox.record(on_trial=1)
+                self._publish([outbox.take()])
             try:
-                reply = self._prepare(claim)
+                generation = self._prepare(claim)
             except TokenwireError as error:
-                (outcome,) = self._publish([failed(empty_update(claim, claim.seq), error)])
+                outbox.fail(error)
+                (outcome,) = self._publish([outbox.take()])
                 return {"outcome": outcome}
-            (outcome,) = self._publish([reply.take_update()])
-            tokens = len(reply.token_ids)
-            ending = self.engine.submit(reply) if outcome == "running" else None
-            while claim.is_suspect and ending and len(reply.token_ids) == tokens:
-                if wait([ending], _RETRY_INTERVAL).done:
-                    break
+            (outcome,) = self._publish([generation.take_update()])
+            replayed = len(generation.token_ids)
+            ending = self.engine.submit(generation) if outcome == "running" else None
+            if claim.needs_isolation and ending:
+                while len(generation.token_ids) == replayed and not ending.done():
+                    wait([ending], _RETRY_INTERVAL)
         return {
             "outcome": ending.result() if ending else outcome,
-            "prompt_tokens": len(reply.prompt_ids),
-            "completion_tokens": len(reply.token_ids),
+            "prompt_tokens": len(generation.prompt_ids),
+            "completion_tokens": len(generation.token_ids),
         }
 
-    def _prepare(self, claim: Claim) -> Reply:
+    def _prepare(self, claim: Claim) -> Generation:
         try:
             return self._model.prepare(claim)
         except TokenwireError:
@@ -110,19 +116,18 @@ class Attempts:
         for update in updates:
             if "error" in update:
                 self._errors[update["fence"]] = json.loads(update["error"])["code"]
-        return self._patiently(lambda: self._bus.append(updates), ["lost"] * len(updates)) or []
+        outcomes = self._retry(lambda: self._bus.append(updates))
+        return ["lost"] * len(updates) if outcomes is None else outcomes
 
-    def _patiently(
-        self, call: Callable[[], Result], fallback: Result | None = None
-    ) -> Result | None:
-        """Wait out a Redis outage. Only a worker that is told to leave ever gives up."""
+    def _retry(self, call: Callable[[], Result]) -> Result | None:
+        """Wait out a Redis outage. Only a worker that is line to leave gives up, with None."""
         give_up = time.monotonic() + self._outage_timeout
         while True:
             try:
                 return call()
             except FAILURES:
                 if self.draining and time.monotonic() > give_up:
-                    return fallback
+                    return None
             time.sleep(_RETRY_INTERVAL)
 
     def _requeue(self, address: str) -> None:

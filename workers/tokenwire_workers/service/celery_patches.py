@@ -14,12 +14,16 @@ from tokenwire.bus.tasks import address_of
 from tokenwire.bus.worker import WorkerBus
 
 
-class TaskThreads(TaskPool):  # type: ignore[misc]
+class ThreadTaskPool(TaskPool):  # type: ignore[misc]
+    """Celery's pool of threads, made safe for a revoke with `terminate`."""
+
     def terminate_job(self, pid: int, signal: int | None = None) -> None:
         """Celery's own raises. A thread can't be killed, but its generation can be stopped."""
 
 
-class EagerConsumer(Consumer):  # type: ignore[misc]
+class FastReconnectConsumer(Consumer):  # type: ignore[misc]
+    """Celery's consumer, back at the queue within half a second of Redis's return."""
+
     def ensure_connected(self, connection: Any) -> Any:
         """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
         steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
@@ -27,18 +31,20 @@ class EagerConsumer(Consumer):  # type: ignore[misc]
         return super().ensure_connected(connection)
 
 
-def obey_controls(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
+def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
     def revoked(request: Any, **_: Any) -> None:
         # Otherwise the sweep would send the task again.
         with suppress(*FAILURES):
             bus.stop(address_of(request.id))
 
-    class Drain(bootsteps.StartStopStep):  # type: ignore[misc]
+    class DrainStep(bootsteps.StartStopStep):  # type: ignore[misc]
+        """Starts the drain when Celery begins to shut down."""
+
         def close(self, worker: Any) -> None:
             """A shutdown from afar sends no signal, but closes the steps before it waits."""
             drain()
 
-    app.steps["worker"].add(Drain)
+    app.steps["worker"].add(DrainStep)
     signals.task_revoked.connect(revoked, weak=False)
     signals.worker_shutting_down.connect(lambda **_: drain(), weak=False)
 

@@ -10,7 +10,7 @@ from tokenwire.bus.messages import WorkerInfo
 from tokenwire.bus.scripts import LEASE_MS
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.engine.loop import Decoder
+from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.service.attempts import Attempts
 from tokenwire_workers.service.celery_patches import stop_revoked
 
@@ -20,6 +20,8 @@ log = logging.getLogger(__name__)
 
 
 class Heartbeat:
+    """The thread that renews leases, reports the load, and ends a worker whose engine hangs."""
+
     def __init__(
         self,
         info: WorkerInfo,

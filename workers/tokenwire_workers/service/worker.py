@@ -18,28 +18,32 @@ from tokenwire.bus.messages import WorkerInfo
 from tokenwire.bus.tasks import TASK_NAME, celery_app, queue_name, send_task
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.assembly import Model
+from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.attempts import Attempts, GenerationFailed
-from tokenwire_workers.service.celery_patches import EagerConsumer, TaskThreads, obey_controls
+from tokenwire_workers.service.celery_patches import (
+    FastReconnectConsumer,
+    ThreadTaskPool,
+    handle_remote_control,
+)
 from tokenwire_workers.service.heartbeat import Heartbeat
 
 log = logging.getLogger(__name__)
 
 
-def serve(settings: WorkerSettings, model: Model) -> None:
+def serve(settings: WorkerSettings, model: ServedModel) -> None:
     name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
     info = WorkerInfo(
         id=secrets.token_hex(8),
         name=name,
         model=model.name,
         weights=model.fingerprint,
-        device=str(model.hardware.device),
+        device=model.device,
         backend=model.decoder.name,
         context=model.context,
         chat_template=model.has_chat_template,
         diffusion=model.is_diffusion,
         started=int(time.time()),
-        slots=model.hardware.max_batch,
+        slots=model.slots,
     )
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
     attempts = Attempts(name, model, bus, partial(send_task, app), settings.outage_timeout)
@@ -58,7 +62,7 @@ def serve(settings: WorkerSettings, model: Model) -> None:
 
     app.task(name=TASK_NAME, throws=(GenerationFailed,))(generate)
     signals.worker_ready.connect(ready)
-    obey_controls(app, bus, heartbeat.drain)
+    handle_remote_control(app, bus, heartbeat.drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery off our logging
     # Its advice for root is a flag of Celery's own command, which is not how this is started.
     warnings.simplefilter("ignore", SecurityWarning)
@@ -67,8 +71,8 @@ def serve(settings: WorkerSettings, model: Model) -> None:
     worker = app.Worker(
         hostname=f"tokenwire@{name}",
         queues=[queue_name(model.name)],
-        pool=TaskThreads,
-        consumer_cls=EagerConsumer,
+        pool=ThreadTaskPool,
+        consumer_cls=FastReconnectConsumer,
         concurrency=info.slots,
         without_mingle=True,
         without_gossip=True,

@@ -11,7 +11,7 @@ from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
 
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request, Tool
-from tokenwire_workers.sampling import Mask
+from tokenwire_workers.batch import Mask
 from tokenwire_workers.text.tag_parser import CALL_CLOSE, CALL_OPEN
 
 # Given the choice, a model can fill its whole reply with white space.
@@ -21,6 +21,8 @@ _QUIET = LLParserLimits(verbose_errors=False)  # a verbose error quotes the repl
 
 
 class Constraint:
+    """Follows one reply through its grammar, and bans the tokens that would leave it."""
+
     def __init__(self, matcher: LLMatcher, vocab_size: int) -> None:
         self._matcher = matcher
         self._vocab_size = vocab_size
@@ -38,7 +40,9 @@ class Constraint:
         return ~allowed
 
 
-class Grammars:
+class GrammarCompiler:
+    """Compiles what a request asks of its reply into a constraint on one model's tokens."""
+
     def __init__(self, tokenizer: Any, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._tokenizer = tokenizer
         self._vocab_size = vocab_size
@@ -59,9 +63,8 @@ class Grammars:
         except Exception as error:  # the converter of GBNF raises plain exceptions
             problem = str(error) or type(error).__name__
         if problem and field != "tools" and request.callable_tools:
-            self.compile(
-                request.model_copy(update={"tools": []})
-            )  # raises if the format is at fault
+            without_tools = request.model_copy(update={"tools": []})
+            self.compile(without_tools)  # raises if the format is at fault
             field = "tools"
         if problem:
             raise invalid(f"{field}: can't be compiled: {_first_line(problem)}", field)

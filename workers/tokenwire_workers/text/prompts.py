@@ -9,7 +9,9 @@ from tokenwire_workers.text.chat_template import ChatTemplate
 _TRANSCRIPT_STOPS = ["\nUser:", "\nSystem:", "\nAssistant:"]
 
 
-class Prompts:
+class PromptEncoder:
+    """Tokenizes requests for one model, and refuses those that don't fit it."""
+
     def __init__(
         self,
         tokenizer: Any,

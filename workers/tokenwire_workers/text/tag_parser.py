@@ -1,59 +1,17 @@
-"""Splits a chat reply, as it comes, into its answer, its thinking and its tool calls."""
+"""The parser for models that write `<think>` and `<tool_call>` tags."""
 
 import json
 import re
 from collections.abc import Callable, Collection
 from contextlib import suppress
 from copy import copy
-from dataclasses import dataclass, field
-from typing import Any, Protocol
+
+from tokenwire_workers.text.parser import MALFORMED, Delta, open_call, read_call
 
 THINK_OPEN, THINK_CLOSE = "<think>", "</think>"
 CALL_OPEN, CALL_CLOSE = "<tool_call>", "</tool_call>"
 
-MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
-
 _CALL_HEAD = re.compile(r'\s*\{\s*"name"\s*:\s*"([^"]*)"\s*,\s*"arguments"\s*:\s*(?=\{)')
-
-
-@dataclass
-class Delta:
-    text: str = ""
-    reasoning: str = ""
-    tool_calls: list[dict[str, Any]] = field(default_factory=list)
-
-    def fields(self) -> dict[str, Any]:
-        return {name: value for name, value in vars(self).items() if value or name == "text"}
-
-
-class Parser(Protocol):
-    markers: dict[int, str]  # special tokens that it must see, though they have no text
-    closed_calls: int
-
-    def add(self, text: str) -> Delta: ...
-
-    def peek(self, text: str) -> str:
-        """As much of the answer as `add` is certain to give for `text`."""
-
-    def ending_with(self, text: str, final: bool) -> Delta:
-        """What is still to come out if the reply ends with `text`. Only `final` may change it."""
-
-
-def open_call(id_prefix: str, index: int, name: str, arguments: str) -> dict[str, Any]:
-    """A call's first delta. Ids follow from the generation, so every worker gives the same."""
-    function = {"name": name, "arguments": arguments}
-    return {"index": index, "id": f"{id_prefix}{index}", "type": "function", "function": function}
-
-
-def read_call(call: Any, tools: Collection[str]) -> tuple[str, str]:
-    """The name and the arguments of a parsed call. Raises one of MALFORMED if it is none."""
-    call = call.get("function", call)
-    if call["name"] not in tools:
-        raise LookupError("no such tool")
-    given = call.get("arguments", call.get("parameters")) or {}
-    arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
-    arguments.encode()  # an escape may have made a lone surrogate
-    return call["name"], arguments
 
 
 class TagParser:
