@@ -196,6 +196,12 @@ class Cluster:
     def record(self, id, owner=""):
         return self.redis.client.hgetall(keys.RECORD + keys.address(owner, id))
 
+    def run_out_of_time(self, id):
+        """Bring a generation's deadline forward to now, in place of waiting for it."""
+        address, seconds = keys.address("", id), self.redis.client.time()[0]
+        self.redis.client.hset(keys.RECORD + address, "deadline", seconds * 1000)
+        self.redis.client.zadd(keys.DUE, {address: seconds * 1000})
+
     def __enter__(self):
         return self
 

@@ -128,7 +128,7 @@ def test_a_hung_engine_gives_up_its_streams_and_exits_but_a_slow_one_keeps_them(
             "generate", id="x", prompt=cluster.script("abcd", fault="hang", fault_at=2).prompt
         )
         frames = wire.until("token", 2)
-        fence, since = cluster.record("x")["fence"], cluster.redis.client.time()[0]
+        fence, since = cluster.record("x")["fence"], int(cluster.record("x")["last_token"]) // 1000
         cluster.add_worker()
         wait_for(lambda: cluster.record("x")["fence"] != fence)
         assert cluster.redis.client.time()[0] - since >= 3  # more than a lease
@@ -164,7 +164,7 @@ def test_other_weights_never_continue_a_reply_which_times_out_instead(cluster, t
     other_model = save_model(tmp_path / "other", seed=1)
     script = cluster.script("abc", gated=True)
     with gateway.wire() as wire:
-        wire.send("generate", id="x", prompt=script.prompt, timeout=6)
+        wire.send("generate", id="x", prompt=script.prompt)
         script.allow(1)
         frames = wire.until("token")
         worker.kill()
@@ -175,6 +175,7 @@ def test_other_weights_never_continue_a_reply_which_times_out_instead(cluster, t
             cluster.bus.claim(keys.address("", "x"), "f", "w", cluster.info(stranger).weights)
             is None
         )
+        cluster.run_out_of_time("x")
         frames += wire.until("done")
     assert (text_of(frames), frames[-1]["error"]["code"]) == ("a", "timeout")
     assert "outcome=" not in stranger.output

@@ -7,23 +7,37 @@ from tests.support.wire import ids_of, seqs_of, text_of
 
 
 def test_a_dropped_socket_pauses_and_another_gateway_resumes(cluster):
-    worker = cluster.add_worker(step_seconds=0.01)
+    worker = cluster.add_worker()
     first, second = cluster.add_gateway(), cluster.add_gateway()
     request = {"prompt": "Hello", "seed": 3, "max_tokens": 300, "ignore_eos": True, "stop": "zzz"}
     request |= {"repetition_penalty": 1.2, "frequency_penalty": 0.1, "top_p": 0.95}
+    gate = cluster.script("a" * 300, gated=True)  # holds the engine, and so paces the other reply
+    with second.wire() as wire:
+        wire.send("generate", id="gate", prompt=gate.prompt, background=True)
+        wait_for(lambda: gate.entered)
     with first.wire() as wire:
         wire.send("generate", id="cut", **request)
+        wait_for(lambda: gate.allow(gate.computed + 1) or cluster.record("cut").get("first_token"))
+        gate.allow(gate.computed + 10)
         before = wire.until("token", 10)
         wire.cut()
-    wait_for(lambda: second.generation("cut")["state"] == "paused")
+
+    def paused_after_one_more_step():
+        gate.allow(gate.computed + 1)
+        return second.generation("cut")["state"] == "paused"
+
+    wait_for(paused_after_one_more_step, interval=0.25)
+    gate.allow()
     computed = second.generation("cut")["usage"]["completion_tokens"]
+    wait_for(lambda: second.generation("gate")["state"] == "done")
     wait_for(lambda: cluster.info(worker).busy == 0)
     assert computed < 300
 
     with second.wire() as wire:
         unbroken = wire.generate(**request)
-        wait_for(lambda: cluster.info(worker).tokens_computed >= computed + 300)
-        assert cluster.info(worker).tokens_computed == computed + 300
+        expected = gate.computed + computed + 300
+        wait_for(lambda: cluster.info(worker).tokens_computed >= expected)
+        assert cluster.info(worker).tokens_computed == expected
         wire.send("attach", id="cut", after=11, crc=zlib.crc32(text_of(before).encode()), ref="r")
         attached, *after = wire.until("done")
     assert (attached["type"], attached["ref"]) == ("attached", "r")
@@ -71,9 +85,10 @@ def test_a_background_generation_runs_to_its_end_unwatched(system):
 
 
 def test_a_timeout_counts_paused_time(system, wire):
-    wire.send("generate", id="slow", prompt=system.script("a", endless=True).prompt, timeout=3)
+    wire.send("generate", id="slow", prompt=system.script("a", endless=True).prompt)
     wire.send("detach", id="slow")
     wait_for(lambda: system.gateway.generation("slow").get("state") == "paused")
+    system.run_out_of_time("slow")
     wait_for(lambda: system.gateway.generation("slow")["state"] == "done")
     assert system.gateway.generation("slow")["error"]["code"] == "timeout"
 
