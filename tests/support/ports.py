@@ -1,22 +1,33 @@
 """Ports that stay free until a test's server has started, or has restarted."""
 
-import os
-from itertools import cycle
+from functools import cache
+from itertools import cycle, islice
 
 from tokenwire.errors import SetupError
 from tokenwire.listening import listen
 
-# Below the ports that the system hands out, and a range for each process that runs tests.
-_FIRST = 20_000 + 500 * int(os.environ.get("PYTEST_XDIST_WORKER", "gw20").removeprefix("gw"))
-_PORTS = range(_FIRST, _FIRST + 500)
-_turns = cycle(_PORTS)
+_RANGE = 500
+_FIRST_PORTS = range(20_000, 32_000, _RANGE)  # below those that the system hands out
+_held = []
+
+
+@cache
+def _own_ports():
+    """A range that no other test process uses: its owner listens on the first port."""
+    for first in _FIRST_PORTS:
+        try:
+            _held.append(listen("127.0.0.1", first))
+        except SetupError:
+            continue
+        return cycle(range(first + 1, first + _RANGE))
+    raise OSError("every range of ports is taken by another test process")
 
 
 def free_port():
-    for _, port in zip(_PORTS, _turns, strict=False):
+    for port in islice(_own_ports(), _RANGE):
         try:
             listen("127.0.0.1", port).close()
         except SetupError:
             continue
         return port
-    raise OSError(f"every port in {_PORTS} is in use")
+    raise OSError("every port of this process's range is in use")
