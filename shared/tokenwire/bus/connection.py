@@ -44,7 +44,7 @@ def connect_async(url: str) -> redis.asyncio.Redis:
 def subscriber(url: str) -> AbstractConnection:
     """A pub/sub connection, not yet connected. Reads never time out: a channel may be quiet."""
     pool = redis.asyncio.ConnectionPool.from_url(url, **OPTIONS | {"socket_timeout": None})
-    connection: AbstractConnection = pool.make_connection()  # type: ignore[no-untyped-call]
+    connection: AbstractConnection = pool.make_connection()
     return connection
 
 

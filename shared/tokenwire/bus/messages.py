@@ -90,8 +90,6 @@ class Claim:
         """It may be what kills workers, so it runs alone until its next token."""
         return self.strikes >= MAX_STRIKES - 1
 
-    is_suspect = needs_isolation
-
 
 class Update(TypedDict):
     """What one step adds to one generation. With nothing in it, it still reads the stop key."""
