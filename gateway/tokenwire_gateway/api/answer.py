@@ -11,6 +11,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.errors import TokenwireError, unavailable
+from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.streams.generations import Generations, member_ids
 from tokenwire_gateway.streams.viewer import Viewer
@@ -58,7 +59,7 @@ class Answer(Response):
     def __init__(
         self,
         generations: Generations,
-        owner: str,
+        caller: Caller,
         id: str,
         translator: Translator,
         count: int = 1,
@@ -71,7 +72,7 @@ class Answer(Response):
         """
         super().__init__()
         self._generations = generations
-        self._owner, self._id, self._count = owner, id, count
+        self._caller, self._id, self._count = caller, id, count
         self._translator = translator
         self._not_started = set(await_start)
         self._stop_on_exit = stop_on_exit
@@ -96,7 +97,7 @@ class Answer(Response):
         finally:
             if error and self._stop_on_exit:
                 with suppress(TokenwireError):  # then the lack of a viewer stops it
-                    await self._generations.stop(self._owner, self._id)
+                    await self._generations.stop(self._caller, self._id)
             with suppress(_ClientGone):
                 await self._end(error, scope, receive)
 
@@ -116,7 +117,7 @@ class Answer(Response):
                     background.append(group.create_task(self._keep_alive()))
                 relays = []
                 for index, id in enumerate(member_ids(self._id, self._count)):
-                    viewer = views.enter_context(self._generations.view(self._owner, id))
+                    viewer = views.enter_context(self._generations.view(self._caller, id))
                     relays.append(group.create_task(self._relay(index, viewer)))
                 await asyncio.wait(relays)
                 for task in background:

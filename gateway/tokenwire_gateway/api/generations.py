@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.protocol import State, Usage
-from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
 
@@ -28,9 +28,9 @@ class Stopped(BaseModel):
 
 
 @router.get("/v1/generations/{id}")
-async def read_generation(id: str, generations: GenerationsDep, owner: Owner) -> Generation:
+async def read_generation(id: str, generations: GenerationsDep, caller: CallerDep) -> Generation:
     """A generation as it stands. Reading it is not watching it."""
-    record, log = await generations.read(owner, id)
+    record, log = await generations.read(caller, id)
     events = [json.loads(entry.event) for entry in log]
     return Generation(
         id=id,
@@ -45,6 +45,6 @@ async def read_generation(id: str, generations: GenerationsDep, owner: Owner) ->
 
 
 @router.post("/v1/generations/{id}/stop")
-async def stop_generation(id: str, generations: GenerationsDep, owner: Owner) -> Stopped:
+async def stop_generation(id: str, generations: GenerationsDep, caller: CallerDep) -> Stopped:
     """Stop for good. A state of `running` means that its worker ends it within a token."""
-    return Stopped(id=id, state=await generations.stop(owner, id))
+    return Stopped(id=id, state=await generations.stop(caller, id))

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.errors import TokenwireError
-from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
 
@@ -27,7 +27,7 @@ class ModelList(BaseModel):
 
 
 @router.get("/v1/models")
-async def models(generations: GenerationsDep, owner: Owner) -> ModelList:
+async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
     """What live workers serve."""
     served = {
         worker.model: Model(
@@ -44,8 +44,8 @@ async def models(generations: GenerationsDep, owner: Owner) -> ModelList:
 
 
 @router.get("/v1/models/{name:path}")
-async def model(name: str, generations: GenerationsDep, owner: Owner) -> Model:
-    for served in (await models(generations, owner)).data:
+async def model(name: str, generations: GenerationsDep, caller: CallerDep) -> Model:
+    for served in (await models(generations, caller)).data:
         if served.id == name:
             return served
     raise TokenwireError("model_not_found", f"model: {name[:200]!r} is not served", param="model")

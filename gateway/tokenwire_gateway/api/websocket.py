@@ -106,9 +106,9 @@ class Connection:
             await self._close(CLOSE_UNAUTHORIZED, error.message)
 
     @property
-    def _owner(self) -> str:
+    def _known_caller(self) -> Caller:
         assert self._caller
-        return self._caller.owner
+        return self._caller
 
     async def _handle(self, text: str | None) -> None:
         frame: dict[str, Any] = {}
@@ -132,7 +132,7 @@ class Connection:
                 case Attach() as command:
                     await self._attach(command, ref)
                 case Stop(id=id):
-                    await self._generations.stop(self._owner, id)
+                    await self._generations.stop(self._known_caller, id)
                 case Detach(id=id):
                     self._detach(id)
         except TokenwireError as error:
@@ -145,15 +145,15 @@ class Connection:
         id = command.id or secrets.token_hex(12)
         self._check_socket_limit(id)
         unwatched: Unwatched = "run" if command.background else "pause"
-        if not await self._generations.start(self._owner, id, [command], unwatched):
-            await self._generations.attach(self._owner, id)
+        if not await self._generations.start(self._known_caller, id, [command], unwatched):
+            await self._generations.attach(self._known_caller, id)
         self._follow(id, None, ref)
 
     async def _attach(self, command: Attach, ref: str | None) -> None:
         id = command.id
         self._check_socket_limit(id)
         progress, after = await self._generations.attach(
-            self._owner, id, command.after, command.crc
+            self._known_caller, id, command.after, command.crc
         )
         self._detach(id)
         attached = encode("attached", id=id, state=progress.state, last_seq=progress.seq)
@@ -176,7 +176,7 @@ class Connection:
 
     async def _relay(self, id: str, after: Entry | None, ref: str | None) -> None:
         try:
-            with self._generations.view(self._owner, id, after) as viewer:
+            with self._generations.view(self._known_caller, id, after) as viewer:
                 while not viewer.finished:
                     frames = await viewer.read()
                     if ref:  # only the first frame answers the command

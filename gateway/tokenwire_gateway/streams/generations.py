@@ -16,6 +16,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.protocol import ID_PATTERN, Usage, is_done
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
+from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.viewer import Viewer
@@ -47,7 +48,7 @@ class Generations:
 
     async def start(
         self,
-        owner: str,
+        caller: Caller,
         id: str,
         requests: Sequence[Request],
         unwatched: Unwatched,
@@ -57,7 +58,7 @@ class Generations:
 
         `metadata` is stored with the record, for the route's own use.
         """
-        addresses = [_address(owner, member) for member in member_ids(id, len(requests))]
+        addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
         first = requests[0]
         digest = _digest(first)
         try:
@@ -75,7 +76,7 @@ class Generations:
             address: request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
             for index, (address, request) in enumerate(zip(addresses, requests, strict=True))
         }
-        group = _address(owner, id) if len(requests) > 1 else None
+        group = _address(caller, id) if len(requests) > 1 else None
         tasks = await self._bus.create(model, seeded, digest, unwatched, group, metadata=metadata)
         self.pool.send(tasks or [])
         return tasks is not None
@@ -83,15 +84,17 @@ class Generations:
     async def _field(self, address: str, name: str) -> str | None:
         return (await self._bus.record(address, name)).get(name)
 
-    async def stop(self, owner: str, id: str) -> str:
-        state = await self._bus.stop(_address(owner, id))
+    async def stop(self, caller: Caller, id: str) -> str:
+        state = await self._bus.stop(_address(caller, id))
         if state is None:
             raise _not_found(id)
         return state
 
-    async def read(self, owner: str, id: str, *extra: str) -> tuple[dict[str, str], list[Entry]]:
+    async def read(
+        self, caller: Caller, id: str, *extra: str
+    ) -> tuple[dict[str, str], list[Entry]]:
         """The record and the log up to the same moment."""
-        address = _address(owner, id)
+        address = _address(caller, id)
         record = await self._bus.record(address, *_RECORD_FIELDS, *extra)
         log = await self._bus.log(address, int(record["seq"])) if record else []
         if not log:
@@ -99,10 +102,10 @@ class Generations:
         return record, log
 
     async def attach(
-        self, owner: str, id: str, after: int = -1, crc: int | None = None
+        self, caller: Caller, id: str, after: int = -1, crc: int | None = None
     ) -> tuple[Progress, Entry | None]:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
-        address = _address(owner, id)
+        address = _address(caller, id)
         if not await self._field(address, "state"):
             raise _not_found(id)
         if crc is None:
@@ -121,9 +124,9 @@ class Generations:
         return progress, last
 
     @contextmanager
-    def view(self, owner: str, id: str, after: Entry | None = None) -> Iterator[Viewer]:
+    def view(self, caller: Caller, id: str, after: Entry | None = None) -> Iterator[Viewer]:
         """Watch a generation for as long as the block lasts."""
-        viewer = Viewer(self._bus, _address(owner, id), after, self.settings.outage_timeout)
+        viewer = Viewer(self._bus, _address(caller, id), after, self.settings.outage_timeout)
         if after is None or not is_done(after.event):
             self._relay.add(viewer)
         try:
@@ -137,10 +140,10 @@ def member_ids(id: str, count: int) -> list[str]:
     return [id] if count == 1 else [f"{id}-{index}" for index in range(count)]
 
 
-def _address(owner: str, id: str) -> str:
+def _address(caller: Caller, id: str) -> str:
     if not re.fullmatch(ID_PATTERN, id):
         raise _not_found(id)
-    return keys.address(owner, id)
+    return keys.address(caller.owner, id)
 
 
 def _not_found(id: str) -> TokenwireError:

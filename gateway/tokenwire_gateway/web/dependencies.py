@@ -24,10 +24,6 @@ async def _caller(
     return authenticator.identify(bearer(request.headers))
 
 
-async def _owner(caller: Annotated[Caller, Depends(_caller)]) -> str:
-    return caller.owner
-
-
 async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
     if caller.expires_at:
         raise TokenwireError("forbidden", "this route needs an API key, not a token")
@@ -35,5 +31,5 @@ async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller
 
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]
-Owner = Annotated[str, Depends(_owner)]
+CallerDep = Annotated[Caller, Depends(_caller)]
 ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

@@ -1,6 +1,7 @@
 """The bus as a gateway uses it. Any failure of Redis comes out as `RedisUnavailable`."""
 
 from collections.abc import Awaitable
+from functools import cache
 from typing import Any, NamedTuple
 
 import redis
@@ -15,7 +16,6 @@ from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 
-_SCRIPTS = ("create", "stop", "watch", "sweep", "workers")
 _PAGE = 512
 _LIMIT_SETTINGS = {
     "queue": "max_queue",
@@ -58,12 +58,11 @@ class GatewayBus:
             "rate": settings.requests_per_minute or False,
         }
         self._redis = connect_async(settings.redis)
-        self._scripts = {
-            name: self._redis.register_script(scripts.source(name)) for name in _SCRIPTS
-        }
+        self._script = cache(lambda name: self._redis.register_script(scripts.source(name)))
 
-    async def _run(self, script: str, **arguments: Any) -> Any:
-        return await _answer(self._scripts[script](args=[to_json(arguments)]))
+    async def run(self, script: str, **arguments: Any) -> Any:
+        """Call `lua/SCRIPT.lua`."""
+        return await _answer(self._script(script)(args=[to_json(arguments)]))
 
     async def create(
         self,
@@ -85,7 +84,7 @@ class GatewayBus:
             if (size := size + len(stored[member])) > limits.CALL_BYTES:
                 message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
                 raise TokenwireError("too_large", message)
-        outcome, *details = await self._run(
+        outcome, *details = await self.run(
             "create",
             generations=[
                 {
@@ -128,16 +127,16 @@ class GatewayBus:
 
     async def stop(self, address: str) -> str | None:
         """The generation's state after the stop, or None if there is none."""
-        state: str | None = await self._run("stop", address=address)
+        state: str | None = await self.run("stop", address=address)
         return state
 
     async def watch(self, addresses: list[str]) -> tuple[list[Task], list[Progress]]:
-        tasks, reports = await self._run("watch", addresses=addresses)
+        tasks, reports = await self.run("watch", addresses=addresses)
         return _tasks(tasks), [Progress(*report) for report in reports]
 
     async def readmit(self, address: str) -> tuple[list[Task], Progress]:
         """`watch` for a new viewer, who is refused if a paused generation has no room."""
-        answer = await self._run("watch", addresses=[address], limits=self._limits)
+        answer = await self.run("watch", addresses=[address], limits=self._limits)
         if isinstance(answer[0], str):
             raise self._refusal(answer[0], answer[1], 1)
         return _tasks(answer[0]), Progress(*answer[1][0])
@@ -149,10 +148,10 @@ class GatewayBus:
                 model = models.setdefault(worker.model, {"free": 0, "weights": {}})
                 model["free"] += worker.free_slots
                 model["weights"][worker.weights] = True
-        return _tasks(await self._run("sweep", models=models))
+        return _tasks(await self.run("sweep", models=models))
 
     async def workers(self) -> list[WorkerInfo]:
-        return [WorkerInfo.parse(*found) for found in await self._run("workers")]
+        return [WorkerInfo.parse(*found) for found in await self.run("workers")]
 
     async def counters(self) -> dict[tuple[str, ...], int]:
         """The pool's metrics, by name, label and model."""

@@ -15,7 +15,7 @@ from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.web.bodies import read_body, request_body
-from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
 
@@ -115,7 +115,7 @@ class _Chat(Choices):
     responses=shapes.responses(shapes.ChatCompletion, shapes.ChatChunk),
 )
 async def create_chat_completion(
-    http: HttpRequest, generations: GenerationsDep, owner: Owner
+    http: HttpRequest, generations: GenerationsDep, caller: CallerDep
 ) -> Answer:
     """Answer a conversation."""
-    return await _Chat(await read_body(http, ChatRequest)).answer(generations, owner)
+    return await _Chat(await read_body(http, ChatRequest)).answer(generations, caller)

@@ -8,6 +8,7 @@ from typing import ClassVar
 
 from tokenwire.protocol import Score
 from tokenwire.request import Request
+from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Event, failure_of
 from tokenwire_gateway.api.openai.errors import OpenAIErrors
@@ -51,11 +52,11 @@ class Choices(OpenAIErrors, ABC):
         self._ends: dict[int, Event] = {}
         self._snapshots = [Snapshots() for _ in self.requests if call.denoises]
 
-    async def answer(self, generations: Generations, owner: str) -> Answer:
+    async def answer(self, generations: Generations, caller: Caller) -> Answer:
         id, count = self._head["id"], len(self.requests)
-        await generations.start(owner, id, self.requests, "stop")
+        await generations.start(caller, id, self.requests, "stop")
         first_of_each_prompt = range(0, count, self._call.n)
-        return Answer(generations, owner, id, self, count, await_start=first_of_each_prompt)
+        return Answer(generations, caller, id, self, count, await_start=first_of_each_prompt)
 
     @abstractmethod
     def deltas(self, index: int, event: Event) -> list[Event]:

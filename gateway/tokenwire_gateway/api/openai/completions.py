@@ -16,7 +16,7 @@ from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.web.bodies import read_body, request_body
-from tokenwire_gateway.web.dependencies import GenerationsDep, Owner
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
 
@@ -126,6 +126,8 @@ class _Completions(Choices):
     openapi_extra=request_body(CompletionRequest),
     responses=shapes.responses(shapes.Completion, shapes.Completion),
 )
-async def create_completion(http: HttpRequest, generations: GenerationsDep, owner: Owner) -> Answer:
+async def create_completion(
+    http: HttpRequest, generations: GenerationsDep, caller: CallerDep
+) -> Answer:
     """Continue one prompt or several."""
-    return await _Completions(await read_body(http, CompletionRequest)).answer(generations, owner)
+    return await _Completions(await read_body(http, CompletionRequest)).answer(generations, caller)
