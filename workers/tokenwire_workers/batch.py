@@ -27,10 +27,6 @@ class Chunk:
     def end(self) -> int:
         return self.start + len(self.tokens)
 
-    @property
-    def wanted(self) -> int:
-        return self.num_logits
-
 
 @dataclass(frozen=True, slots=True)
 class SampledToken:

@@ -40,6 +40,8 @@ class Entry(NamedTuple):
 
 
 class WorkerInfo(BaseModel):
+    """What a worker says of itself in each heartbeat."""
+
     id: str
     name: str
     model: str

@@ -28,6 +28,8 @@ def serve(settings: FlowerSettings) -> None:
     from tornado.web import ErrorHandler
 
     class Guarded(Flower):  # type: ignore[misc]
+        """Flower that refuses requests from other sites."""
+
         def find_handler(self, request: Any, **more: Any) -> Any:
             """Without a password, Flower obeys any web page that the operator has open."""
             origin = request.headers.get("Origin", f"://{request.host}").partition("://")[2]

@@ -44,7 +44,8 @@ class Screen:
                 break
             shown, rows = shown + character, rows + down
         # Relative moves, since a saved position goes wrong when the screen scrolls.
-        back = f"\x1b[{rows}A" * bool(rows) + f"\x1b[{self._column + 1}G"
+        up = f"\x1b[{rows}A" if rows else ""
+        back = f"{up}\x1b[{self._column + 1}G"
         self._has_draft = True
         print(_ERASE_BELOW + _DIM + shown + _PLAIN + back, end="", flush=True)
 

@@ -16,10 +16,6 @@ class Canvas:
     logit_positions: list[int]  # the positions whose logits are needed
     settled: int  # the states of this many tokens will never change or be needed again
 
-    @property  # OLD
-    def wanted(self) -> list[int]:  # OLD
-        return self.logit_positions  # OLD
-
 
 class Network(Protocol):
     """Turns canvases into logits, and may cache what has settled."""

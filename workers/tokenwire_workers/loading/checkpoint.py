@@ -14,15 +14,10 @@ from tokenwire_workers.loading.metadata import ModelMetadata
 class Checkpoint:
     """Holds a model's weights until a back end takes them, and a fingerprint that names them."""
 
-    def __init__(self, metadata: ModelMetadata, *old: Any) -> None:
-        if isinstance(metadata, str):  # OLD
-            metadata = ModelMetadata(metadata, *old)  # OLD
+    def __init__(self, metadata: ModelMetadata) -> None:
         self.metadata = metadata
         self._model: Any = self._load()
         self.fingerprint = _fingerprint(self._model, metadata.tokenizer)
-
-    def __getattr__(self, name: str) -> Any:  # OLD
-        return getattr(self.metadata, name)  # OLD
 
     def take_model(self) -> Any:
         """The stock model on the CPU, in the checkpoint's type. The caller may take it apart."""
