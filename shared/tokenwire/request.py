@@ -13,12 +13,16 @@ from pydantic import (
     field_validator,
     model_validator,
 )
+from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.validation import without_nulls
 
 Priority = Literal["high", "normal", "low"]
+Truncation = Literal["auto", "disabled"]
+
+METADATA_BYTES = 16 * 2**10  # room for the most that OpenAI's `metadata` may hold
 
 
 class Lenient(BaseModel):
@@ -39,7 +43,8 @@ def _join_parts(content: Any) -> Any:
     for part in content:
         kind = part.get("type") if isinstance(part, dict) else None
         if kind not in ("text", "input_text", "output_text", "refusal"):
-            raise ValueError(f"only text parts are supported, got type {str(kind)[:40]!r}")
+            what = "images are not supported: " if "image" in str(kind) else ""
+            raise ValueError(f"{what}only text parts are supported, got type {str(kind)[:40]!r}")
         text = part.get("refusal" if kind == "refusal" else "text")
         if not isinstance(text, str):
             raise ValueError("a text part needs a string as its text")
@@ -62,15 +67,19 @@ def _refuse(value: Any) -> Any:
 Refused = Annotated[Any, AfterValidator(_refuse), Field(description="Not supported")]
 
 
-def _limit_size(value: Any) -> Any:
+def _limit_size(value: Any, most: int = limits.SCHEMA_BYTES) -> Any:
     size = len(to_json(value))
-    if size > limits.SCHEMA_BYTES:
-        raise ValueError(f"may have at most {limits.SCHEMA_BYTES} bytes, got {size}")
+    if size > most:
+        raise ValueError(f"may have at most {most} bytes, got {size}")
     return value
 
 
 Schema = Annotated[dict[str, Any], AfterValidator(_limit_size)]
 GrammarText = Annotated[str, Field(min_length=1), AfterValidator(_limit_size)]
+Metadata = Annotated[
+    dict[str, Any], AfterValidator(lambda value: _limit_size(value, METADATA_BYTES))
+]
+ChatId = Annotated[str, Field(min_length=1, max_length=256)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 ToolMode = Literal["auto", "none", "required"]
 
@@ -79,6 +88,7 @@ class Function(Lenient):
     name: ToolName
     description: str | None = None
     parameters: Schema | None = None
+    strict: bool | None = None
 
 
 class Tool(Lenient):
@@ -106,6 +116,7 @@ class Message(Lenient):
     tool_call_id: str | None = None
     function_call: Refused = None
     audio: Refused = None
+    images: Refused = None
 
 
 def _tag_tool_choice(choice: Any) -> str:
@@ -125,6 +136,10 @@ class ChatOptions(Lenient):
     chat_template_kwargs: Annotated[
         dict[str, bool | int | float | str], BeforeValidator(without_nulls)
     ] = Field({}, max_length=32)
+    continue_final_message: bool = False
+    reasoning_effort: str | None = Field(
+        None, max_length=32, description="none, minimal, low, medium, high or xhigh"
+    )
 
 
 class Options(Lenient):
@@ -183,6 +198,11 @@ class Request(Options, ChatOptions):
     regex: GrammarText | None = None
     grammar: GrammarText | None = None
     background: bool = False
+    truncation: Truncation = "disabled"
+    chat: ChatId | None = None
+    metadata: Metadata | None = None
+    prompt_cache_key: str | None = None
+    count_only: SkipJsonSchema[bool] = False  # the gateway's own: count the prompt, compute nothing
 
     @field_validator("prompt", mode="before")
     @classmethod
@@ -204,6 +224,11 @@ class Request(Options, ChatOptions):
             raise ValueError("give at most one of json_schema, regex and grammar")
         if self.tools and self.messages is None:
             raise ValueError("tools: need messages, not a prompt")
+        if self.continue_final_message:
+            last = self.messages[-1] if self.messages else None
+            if not last or last.role != "assistant" or last.tool_calls:
+                wanted = "the assistant's, with no tool calls"
+                raise ValueError(f"continue_final_message: the last message must be {wanted}")
         if self.must_call and not self.callable_tools:
             named = self.tool_choice
             wanted = f"the tool {named.function.name!r}" if isinstance(named, Tool) else "a tool"

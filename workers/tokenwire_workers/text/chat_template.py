@@ -55,7 +55,9 @@ class ChatTemplate:
             field = "chat_template_kwargs"
             raise invalid(f"{field}: can't set {', '.join(sorted(reserved))}", field)
         offered = request.tools if request.tool_choice != "none" else []
-        tools = [tool.model_dump(exclude_none=True) for tool in offered]
+        tools = [
+            tool.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for tool in offered
+        ]
         messages = [self._adapt(message) for message in request.messages or []]
         if tools and not self._shows_tools:
             listed = "\n".join(json.dumps(tool["function"], ensure_ascii=False) for tool in tools)
