@@ -1,0 +1,38 @@
+"""Programs in Node, which may import the packages of tests/npm."""
+
+import json
+import shutil
+from pathlib import Path
+
+import pytest
+
+from tests.support.cluster import Process
+
+NPM = Path(__file__).parents[1] / "npm"
+PACKAGES = NPM / "node_modules"
+
+needs_packages = pytest.mark.skipif(
+    not (shutil.which("node") and PACKAGES.is_dir()),
+    reason="needs Node 22 and `npm install` in tests/npm",
+)
+
+
+def start_node(folder, source, **given):
+    """Starts an ES module that has `assert`, and whose constants are `given`."""
+    link = folder / "node_modules"
+    if not link.is_symlink():
+        link.symlink_to(PACKAGES)
+    constants = f"const {{ {', '.join(given)} }} = {json.dumps(given)};"
+    prelude = f'import assert from "node:assert/strict";\n{constants}\n'
+    (folder / "main.mjs").write_text(prelude + source)
+    return Process(["node", "main.mjs"], folder / "node.log")
+
+
+def run_node(folder, source, **given):
+    """What such a module printed. It must end by itself, with no failure."""
+    program = start_node(folder, source, **given)
+    try:
+        assert program.wait(120) == 0, program.output
+    finally:
+        program.kill()
+    return program.output
