@@ -46,6 +46,8 @@ class Generation:
         room = context - len(prompt_ids)
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
         self.needs_prompt_scores = request.echo and request.wants_logprobs
+        if request.count_only:
+            self.max_tokens, self.needs_prompt_scores = 0, False
         # Nothing can follow the EOS of a grammar.
         self.eos_ids = () if request.ignore_eos and not constraint else eos_ids
         self._constraint = constraint
@@ -58,7 +60,8 @@ class Generation:
 
     def start(self, weights: str) -> None:
         if self.outbox.seq == 0:
-            count, ids = len(self.prompt_ids), to_json(self.prompt_ids).decode()
+            count = len(self.prompt_ids)
+            ids = to_json([] if self.request.count_only else self.prompt_ids).decode()
             echo = {"prompt": self._prompt_text()} if self.request.echo else {}
             self.outbox.emit("started", prompt_tokens=count, **echo)
             self.outbox.record(prompt_tokens=count, prompt_ids=ids, weights=weights)
@@ -79,6 +82,14 @@ class Generation:
         except TokenwireError as dead_end:
             self.fail(dead_end)
             return None
+
+    def fits(self, token: int) -> bool:
+        """Whether the constraint, if there is one, lets `token` come next."""
+        return not self._constraint or self._constraint.fits(token)
+
+    def forced_tokens(self) -> list[int]:
+        """The tokens that the constraint leaves no choice about, from here on."""
+        return self._constraint.forced() if self._constraint else []
 
     def add(self, sampled: SampledToken) -> None:
         if sampled.token_id is None:

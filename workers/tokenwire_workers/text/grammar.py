@@ -30,6 +30,13 @@ class Constraint:
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
 
+    def fits(self, token: int) -> bool:
+        """Whether `token` may come next. Far cheaper than a mask."""
+        return self._matcher.validate_tokens([token]) == 1
+
+    def forced(self) -> list[int]:
+        return self._matcher.compute_ff_tokens()
+
     def banned(self) -> Mask:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)

@@ -41,13 +41,13 @@ class PromptEncoder:
             ids = request.prompt
         else:
             text = request.prompt or self._template.render(request)
-            if len(text) > self._context * self._longest_token:
+            if not request.count_only and len(text) > self._context * self._longest_token:
                 raise self._too_long(f"{len(text)} characters", field)
             # A template writes its own BOS.
             ids = self._tokenize(text, special_tokens=bool(request.prompt) or self._transcript)
         if not ids:
             raise invalid(f"{field}: holds no tokens", field)
-        if len(ids) + (request.max_tokens != 0) > self._context:
+        if not request.count_only and len(ids) + (request.max_tokens != 0) > self._context:
             raise self._too_long(f"{len(ids)} tokens", field)
         self._check_ids(ids, field)
         self._check_ids([int(token) for token in request.logit_bias], "logit_bias")

@@ -11,8 +11,12 @@ class StopFilter:
         self._stops = sorted(set(stops))
         self._initials = {stop[0] for stop in stops}
         self.held = ""
-        self.stopped = False
+        self.matched: str | None = None
         self.has_stops = bool(stops)
+
+    @property
+    def stopped(self) -> bool:
+        return self.matched is not None
 
     def add(self, text: str) -> str:
         if not self._stops:
@@ -20,7 +24,7 @@ class StopFilter:
         text = self.held + text
         self.held = ""
         if (end := self._first_stop(text)) is not None:
-            self.stopped = True
+            self.matched = next(stop for stop in self._stops if text.startswith(stop, end))
             return text[:end]
         for start, character in enumerate(text):
             if character in self._initials and self._begins_a_stop(text[start:]):

@@ -51,6 +51,8 @@ class TextStream:
         if self._parser:
             tail = self._parser.ending_with(tail["text"], final).fields()
         tail["text"] = self._stops.ending_with(tail["text"])
+        if self._stops.stopped:
+            tail["stop_sequence"] = self._stops.matched
         return tail
 
     def would_stop(self, tokens: Sequence[int | None]) -> bool:
