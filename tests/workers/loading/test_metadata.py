@@ -39,3 +39,32 @@ def test_with_no_generation_config_the_defaults_come_from_the_config_as_in_trans
     assert metadata.eos_ids == {*stock.eos_token_id, metadata.tokenizer.eos_token_id} >= {7, 9}
     assert metadata.sampling_defaults["temperature"] == stock.temperature == 0.6
     assert metadata.sampling_defaults["top_k"] == stock.top_k == 11
+
+
+def edited(folder, **fields):
+    config = folder / "config.json"
+    config.write_text(json.dumps(json.loads(config.read_text()) | fields))
+    return ModelMetadata(str(folder))
+
+
+def test_the_digest_changes_with_the_logits_and_with_nothing_else(tmp_path):
+    digests = [ModelMetadata(save_model(tmp_path)).config_digest]
+    harmless = {"transformers_version": "9", "use_cache": False, "attention_dropout": 0.1}
+    harmless |= {"max_position_embeddings": 99, "_name_or_path": "elsewhere", "temperature": 0.3}
+    assert edited(tmp_path, **harmless).config_digest == digests[0]
+    for change in (
+        {"rms_norm_eps": 0.01},
+        {"rope_parameters": {"rope_type": "default", "rope_theta": 5e5}},
+        {"rope_parameters": {"rope_type": "dynamic", "rope_theta": 5e5, "factor": 2.0}},
+        {"max_position_embeddings": 64},
+    ):
+        digests.append(edited(tmp_path, **change).config_digest)
+    assert len(set(digests)) == 5
+
+
+def test_yarn_added_to_a_config_raises_its_context(tmp_path):
+    save_model(tmp_path, "qwen3")
+    yarn = {"type": "yarn", "factor": 4.0, "original_max_position_embeddings": 1024}
+    assert edited(tmp_path, rope_parameters=None, rope_scaling=yarn).context == 4096
+    assert ModelMetadata(str(tmp_path), max_context=3000).context == 3000
+    assert edited(tmp_path, max_position_embeddings=5000).context == 5000

@@ -6,12 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
 
 from tokenwire.errors import SetupError
+from tokenwire_workers.loading.config import config_digest, stated_context
 
 _UNBOUNDED_CONTEXT = 8192  # for models that state no limit, such as recurrent ones
-_CONTEXT_FIELDS = ("max_position_embeddings", "max_seq_len", "max_target_positions")
 _SAMPLING = {"temperature": 1.0, "top_p": 1.0, "top_k": 0, "min_p": 0.0, "repetition_penalty": 1.0}
 
 
@@ -36,10 +36,11 @@ class ModelMetadata:
             self._generation_config = self._read_generation_config()
             text_config = self.config.get_text_config()
             self.vocab_size: int = text_config.vocab_size
-        stated = [getattr(text_config, field, None) for field in _CONTEXT_FIELDS]
-        limits = [int(limit) for limit in (*stated, max_context) if limit and limit > 0]
+            config_file = PreTrainedConfig.get_config_dict(self.source)[0]
+        limits = [limit for limit in (stated_context(text_config), max_context) if limit]
         self.context = min(limits, default=_UNBOUNDED_CONTEXT)
         self.eos_ids = _eos_ids(self._generation_config, self.tokenizer)
+        self.config_digest = config_digest(config_file, self.eos_ids)
         self.sampling_defaults = _sampling_defaults(self._generation_config)
 
     def _read_config(self) -> Any:
