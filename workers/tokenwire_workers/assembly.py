@@ -18,11 +18,7 @@ from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.offline import offline_engine
 from tokenwire_workers.loading.metadata import ModelMetadata
-from tokenwire_workers.text.grammar import GrammarCompiler
-from tokenwire_workers.text.parser_choice import ParserFactory
-from tokenwire_workers.text.prompts import PromptEncoder
-from tokenwire_workers.text.stream import TextStream
-from tokenwire_workers.text.vocabulary import Vocabulary
+from tokenwire_workers.text.pipeline import TextPipeline
 
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
@@ -56,33 +52,17 @@ class ServedModel:
         self.device = loaded.device
         self.is_sound = loaded.is_sound
         self.is_diffusion = loaded.is_diffusion
-        tokenizer, eos_ids = metadata.tokenizer, metadata.eos_ids
-        self._vocabulary = Vocabulary(tokenizer, eos_ids)
-        self._prompts = PromptEncoder(
-            tokenizer,
-            metadata.vocab_size,
-            self.context,
-            settings.chat_template,
-            metadata.closing_id,
-        )
-        self._grammars = GrammarCompiler(tokenizer, metadata.vocab_size, eos_ids)
-        self._parsers = ParserFactory(tokenizer, self._vocabulary, eos_ids)
-        self.has_chat_template = self._prompts.has_template
+        self.config_digest = metadata.config_digest
+        self.sampling_defaults = metadata.sampling_defaults
+        self.text = TextPipeline(metadata, self.context, settings.chat_template)
+        self.has_chat_template = self.text.has_chat_template
         self._warm_up()
         _return_memory()
 
     def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
-        request = claim.request
-        self.decoder.check(request)
-        prompt_ids = claim.prompt_ids or self._prompts.encode(request)
-        constraint = self._grammars.compile(request)
-        text = TextStream(
-            self._vocabulary,
-            context=() if request.messages else prompt_ids,
-            stops=self._prompts.stops(request),
-            parser=self._parsers.choose(claim, prompt_ids, constrained=constraint is not None),
-        )
+        self.decoder.check(claim.request)
+        prompt_ids, text, constraint = self.text.prepare(claim)
         eos_ids = self.metadata.eos_ids
         generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
         self.decoder.restore_counters(generation)
@@ -91,7 +71,7 @@ class ServedModel:
 
     def _warm_up(self) -> None:
         """Compile now what the first request would otherwise wait for."""
-        prompt = [self._vocabulary.neutral_id]
+        prompt = [self.text.vocabulary.neutral_id]
         request = Request(prompt=prompt, max_tokens=1, temperature=1, top_p=0.9)
         engine = offline_engine(self.decoder, receive=lambda update: None)
         engine.submit(self.prepare(Claim("warm.up", "", 0, request, None, [], 0)))
