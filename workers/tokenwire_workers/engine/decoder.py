@@ -13,6 +13,7 @@ class Decoder(Protocol):
     """
 
     name: str
+    available: bool  # false while it can't decode, through no fault of this process
     tokens_computed: int
     in_step: list[Generation]  # those that the last step computed for
 
