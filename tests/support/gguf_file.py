@@ -1,4 +1,4 @@
-"""Writes a Llama checkpoint with a byte-level tokenizer as the GGUF file that llama-server reads."""
+"""Writes a Llama checkpoint with a byte-level tokenizer as a GGUF file for llama-server."""
 
 import json
 
