@@ -8,7 +8,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
-test: lint redis
+test: lint redis tests/npm/node_modules
 	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
@@ -29,3 +29,7 @@ redis: .venv/has-all
 .venv/has-dev: .venv/has-all
 	$(INSTALL) --editable '.[dev]'
 	@touch $@
+
+# Without npm, the tests that need these packages are skipped.
+tests/npm/node_modules: tests/npm/package.json
+	if command -v npm >/dev/null; then cd tests/npm && npm install --no-audit --no-fund && touch node_modules; fi

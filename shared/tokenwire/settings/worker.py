@@ -56,5 +56,6 @@ class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings):
     max_context: Annotated[int, Field(ge=2)] | None = None
     prefill_tokens: Count | None = None
     chat_template: str | None = None
+    reply_format: str = "auto"
     hang_timeout: Seconds = 120
     health_file: Path | None = None
