@@ -32,11 +32,17 @@ _ROUTERS = (
     metrics.router,
     playground.router,
 )
+_EXPOSED_HEADERS = (
+    "retry-after",
+    "x-should-retry",
+    "x-request-id",
+    "x-vercel-ai-ui-message-stream",
+)
 
 
 def create_app(generations: Generations) -> ASGIApp:
     settings = generations.settings
-    authenticator = Authenticator(settings.api_keys)
+    authenticator = Authenticator(settings)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
@@ -56,9 +62,9 @@ def create_app(generations: Generations) -> ASGIApp:
         api.add_middleware(
             CORSMiddleware,
             allow_origins=settings.cors_origins,
-            allow_methods=["GET", "POST"],
+            allow_methods=["GET", "POST", "DELETE"],
             allow_headers=["*"],
-            expose_headers=["retry-after", "x-should-retry"],
+            expose_headers=_EXPOSED_HEADERS,
         )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:

@@ -2,29 +2,32 @@
 
 import hashlib
 
+from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access import tokens
-from tokenwire_gateway.access.caller import Caller, unauthorized
+from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
 
 
 class Authenticator:
     """Finds the caller behind an API key, or behind a token minted from one."""
 
-    def __init__(self, api_keys: list[str]) -> None:
-        self.requires_keys = bool(api_keys)
+    def __init__(self, settings: GatewaySettings) -> None:
+        self.requires_keys = bool(settings.api_keys)
+        self._anonymous = Caller(ApiKey(usage_days=settings.usage_days))
         # By digest, so that the time of a look-up says nothing about a key.
-        self._callers: dict[bytes, Caller] = {}
-        for entry in api_keys:
+        self._keys: dict[bytes, ApiKey] = {}
+        for entry in settings.api_keys:
             name, key = entry.split(":", 1)
-            self._callers[_digest(key)] = Caller(name, signing_key=tokens.signing_key(name, key))
+            signing_key = tokens.signing_key(name, key)
+            self._keys[_digest(key)] = ApiKey(name, signing_key, usage_days=settings.usage_days)
 
     def identify(self, credential: str | None) -> Caller:
         if not self.requires_keys:
-            return Caller("")
+            return self._anonymous
         if not credential:
             raise unauthorized("send an API key or a token as `Authorization: Bearer ...`")
-        if caller := self._callers.get(_digest(credential)):
-            return caller
-        return tokens.verify(credential, self._callers.values())
+        if key := self._keys.get(_digest(credential)):
+            return Caller(key).noted()
+        return tokens.verify(credential, self._keys.values()).noted()
 
 
 def _digest(key: str) -> bytes:

@@ -4,11 +4,17 @@ import hashlib
 from collections.abc import Iterable
 
 import jwt
+from pydantic import ValidationError
+from pydantic_core import to_json
 
 from tokenwire.errors import invalid
-from tokenwire_gateway.access.caller import Caller, unauthorized
+from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
+from tokenwire_gateway.access.policy import Claims
 
 _ALGORITHM = "HS256"
+# A gateway that knows no claims refuses an audience, and would otherwise ignore the claims.
+_AUDIENCE = "tokenwire:claims"
+_LENGTH = 8000  # it must fit in a proxy's header line, and in a socket's first frame
 
 
 def signing_key(name: str, api_key: str) -> bytes:
@@ -16,27 +22,41 @@ def signing_key(name: str, api_key: str) -> bytes:
     return hashlib.scrypt(api_key.encode(), salt=name.encode(), n=2**14, r=8, p=1)
 
 
-def mint(issuer: Caller, subject: str, expires_at: int) -> str:
+def mint(issuer: ApiKey, subject: str, expires_at: int, claims: Claims) -> str:
     if issuer.signing_key is None:
         raise invalid("tokens are minted from API keys, and TOKENWIRE_API_KEYS is not set")
-    claims = {"iss": issuer.owner, "sub": subject, "exp": expires_at}
-    return jwt.encode(claims, issuer.signing_key, _ALGORITHM)
+    payload = {"iss": issuer.name, "sub": subject, "exp": expires_at}
+    if limits := claims.model_dump(include=set(Claims.model_fields), exclude_none=True):
+        payload |= {"aud": _AUDIENCE, **limits}
+    token = jwt.PyJWS().encode(to_json(payload), issuer.signing_key, _ALGORITHM)
+    if len(token) > _LENGTH:
+        message = f"a token may have {_LENGTH} characters, and these claims make {len(token)}"
+        raise invalid(message, "system" if claims.system else "models")
+    return token
 
 
-def verify(token: str, issuers: Iterable[Caller]) -> Caller:
+def verify(token: str, issuers: Iterable[ApiKey]) -> Caller:
     """The end user for whom one of `issuers` minted `token`."""
     try:
-        name = jwt.decode(token, options={"verify_signature": False}).get("iss")
+        unverified = jwt.decode(token, options={"verify_signature": False})
+        audience = _AUDIENCE if "aud" in unverified else None
         # A name has several keys while one replaces another.
         for issuer in issuers:
-            if issuer.owner == name and issuer.signing_key:
+            if issuer.name == unverified.get("iss") and issuer.signing_key:
                 try:
-                    claims = jwt.decode(token, issuer.signing_key, [_ALGORITHM])
+                    payload = jwt.decode(
+                        token,
+                        issuer.signing_key,
+                        [_ALGORITHM],
+                        {"require": ["sub", "exp"]},
+                        audience=audience,
+                    )
                 except jwt.InvalidSignatureError:
                     continue
-                return Caller(f"{name}:{claims['sub']}", claims["exp"])
+                claims = Claims.model_validate(payload)
+                return Caller(issuer, payload["sub"], payload["exp"], claims)
     except jwt.ExpiredSignatureError:
         raise unauthorized("the token has expired") from None
-    except (jwt.InvalidTokenError, RecursionError):
+    except (jwt.InvalidTokenError, ValidationError, RecursionError):
         pass
     raise unauthorized("the API key or token is not valid")

@@ -28,7 +28,8 @@ class ModelList(BaseModel):
 
 @router.get("/v1/models")
 async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
-    """What live workers serve."""
+    """What live workers serve, of the models that the caller may use."""
+    caller.check_generation(None)
     served = {
         worker.model: Model(
             id=worker.model,
@@ -38,7 +39,7 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
             diffusion=worker.diffusion,
         )
         for worker in await generations.pool.refresh()
-        if worker.serving
+        if worker.serving and caller.may_use(worker.model)
     }
     return ModelList(data=[served[name] for name in sorted(served)])
 

@@ -6,6 +6,8 @@ import time
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
+from tokenwire_gateway.access.caller import SUBJECT_LENGTH
+from tokenwire_gateway.access.policy import Claims
 from tokenwire_gateway.access.tokens import mint
 from tokenwire_gateway.web.bodies import read_body, request_body
 from tokenwire_gateway.web.dependencies import ApiKeyCaller
@@ -13,10 +15,10 @@ from tokenwire_gateway.web.dependencies import ApiKeyCaller
 router = APIRouter()
 
 
-class TokenRequest(BaseModel):
+class TokenRequest(Claims):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    subject: str = Field(min_length=1, max_length=256)
+    subject: str = Field(min_length=1, max_length=SUBJECT_LENGTH)
     expires_in: int = Field(900, ge=1, le=24 * 3600)
 
 
@@ -29,5 +31,8 @@ class MintedToken(BaseModel):
 async def mint_token(http: Request, caller: ApiKeyCaller) -> MintedToken:
     """A short-lived token for one end user, who then sees no generations but their own."""
     body = await read_body(http, TokenRequest)
+    for model in body.models or []:
+        caller.choose_model(model)
     expires_at = math.ceil(time.time()) + body.expires_in
-    return MintedToken(token=mint(caller, body.subject, expires_at), expires_at=expires_at)
+    token = mint(caller.api_key, body.subject, expires_at, body)
+    return MintedToken(token=token, expires_at=expires_at)

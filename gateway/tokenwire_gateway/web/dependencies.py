@@ -4,9 +4,10 @@ from typing import Annotated
 
 from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
+from starlette.requests import HTTPConnection
 
 from tokenwire.errors import TokenwireError
-from tokenwire_gateway.access.caller import Caller, bearer
+from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.generations import Generations
 
@@ -16,12 +17,25 @@ async def _generations(request: Request) -> Generations:
     return generations
 
 
+def caller_of(connection: HTTPConnection) -> Caller:
+    """Who makes a request or opens a socket, by its headers and its query."""
+    authenticator: Authenticator = connection.app.state.authenticator
+    credential, query = bearer(connection.headers), connection.query_params
+    if credential is None and "token" in query and authenticator.requires_keys:
+        # An EventSource can't set headers. A URL gets into logs, so it may open only one reply.
+        caller = authenticator.identify(query["token"])
+        if caller.claims.generation is None:
+            raise unauthorized("only a token with a `generation` claim may come as ?token=")
+    else:
+        caller = authenticator.identify(credential)
+    return caller.acting_as(query.get("subject"))
+
+
 # The unused HTTPBearer puts the scheme on the OpenAPI page.
 async def _caller(
     request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
 ) -> Caller:
-    authenticator: Authenticator = request.app.state.authenticator
-    return authenticator.identify(bearer(request.headers))
+    return caller_of(request)
 
 
 async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller:

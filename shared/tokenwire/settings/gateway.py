@@ -25,6 +25,8 @@ class GatewaySettings(ServiceSettings):
     max_queue: Count = 1024
     max_open_per_owner: Count | None = None
     requests_per_minute: Count | None = None
+    expected_models: CommaList = Field([])
+    usage_days: int = Field(90, ge=1, le=3660)
 
     @field_validator("allowed_hosts")
     @classmethod

@@ -1,0 +1,18 @@
+"""The call that is being served, for whatever must name it: its log line, a generation's record."""
+
+from contextvars import ContextVar
+from dataclasses import dataclass
+
+
+@dataclass
+class Call:
+    """An HTTP request, a socket, or one generation's command on a socket."""
+
+    request_id: str
+    route: str
+    traceparent: str | None = None
+    key: str | None = None  # its name, once the caller is known
+    subject: str | None = None
+
+
+current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)

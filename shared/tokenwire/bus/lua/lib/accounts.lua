@@ -1,0 +1,66 @@
+-- Whose a generation is, and what its end leaves behind: usage, and a webhook to send.
+local DAY_MS = 24 * 3600 * 1000
+local WEBHOOK_MS = DAY_MS -- how long a webhook is tried
+local ACCOUNT_FIELDS = { 'key', 'subject', 'usage_days', 'webhook', 'request_id', 'traceparent' }
+
+local function today() return math.floor(now / DAY_MS) end
+local function key_tag(address) return string.sub(address, 1, 16) end
+
+-- `account` is an Account of account.py.
+local function open_account(g, account)
+  local fields = {}
+  for _, name in ipairs(ACCOUNT_FIELDS) do
+    if account and account[name] then
+      table.insert(fields, name)
+      table.insert(fields, account[name])
+    end
+  end
+  if #fields > 0 then set(g, unpack(fields)) end
+end
+
+local function count_usage(g, key, subject, days, usage)
+  local day, row = today(), cjson.encode({ key, subject or cjson.null, g.model })
+  local sums = cjson.decode(redis.call('HGET', USAGE .. day, row) or '[0,0,0,0]')
+  redis.call('HSET', USAGE .. day, row, string.format('[%d,%d,%d,%d]', sums[1] + 1,
+    sums[2] + usage.prompt, sums[3] + usage.cached, sums[4] + usage.completion))
+  redis.call('ZADD', ROWS .. day, 0, row)
+  keep(USAGE .. day, (day + 1 + days) * DAY_MS)
+  keep(ROWS .. day, (day + 1 + days) * DAY_MS)
+
+  -- Counted with no budget too, so that one set at noon knows of the morning.
+  local spent = digits(usage.prompt + usage.completion)
+  redis.call('HINCRBY', SPENT .. day, key_tag(g.address), spent)
+  if subject then redis.call('HINCRBY', SPENT .. day, owner_of(g.address), spent) end
+  keep(SPENT .. day, (day + 1) * DAY_MS)
+
+  for kind, tokens in pairs(usage) do
+    redis.call('HINCRBY', TOTALS, cjson.encode({ key, g.model, kind }), digits(tokens))
+  end
+  redis.call('PEXPIRE', TOTALS, METRICS_MS)
+end
+
+-- The webhook holds all that it says, so that it outlives a generation that is deleted.
+local function owe_webhook(g, subject, repeated, reason, error, usage)
+  local name, last_try = g.address .. ' ' .. digits(g.created), now + WEBHOOK_MS
+  redis.call('HSET', WEBHOOK .. name, 'ended', now, 'retention', g.retention, 'about',
+    cjson.encode({
+      id = id_of(g), model = g.model, subject = subject or nil, repeated = repeated,
+      finish_reason = reason, error = error or nil, usage = usage,
+      has_note = redis.call('HEXISTS', RECORD .. g.address, METADATA) == 1,
+    }))
+  redis.call('ZADD', WEBHOOKS .. key_tag(g.address), now, name)
+  for _, key in ipairs({
+    WEBHOOK .. name, WEBHOOKS .. key_tag(g.address), RECORD .. g.address, LOG .. g.address,
+  }) do keep(key, last_try + g.retention) end
+end
+
+-- The last thing that the end of a generation does. That happens once, so this counts once.
+local function close_account(g, reason, error, prompt_tokens, cached_tokens)
+  local key, subject, days, webhook = read_fields(RECORD .. g.address, 'key', 'subject',
+    'usage_days', 'webhook')
+  local usage = {
+    prompt = tonumber(prompt_tokens), cached = tonumber(cached_tokens), completion = g.tokens,
+  }
+  if days then count_usage(g, key, subject, days, usage) end
+  if webhook then owe_webhook(g, subject, webhook, reason, error, usage) end
+end
