@@ -29,6 +29,12 @@ local function get(g, field) return redis.call('HGET', RECORD .. g.address, fiel
 local function set(g, ...) redis.call('HSET', RECORD .. g.address, ...) end
 local function id_of(g) return (string.match(g.address, '%.(.*)')) end
 
+-- Whatever ends a claim calls this, so that its worker's next append looks at the record.
+local function close_gate(g)
+  redis.call('DEL', GATE .. g.address)
+  set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens))
+end
+
 local function owner_of(address) return (string.match(address, '[^.]*')) end
 
 -- Shared keys live as long as the longest-lived thing in them.
