@@ -77,7 +77,8 @@ class Generations:
             for index, (address, request) in enumerate(zip(addresses, requests, strict=True))
         }
         group = _address(caller, id) if len(requests) > 1 else None
-        tasks = await self._bus.create(model, seeded, digest, unwatched, group, metadata=metadata)
+        fields = {"note": metadata} if metadata else {}
+        tasks = await self._bus.create(model, seeded, digest, unwatched, group, fields)
         self.pool.send(tasks or [])
         return tasks is not None
 

@@ -50,6 +50,15 @@ class Pool:
         except TokenwireError:
             return _choose_model(model, await self.refresh())
 
+    async def sampling_defaults(self, model: str | None) -> dict[str, float]:
+        """What a request that names no sampling option gets. Empty if no worker has said."""
+        try:
+            name = await self.resolve(model)
+        except TokenwireError:
+            return {}
+        own = [worker for worker in self._workers if worker.model == name]
+        return max(own, key=lambda worker: worker.serving).sampling if own else {}
+
     def send(self, tasks: list[Task]) -> None:
         for task in tasks:
             self._sender.submit(self._send, task)

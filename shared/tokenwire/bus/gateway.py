@@ -9,6 +9,7 @@ from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.bus import keys, scripts
+from tokenwire.bus.account import Account
 from tokenwire.bus.connection import FAILURES, connect_async
 from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
 from tokenwire.errors import TokenwireError, invalid, unavailable
@@ -16,6 +17,7 @@ from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 
+_ANONYMOUS = Account()
 _PAGE = 512
 _LIMIT_SETTINGS = {
     "queue": "max_queue",
@@ -71,11 +73,12 @@ class GatewayBus:
         digest: str,
         unwatched: Unwatched,
         group: str | None = None,
-        metadata: str | None = None,
+        fields: dict[str, str] | None = None,
+        account: Account = _ANONYMOUS,
     ) -> list[Task] | None:
         """Accept `requests`, keyed by address. None if this same call was accepted before.
 
-        `group` is an address that stops them all. `metadata` is kept for the route's own use.
+        `group` is an address that stops them all. `fields` are stored in each record.
         """
         address, first = next(iter(requests.items()))
         stored, size = {}, 0
@@ -98,7 +101,8 @@ class GatewayBus:
             digest=digest,
             limits=self._limits,
             group=group or False,
-            metadata=metadata or False,
+            fields=fields or {},
+            account=account.arguments(),
             unwatched=unwatched,
             rank=RANKS[first.priority],
             timeout=_milliseconds(first.timeout or self._settings.timeout),
@@ -107,11 +111,13 @@ class GatewayBus:
         if outcome == "conflict":
             message = f"id: {keys.id_of(address)} is in use by a different request"
             raise TokenwireError("conflict", message, param="id")
-        if outcome in self._limits:
-            raise self._refusal(outcome, details[0], len(requests))
+        if outcome not in ("created", "exists"):
+            raise self._refusal(outcome, details[0], len(requests), account)
         return _tasks(details[0]) if outcome == "created" else None
 
-    def _refusal(self, limit: str, number: int, count: int) -> TokenwireError:
+    def _refusal(self, limit: str, number: int, count: int, account: Account) -> TokenwireError:
+        if limit not in self._limits:
+            return account.refusal(limit, number, count)
         most = self._limits[limit]
         if count > most:  # no wait would help
             setting = _LIMIT_SETTINGS[limit]
@@ -134,11 +140,15 @@ class GatewayBus:
         tasks, reports = await self.run("watch", addresses=addresses)
         return _tasks(tasks), [Progress(*report) for report in reports]
 
-    async def readmit(self, address: str) -> tuple[list[Task], Progress]:
+    async def readmit(
+        self, address: str, account: Account = _ANONYMOUS
+    ) -> tuple[list[Task], Progress]:
         """`watch` for a new viewer, who is refused if a paused generation has no room."""
-        answer = await self.run("watch", addresses=[address], limits=self._limits)
+        answer = await self.run(
+            "watch", addresses=[address], limits=self._limits, account=account.arguments()
+        )
         if isinstance(answer[0], str):
-            raise self._refusal(answer[0], answer[1], 1)
+            raise self._refusal(answer[0], answer[1], 1, account)
         return _tasks(answer[0]), Progress(*answer[1][0])
 
     async def sweep(self, workers: list[WorkerInfo]) -> list[Task]:

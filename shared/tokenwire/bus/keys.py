@@ -11,6 +11,7 @@ RECORD = VERSION + "record:"  # + address; hash
 LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<time written>"
 CHANNEL = VERSION + "live:"  # + address; pub/sub, "<entry id> <event>"
 STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
+GATE = VERSION + "gate:"  # + address; the fence that may append without a look at the record
 GROUP = VERSION + "group:"  # + address; how many generations "<id>-<index>" share this id
 QUEUE = VERSION + "queue:"  # + model; addresses in the order they should be served
 OPEN = VERSION + "open:"  # + owner's tag; its queued and running addresses, by their deadline
@@ -20,6 +21,14 @@ SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases'
 WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat
 WORKER = VERSION + "worker:"  # + worker id; JSON
 METRICS = VERSION + "metrics"  # hash of counters, by "<name> <label> <model>"
+LIST = VERSION + "list:"  # + owner's tag; its generations, in the order of their acceptance
+EXPIRY = VERSION + "expiry:"  # + owner's tag; the same entries, by when their records expire
+USAGE = VERSION + "usage:"  # + day since 1970; hash of sums, by row: [key, subject, model] as JSON
+ROWS = VERSION + "rows:"  # + day; that day's rows of usage, in order
+SPENT = VERSION + "spent:"  # + day; hash of tokens, by a key's or an end user's tag
+TOTALS = VERSION + "totals"  # hash of tokens, by [key, model, kind] as JSON
+WEBHOOKS = VERSION + "webhooks:"  # + key's tag; its pending webhooks, by their next try
+WEBHOOK = VERSION + "webhook:"  # + address, a space and the time of acceptance; hash
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
 
 
@@ -32,6 +41,11 @@ def address(owner: str, generation_id: str) -> str:
     An owner is a key's name, followed for an end user by a colon and the token's subject.
     """
     return f"{_tag(owner.partition(':')[0])}{_tag(owner)}.{generation_id}"
+
+
+def channels(database: int) -> str:
+    """Pub/sub ignores the database, so a channel's name has to hold it."""
+    return f"{CHANNEL}{database}:" if database else CHANNEL
 
 
 def id_of(address: str) -> str:

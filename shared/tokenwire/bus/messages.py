@@ -53,6 +53,7 @@ class WorkerInfo(BaseModel):
     started: int
     slots: int
     diffusion: bool = False
+    sampling: dict[str, float] = {}  # the model's defaults
     busy: int = 0
     draining: bool = False
     pages: int = 0
@@ -86,6 +87,10 @@ class Claim:
     prompt_ids: list[int] | None
     events: list[str]
     strikes: int  # workers lost since its last token
+    request_id: str | None = None
+    traceparent: str | None = None
+    attempt: int = 1
+    waited_ms: int = 0  # since it last queued
 
     @property
     def needs_isolation(self) -> bool:

@@ -19,13 +19,14 @@ BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000,
 _NEEDS_MEMORY = {"create"}
 
 # Redis has no `require`, so these go before every script. Each may use those before it.
-_LIBRARY = ("counters", "storage", "wire_format", "transitions", "admission")
+_LIBRARY = ("counters", "storage", "accounts", "wire_format", "transitions", "admission")
 
 
 @cache
-def source(name: str) -> str:
+def source(name: str, database: int = 0) -> str:
     names = {key: repr(value) for key, value in vars(keys).items() if re.fullmatch("[A-Z]+", key)}
     constants = names | {
+        "CHANNEL": repr(keys.channels(database)),
         "MAX_STRIKES": MAX_STRIKES,
         "RESUMED_RANK": RESUMED_RANK,
         "LEASE_MS": LEASE_MS,

@@ -42,6 +42,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         context=model.context,
         chat_template=model.has_chat_template,
         diffusion=model.is_diffusion,
+        sampling=model.sampling_defaults,
         started=int(time.time()),
         slots=model.slots,
     )

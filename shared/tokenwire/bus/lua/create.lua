@@ -1,13 +1,13 @@
 -- Accepts generations, all or none.
 -- Arguments: generations ({address, request, accepted} each), model, digest, limits ({queue, open,
---   rate}), group, metadata, unwatched, rank, timeout (ms), retention (ms).
+--   rate}), account, group, fields, unwatched, rank, timeout (ms), retention (ms).
 -- Answer: {'created', tasks}, {'exists'}, {'conflict'}, or a refusal (lib/admission.lua).
 local known = redis.call('HGET', RECORD .. args.generations[1].address, 'digest')
 if known then return { known == args.digest and 'exists' or 'conflict' } end
 
 local count, first = #args.generations, args.generations[1].address
 local refused = capacity_refusal(first, args.model, count, args.limits)
-  or charge_rate(first, count, args.limits.rate)
+  or budget_refusal(first) or charge_rate(first, count, args.limits.rate)
 if refused then
   tally(args.model, 'refused', refused[1])
   return refused
@@ -27,7 +27,8 @@ for _, new in ipairs(args.generations) do
   set(g, 'request', new.request, 'digest', args.digest, 'deadline', g.deadline,
     'unwatched', g.unwatched, 'model', g.model, 'rank', g.rank, 'created', now,
     'retention', g.retention, 'seq', 0)
-  if args.metadata then set(g, METADATA, args.metadata) end
+  for field, value in pairs(args.fields) do set(g, field, value) end
+  open_account(g, args.account)
   renew_watch(g)
   emit(g, new.accepted)
   redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)

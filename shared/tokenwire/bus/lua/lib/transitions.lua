@@ -4,11 +4,14 @@ local ABANDON_MS = 5000 -- how long one that can't be attached to may stay pause
 -- Every change of state ends the previous claim, which is what fences its worker out.
 local function enter(g, state, fence)
   if g.state == 'queued' then redis.call('ZREM', QUEUE .. g.model, g.address) end
-  if state == 'queued' then
-    index(OPEN .. owner_of(g.address), g.deadline, g)
-  elseif state ~= 'running' then
-    redis.call('ZREM', OPEN .. owner_of(g.address), g.address)
+  for _, tag in ipairs({ key_tag(g.address), owner_of(g.address) }) do
+    if state == 'queued' then
+      index(OPEN .. tag, g.deadline, g)
+    elseif state ~= 'running' then
+      redis.call('ZREM', OPEN .. tag, g.address)
+    end
   end
+  close_gate(g)
   g.state, g.fence = state, fence or ''
   set(g, 'state', state, 'fence', g.fence)
 end
@@ -47,6 +50,7 @@ local function finish(g, reason, error)
   if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
     redis.call('PEXPIRE', GROUP .. group, g.retention)
   end
+  close_account(g, reason, error, prompt_tokens, cached_tokens)
 end
 
 -- Sweeps and heartbeats come several times a second. If none has, Redis was away, and a watch
