@@ -14,6 +14,7 @@ from tokenwire.settings.base import (
     Settings,
     split_commas,
 )
+from tokenwire.settings.upstream import UpstreamSettings
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
@@ -45,7 +46,7 @@ class DiffusionSettings(Settings):
     pass_tokens: Count | None = None
 
 
-class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings):
+class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings, UpstreamSettings):
     """Which model a worker serves, and how."""
 
     model: CommaList = Field([DEFAULT_MODEL], min_length=1)

@@ -27,6 +27,8 @@ class _State:
 class CausalDecoder:
     """Gives each generation one token a step, from a back end's logits."""
 
+    available = True
+
     def __init__(self, backend: Backend, defaults: dict[str, Any], prefill_budget: int) -> None:
         self.name = backend.name
         self._backend = backend

@@ -38,6 +38,8 @@ class _State:
 class DiffusionDecoder:
     """Unmasks each generation's block over several passes, and then gives it the tokens."""
 
+    available = True
+
     name = "diffusion"
 
     def __init__(
