@@ -9,6 +9,7 @@ import socket
 from contextlib import suppress
 
 import uvicorn
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire import limits
 from tokenwire.bus.connection import check_redis
@@ -23,6 +24,7 @@ log = logging.getLogger(__name__)
 
 def serve(settings: GatewaySettings) -> None:
     configure_logging(settings, "gateway")
+    logging.getLogger("uvicorn.error").addFilter(_is_news)
     settings.check_exposure()
     listener = listen(settings.host, settings.port)
     check_redis(settings.redis)
@@ -33,17 +35,23 @@ def serve(settings: GatewaySettings) -> None:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_USER_TIMEOUT, timeout_ms)
     generations = Generations(settings)
 
+    app = _Supervised(create_app(generations))
+
     class Server(uvicorn.Server):
-        """Tells the open answers when their time to drain is up."""
+        """Leaves when a background loop fails, and tells the open answers when their time is up."""
+
+        async def on_tick(self, counter: int) -> bool:
+            return await super().on_tick(counter) or app.failed
 
         async def shutdown(self, sockets: list[socket.socket] | None = None) -> None:
             # uvicorn's own time limit would cut the calls off without a word.
-            loop = asyncio.get_running_loop()
-            loop.call_later(settings.drain_timeout, generations.drain_expired.set)
+            drain = 0 if app.failed else settings.drain_timeout
+            asyncio.get_running_loop().call_later(drain, generations.drain_expired.set)
             await super().shutdown(sockets)
 
     config = uvicorn.Config(
-        create_app(generations),
+        app,
+        lifespan="on",
         loop="uvloop",
         ws="websockets-sansio",
         ws_max_size=limits.MESSAGE_BYTES,
@@ -62,6 +70,32 @@ def serve(settings: GatewaySettings) -> None:
     log.info("listening on %s", http_url(settings.host, settings.port))
     with suppress(KeyboardInterrupt):
         Server(config).run([listener])
+    if app.failed:
+        log.critical("exiting, because a background loop failed")
+        raise SystemExit(1)
+
+
+class _Supervised:
+    """Notices an exception in the application's lifespan, where its background loops run.
+
+    uvicorn would log it and go on serving, with no stream able to move.
+    """
+
+    def __init__(self, app: ASGIApp) -> None:
+        self.failed = False
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        try:
+            await self._app(scope, receive, send)
+        except Exception:
+            self.failed |= scope["type"] == "lifespan"
+            raise
+
+
+def _is_news(record: logging.LogRecord) -> bool:
+    """An answer breaks its connection on purpose by leaving its response unfinished."""
+    return "without completing response" not in str(record.msg)
 
 
 def _allow_many_sockets() -> None:

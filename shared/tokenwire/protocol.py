@@ -2,7 +2,7 @@
 
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field
+from pydantic import BaseModel, ConfigDict, Field, model_validator
 from pydantic_core import to_json
 from typing_extensions import TypedDict  # the one that pydantic can read on Python 3.11
 
@@ -33,6 +33,14 @@ FINAL_CLOSE_CODES = {1008, 1009, CLOSE_UNAUTHORIZED}
 
 class Generate(Request):
     id: Id | None = None
+    subject: str | None = Field(None, exclude=True, description="The end user to act as")
+
+    @model_validator(mode="before")
+    @classmethod
+    def _refuse_counting(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and "count_only" in fields:
+            raise ValueError("count_only: unknown option")
+        return fields
 
 
 class _Command(BaseModel):
@@ -41,10 +49,12 @@ class _Command(BaseModel):
 
 class Stop(_Command):
     id: Id
+    subject: str | None = None
 
 
 class Attach(_Command):
     id: Id
+    subject: str | None = None
     after: int = Field(-1, ge=-1, lt=2**53)
     crc: int | None = Field(None, ge=0, lt=2**32)
 

@@ -1,4 +1,4 @@
-"""Shorthands for the OpenAI routes."""
+"""Shorthands for the HTTP routes."""
 
 import json
 
@@ -28,3 +28,18 @@ def stream(gateway, route, body):
     response = gateway.http.post(f"/v1/{route}", json=body | {"stream": True})
     assert response.status_code == 200, response.text
     return payloads(response.text.split("\n"))
+
+
+def numbered(lines):
+    """A generation's SSE lines as (id, event) for each logged event."""
+    id = None
+    for line in lines:
+        if line.startswith("id: "):
+            id = line.removeprefix("id: ")
+        elif line.startswith("data: ") and id:
+            yield id, json.loads(line.removeprefix("data: "))
+            id = None
+
+
+def using(credential):
+    return {"Authorization": f"Bearer {credential}"}

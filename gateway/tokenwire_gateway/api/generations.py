@@ -1,14 +1,32 @@
-"""/v1/generations: read or stop one generation, whichever dialect started it."""
+"""/v1/generations: the protocol over plain HTTP, for generations of whichever dialect."""
 
 import json
+from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter
-from pydantic import BaseModel
+from fastapi import APIRouter, Header, Query, Response
+from pydantic import BaseModel, Field
 
-from tokenwire.protocol import State, Usage
+from tokenwire import limits
+from tokenwire.bus.history import PLACE_PATTERN
+from tokenwire.errors import TokenwireError
+from tokenwire.protocol import Generate, State, Usage, is_done
+from tokenwire.request import ChatId, Lenient, ToolCall
+from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.api.call import CallDep
+from tokenwire_gateway.api.event_stream import Cursor, EventStream, come_back_later
+from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.bodies import json_response, request_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
-router = APIRouter()
+router = APIRouter(prefix="/v1/generations")
+
+
+class Timings(BaseModel):
+    """Milliseconds from acceptance, or null for what has not happened."""
+
+    queue_ms: int | None
+    first_token_ms: int | None
+    total_ms: int | None
 
 
 class Generation(BaseModel):
@@ -16,10 +34,21 @@ class Generation(BaseModel):
     model: str
     state: State
     worker: str | None
+    chat: str | None
+    metadata: dict[str, Any] | None
     text: str
+    reasoning: str
+    tool_calls: list[ToolCall]
     usage: Usage
+    timings: Timings
     finish_reason: str | None
-    error: dict[str, str] | None
+    error: dict[str, Any] | None
+
+
+class GenerationList(BaseModel):
+    data: list[Generation]
+    has_more: bool
+    next: str | None = Field(description="The `after` of the next page")
 
 
 class Stopped(BaseModel):
@@ -27,24 +56,111 @@ class Stopped(BaseModel):
     state: str
 
 
-@router.get("/v1/generations/{id}")
+class Deleted(BaseModel):
+    id: str
+    deleted: Literal[True] = True
+
+
+class _Start(Generate):
+    """The fields of the `generate` frame."""
+
+    type: Literal["generate"] = Field("generate", exclude=True)
+
+
+@router.post("", openapi_extra=request_body(Generate))
+async def start_generation(call: CallDep) -> Generation:
+    """Start one. Unless it runs in the `background`, it pauses while nobody watches it."""
+    command = await call.read(_Start)
+    id = command.id or call.name("")
+    await call.start(id, [command], "run" if command.background else "pause")
+    return await _describe(call.generations, call.caller, id)
+
+
+@router.get("", response_model=GenerationList)
+async def list_generations(
+    generations: GenerationsDep,
+    caller: CallerDep,
+    chat: Annotated[ChatId | None, Query()] = None,
+    state: State | None = None,
+    limit: Annotated[int, Query(ge=1, le=limits.PAGE)] = 20,
+    after: Annotated[str | None, Query(pattern=PLACE_PATTERN)] = None,
+) -> Response:
+    """The caller's generations, newest first."""
+    page, data = await generations.list(caller, chat, state, limit, after), []
+    for item in page.items:
+        try:
+            data.append(await _describe(generations, caller, item.id))
+        except TokenwireError as error:
+            if error.code != "not_found":  # it has just expired
+                raise
+    return await json_response({"data": data, "has_more": bool(page.next), "next": page.next})
+
+
+@router.get("/{id}")
 async def read_generation(id: str, generations: GenerationsDep, caller: CallerDep) -> Generation:
     """A generation as it stands. Reading it is not watching it."""
-    record, log = await generations.read(caller, id)
-    events = [json.loads(entry.event) for entry in log]
+    return await _describe(generations, caller, id)
+
+
+@router.get("/{id}/events", responses={204: {"description": "The reader has seen the end"}})
+async def watch_generation(
+    id: str,
+    generations: GenerationsDep,
+    caller: CallerDep,
+    last_event_id: Annotated[str, Header()] = "",
+    accept: Annotated[str, Header(include_in_schema=False)] = "",
+) -> Response:
+    """The protocol's events as SSE, from the start or after `Last-Event-ID`."""
+    cursor = Cursor.parse(last_event_id) if last_event_id else Cursor()
+    try:
+        _, after = await generations.attach(caller, id, cursor.seq, cursor.crc)
+    except TokenwireError as error:
+        if error.retry_after and accept == "text/event-stream":
+            return come_back_later(error)
+        raise
+    if after and is_done(after.event):
+        return Response(status_code=204)
+    return EventStream(generations, caller, id, after, cursor.crc)
+
+
+@router.post("/{id}/stop")
+async def stop_generation(id: str, call: CallDep) -> Stopped:
+    """Stop for good. A state of `running` means that its worker ends it within a token."""
+    await call.read(Lenient, optional=True)
+    return Stopped(id=id, state=await call.generations.stop(call.caller, id))
+
+
+@router.delete("/{id}")
+async def delete_generation(id: str, call: CallDep) -> Deleted:
+    """Stop it, and erase its prompt and its reply."""
+    await call.read(Lenient, optional=True)
+    await call.generations.delete(call.caller, id)
+    return Deleted(id=id)
+
+
+async def _describe(generations: Generations, caller: Caller, id: str) -> Generation:
+    record, parts, done = await generations.reply(caller, id, "created", "claimed", "first_token")
+
+    def since_acceptance(field: str) -> int | None:
+        return int(record[field]) - int(record["created"]) if field in record else None
+
+    so_far = {
+        "queue_ms": since_acceptance("claimed"),
+        "first_token_ms": since_acceptance("first_token"),
+        "total_ms": None,
+    }
     return Generation(
         id=id,
         model=record["model"],
         state=record["state"],
         worker=record.get("worker"),
-        text="".join(event.get("text", "") for event in events),
+        chat=record.get("chat"),
+        metadata=json.loads(record.get("metadata", "null")),
+        text=parts.text,
+        reasoning=parts.reasoning,
+        tool_calls=parts.tool_calls,
         usage={name: int(record.get(name, 0)) for name in Usage.__annotations__},
+        timings=done["timings"] if done else so_far,
         finish_reason=record.get("finish_reason"),
-        error=events[-1].get("error"),
+        error=done.get("error") if done else None,
     )
-
-
-@router.post("/v1/generations/{id}/stop")
-async def stop_generation(id: str, generations: GenerationsDep, caller: CallerDep) -> Stopped:
-    """Stop for good. A state of `running` means that its worker ends it within a token."""
-    return Stopped(id=id, state=await generations.stop(caller, id))

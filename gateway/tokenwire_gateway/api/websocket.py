@@ -1,20 +1,20 @@
-"""One client's WebSocket: its commands, and the generations that it watches."""
+"""/v1/ws: one client's commands, and the generations that it watches."""
 
 import asyncio
 import json
+import logging
 import secrets
-import time
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
-from starlette.websockets import WebSocket, WebSocketDisconnect
+from starlette.websockets import WebSocket
 
 from tokenwire import limits
 from tokenwire.bus.messages import Entry, Unwatched
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.logs import about
 from tokenwire.protocol import (
     CLOSE_TRY_AGAIN,
-    CLOSE_UNAUTHORIZED,
     Attach,
     Auth,
     Detach,
@@ -23,190 +23,129 @@ from tokenwire.protocol import (
     encode,
     parse_command,
 )
-from tokenwire.validation import parse_object
-from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
+from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.api.sockets import Socket, SocketClosed
 from tokenwire_gateway.streams.generations import Generations
 
 _REF_LENGTH = 256
-_AUTH_SECONDS = 10
-_AUTH_FRAME_LENGTH = 8192
-_NO_CREDENTIAL = "send an Authorization header, or an auth frame first"
-# Starlette raises RuntimeError for a send on a socket that has just closed.
-_CLOSED = (WebSocketDisconnect, RuntimeError, OSError)
+
+log = logging.getLogger(__name__)
 
 
-class Connection:
+class _Watch(NamedTuple):
+    relay: asyncio.Task[None]
+    subject: str | None  # whose generation it is, if the command named one
+
+
+class Connection(Socket):
     """Carries out one socket's commands, and relays the generations that it watches."""
 
     def __init__(
         self, socket: WebSocket, generations: Generations, authenticator: Authenticator
     ) -> None:
-        self._socket = socket
-        self._generations = generations
-        self._send_timeout = generations.settings.send_timeout
-        self._authenticator = authenticator
-        self._caller: Caller | None = None
-        self._expiry: asyncio.Task[None] | None = None
-        self._relays: dict[str, asyncio.Task[None]] = {}
-        self._cancel_scope = asyncio.timeout(
-            None
-        )  # made to expire by `_hang_up`, which ends `serve`
+        super().__init__(socket, generations, authenticator)
+        self._watches: dict[str, _Watch] = {}
 
     async def serve(self) -> None:
-        await self._socket.accept()
         try:
-            with suppress(TimeoutError, *_CLOSED):
-                async with self._cancel_scope:
-                    await self._authenticate_by_header()
-                    # One command at a time, so that none overtakes another.
-                    while (message := await self._socket.receive())["type"] == "websocket.receive":
-                        await self._handle(message.get("text"))
+            await super().serve()
         finally:
-            for relay in self._relays.values():
-                relay.cancel()
-            if self._expiry:
-                self._expiry.cancel()
+            for id in list(self._watches):
+                self._detach(id)
 
-    async def _authenticate_by_header(self) -> None:
-        credential = bearer(self._socket.headers)
-        if credential is None and self._authenticator.requires_keys:
-            self._expire_in(_AUTH_SECONDS, _NO_CREDENTIAL)
-            return
-        try:
-            self._authenticate(credential)
-        except TokenwireError as error:
-            await self._close_unauthorized(error)
+    async def handle(self, frame: dict[str, Any]) -> None:
+        ref = _ref_of(frame)
+        match parse_command(frame):
+            case Auth(token=token):
+                answer = encode("authenticated", expires_at=self.authenticate(token).expires_at)
+                await self.send([_with_ref(answer, ref)])
+            case Generate() as command:
+                await self._generate(command, ref)
+            case Attach() as command:
+                await self._attach(command, ref)
+            case Stop(id=id) as command:
+                await self.generations.stop(self.caller.acting_as(self._subject_of(command)), id)
+            case Detach(id=id):
+                self._detach(id)
 
-    def _authenticate(self, credential: str | None) -> Caller:
-        caller = self._authenticator.identify(credential)
-        if self._caller and self._caller.owner != caller.owner:
-            raise unauthorized("a new token must be for the same owner")
-        self._caller = caller
-        left = caller.expires_at - time.time() if caller.expires_at else None
-        self._expire_in(left, "the token has expired")
-        return caller
-
-    def _expire_in(self, seconds: float | None, reason: str) -> None:
-        async def expire(delay: float) -> None:
-            await asyncio.sleep(delay)
-            with suppress(*_CLOSED):
-                await self._close_unauthorized(unauthorized(reason))
-
-        if self._expiry:
-            self._expiry.cancel()
-        self._expiry = None if seconds is None else asyncio.create_task(expire(seconds))
-
-    async def _close_unauthorized(
-        self, error: TokenwireError, id: object = None, ref: str | None = None
-    ) -> None:
-        try:
-            await self._send_error(error, id, ref)
-        finally:
-            await self._close(CLOSE_UNAUTHORIZED, error.message)
-
-    @property
-    def _known_caller(self) -> Caller:
-        assert self._caller
-        return self._caller
-
-    async def _handle(self, text: str | None) -> None:
-        frame: dict[str, Any] = {}
-        ref = None
-        try:
-            if text is None:
-                raise invalid("binary frames are not accepted; send JSON in a text frame")
-            if self._caller is None and len(text) > _AUTH_FRAME_LENGTH:
-                raise unauthorized(_NO_CREDENTIAL)
-            frame = parse_object(text)
+    def error_frame(self, error: TokenwireError, frame: dict[str, Any]) -> str:
+        id, ref = frame.get("id"), None
+        with suppress(TokenwireError):  # then the ref is what was refused
             ref = _ref_of(frame)
-            if self._caller is None and frame.get("type") != "auth":
-                raise unauthorized(_NO_CREDENTIAL)
-            match parse_command(frame):
-                case Auth(token=token):
-                    caller = self._authenticate(token)
-                    answer = encode("authenticated", expires_at=caller.expires_at)
-                    await self._send([_with_ref(answer, ref)])
-                case Generate() as command:
-                    await self._generate(command, ref)
-                case Attach() as command:
-                    await self._attach(command, ref)
-                case Stop(id=id):
-                    await self._generations.stop(self._known_caller, id)
-                case Detach(id=id):
-                    self._detach(id)
-        except TokenwireError as error:
-            if self._caller is None or error.code == "unauthorized":
-                await self._close_unauthorized(error, frame.get("id"), ref)
-            else:
-                await self._send_error(error, frame.get("id"), ref)
+        named = {"id": id} if isinstance(id, str) and id.isascii() and len(id) <= 64 else {}
+        return _with_ref(encode("error", **error.fields(), **named), ref)
+
+    def _subject_of(self, command: Attach | Stop) -> str | None:
+        """A command about what the socket watches need not name its subject again."""
+        if command.subject is None and command.id in self._watches:
+            return self._watches[command.id].subject
+        return command.subject
 
     async def _generate(self, command: Generate, ref: str | None) -> None:
         id = command.id or secrets.token_hex(12)
         self._check_socket_limit(id)
         unwatched: Unwatched = "run" if command.background else "pause"
-        if not await self._generations.start(self._known_caller, id, [command], unwatched):
-            await self._generations.attach(self._known_caller, id)
-        self._follow(id, None, ref)
+        await self.generations.start(
+            self.caller.acting_as(command.subject), id, [command], unwatched
+        )
+        self._follow(id, command.subject, None, ref)
 
     async def _attach(self, command: Attach, ref: str | None) -> None:
-        id = command.id
+        id, subject = command.id, self._subject_of(command)
         self._check_socket_limit(id)
-        progress, after = await self._generations.attach(
-            self._known_caller, id, command.after, command.crc
+        progress, after = await self.generations.attach(
+            self.caller.acting_as(subject), id, command.after, command.crc
         )
         self._detach(id)
         attached = encode("attached", id=id, state=progress.state, last_seq=progress.seq)
-        await self._send([_with_ref(attached, ref)])
-        self._follow(id, after, None)
+        await self.send([_with_ref(attached, ref)])
+        self._follow(id, subject, after, None)
 
     def _check_socket_limit(self, id: str) -> None:
         limit = limits.GENERATIONS_PER_SOCKET
-        if len(self._relays) >= limit and id not in self._relays:
+        if len(self._watches) >= limit and id not in self._watches:
             message = f"one socket may watch at most {limit} generations at a time"
             raise TokenwireError("rate_limited", message, retry_after=1)
 
     def _detach(self, id: str) -> None:
-        if relay := self._relays.pop(id, None):
-            relay.cancel()
+        if watch := self._watches.pop(id, None):
+            watch.relay.cancel()
 
-    def _follow(self, id: str, after: Entry | None, ref: str | None) -> None:
+    def _follow(self, id: str, subject: str | None, after: Entry | None, ref: str | None) -> None:
         self._detach(id)
-        self._relays[id] = asyncio.create_task(self._relay(id, after, ref))
+        relay = asyncio.create_task(self._relay(self.caller.acting_as(subject), id, after, ref))
+        self._watches[id] = _Watch(relay, subject)
 
-    async def _relay(self, id: str, after: Entry | None, ref: str | None) -> None:
-        try:
-            with self._generations.view(self._known_caller, id, after) as viewer:
-                while not viewer.finished:
-                    frames = await viewer.read()
-                    if ref:  # only the first frame answers the command
-                        frames[0] = _with_ref(frames[0], ref)
-                        ref = None
-                    await self._send(frames)
-            del self._relays[id]
-        except TokenwireError as error:
-            await self._close(CLOSE_TRY_AGAIN, error.message)
-        except _CLOSED:
-            self._hang_up()
+    def _is_relaying(self, id: str) -> bool:
+        """Whether this task is still the id's one relay.
 
-    async def _send_error(self, error: TokenwireError, id: object, ref: str | None) -> None:
-        about = {"id": id} if isinstance(id, str) and id.isascii() and len(id) <= 64 else {}
-        await self._send([_with_ref(encode("error", **error.fields(), **about), ref)])
+        A cancellation alone won't do: on Python 3.11, `wait_for` swallows one that comes just as
+        its result does, and libraries below us use it.
+        """
+        return id in self._watches and self._watches[id].relay is asyncio.current_task()
 
-    async def _send(self, frames: list[str]) -> None:
-        # uvicorn waits for good on a reader that has stalled.
-        async with asyncio.timeout(self._send_timeout):
-            for frame in frames:
-                await self._socket.send({"type": "websocket.send", "text": frame})
-
-    async def _close(self, code: int, reason: str) -> None:
-        with suppress(*_CLOSED):
-            await asyncio.wait_for(self._socket.close(code, reason[:120]), self._send_timeout)
-        self._hang_up()
-
-    def _hang_up(self) -> None:
-        with suppress(RuntimeError):  # `serve` is ending already
-            self._cancel_scope.reschedule(0)
+    async def _relay(self, caller: Caller, id: str, after: Entry | None, ref: str | None) -> None:
+        with suppress(SocketClosed):
+            try:
+                with self.generations.view(caller, id, after) as viewer:
+                    while not viewer.finished and self._is_relaying(id):
+                        frames = await viewer.read()
+                        if ref:  # only the first frame answers the command
+                            frames[0] = _with_ref(frames[0], ref)
+                            ref = None
+                        await self.send(frame for frame in frames if self._is_relaying(id))
+            except TokenwireError as error:
+                await self.close(CLOSE_TRY_AGAIN, error.message)
+            except SocketClosed:
+                raise
+            except Exception:  # its client must not be left waiting, whatever the fault
+                log.exception("the relay failed", extra=about(id))
+                failure = TokenwireError("internal_error", "the gateway failed to relay this reply")
+                await self.send([self.error_frame(failure, {"id": id})])
+            finally:
+                if self._is_relaying(id):
+                    del self._watches[id]
 
 
 def _ref_of(frame: dict[str, Any]) -> str | None:

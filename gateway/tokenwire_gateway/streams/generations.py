@@ -7,22 +7,35 @@ import re
 import secrets
 import zlib
 from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager
+from contextlib import asynccontextmanager, contextmanager, suppress
+from typing import NamedTuple
+
+from pydantic_core import to_json
 
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
+from tokenwire.bus.history import History, Page
 from tokenwire.bus.messages import Entry, Unwatched
 from tokenwire.errors import TokenwireError
+from tokenwire.parts import Parts
 from tokenwire.protocol import ID_PATTERN, Usage, is_done
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.streams.events import Event, has_prompt_scores, parsed
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.viewer import Viewer
 
-_RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", *Usage.__annotations__)
+_RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", "chat", "metadata")
+_COUNT_SECONDS = 60  # how long a count may wait for a worker
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
+
+
+class Reply(NamedTuple):
+    record: dict[str, str]
+    parts: Parts
+    done: Event | None
 
 
 class Generations:
@@ -32,6 +45,7 @@ class Generations:
         self.settings = settings
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self._bus = GatewayBus(settings)
+        self._history = History(self._bus)
         self.pool = Pool(self._bus, settings.redis)
         self._relay = Relay(self._bus, self.pool, settings.redis)
 
@@ -52,38 +66,56 @@ class Generations:
         id: str,
         requests: Sequence[Request],
         unwatched: Unwatched,
+        note: str | None = None,
+        store: bool = True,
         metadata: str | None = None,
     ) -> bool:
         """Accept all `requests` or none. False if they were accepted under this id before.
 
-        `metadata` is stored with the record, for the route's own use.
+        `note` is kept in the record, for the route's own use. Without `store`, they are never
+        listed, and can't be read by their id once they have ended.
         """
+        caller.check_generation(None)
         addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
         first = requests[0]
-        digest = _digest(first)
+        digest, wanted = _digest(requests), caller.choose_model(first.model)
         try:
-            model = await self.pool.resolve(first.model)
+            model = await self.pool.resolve(wanted)
         except RedisUnavailable:
             raise
         except TokenwireError:
             # A retry still finds its generation when the pool has changed since.
-            if await self._field(addresses[0], "digest") != digest:
+            if (await self._bus.record(addresses[0], "digest")).get("digest") != digest:
                 raise
-            return False
-        # Fixed now, so that the reply goes on the same way on whichever worker continues it.
-        seed = secrets.randbits(63) if first.seed is None else first.seed
-        seeded = {
-            address: request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
-            for index, (address, request) in enumerate(zip(addresses, requests, strict=True))
-        }
-        group = _address(caller, id) if len(requests) > 1 else None
-        fields = {"note": metadata} if metadata else {}
-        tasks = await self._bus.create(model, seeded, digest, unwatched, group, fields)
-        self.pool.send(tasks or [])
-        return tasks is not None
+        else:
+            seeded = dict(zip(addresses, _seeded(caller.permit(requests, model)), strict=True))
+            group = _address(caller, id) if len(requests) > 1 else None
+            fields = _record_fields(first, note or metadata, store)
+            tasks = await self._bus.create(
+                model, seeded, digest, unwatched, group, fields, caller.account_for(first)
+            )
+            if tasks is not None:
+                self.pool.send(tasks)
+                return True
+        for address in addresses:
+            await self._readmit(caller, address)
+        return False
 
-    async def _field(self, address: str, name: str) -> str | None:
-        return (await self._bus.record(address, name)).get(name)
+    async def count_tokens(self, caller: Caller, request: Request) -> int:
+        """The length of a request's prompt, as a worker tokenises it."""
+        id = f"count_{secrets.token_hex(16)}"
+        counting = request.model_copy(update={"count_only": True, "timeout": _COUNT_SECONDS})
+        await self.start(caller, id, [counting], "stop", store=False)
+        try:
+            with self.view(caller, id) as viewer:
+                while not viewer.finished:
+                    frames = await viewer.read()
+        finally:
+            await self.discard(caller, id)
+        done = json.loads(frames[-1])
+        if error := done.get("error"):
+            raise TokenwireError(error["code"], error["message"], param=error.get("param"))
+        return int(done["usage"]["prompt_tokens"])
 
     async def stop(self, caller: Caller, id: str) -> str:
         state = await self._bus.stop(_address(caller, id))
@@ -91,24 +123,64 @@ class Generations:
             raise _not_found(id)
         return state
 
+    async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
+        """End as a failure what nobody asked to stop, but can't be delivered."""
+        await self._history.fail(keys.address(caller.owner, id), error)
+
+    async def discard(self, caller: Caller, id: str) -> None:
+        """Erase what was not to be stored. If Redis is away, it expires unread."""
+        with suppress(RedisUnavailable):
+            await self._history.erase(keys.address(caller.owner, id))
+
+    async def delete(self, caller: Caller, id: str) -> None:
+        caller.check_generation(None)
+        if not await self._history.erase(_address(caller, id)):
+            raise _not_found(id)
+
+    async def list(
+        self,
+        caller: Caller,
+        chat: str | None = None,
+        state: str | None = None,
+        limit: int = 20,
+        after: str | None = None,
+    ) -> Page:
+        caller.check_generation(None)
+        return await self._history.page(caller.owner, chat, state, limit, after)
+
+    async def record(self, caller: Caller, id: str, *fields: str) -> dict[str, str]:
+        """Those of `fields` that its record has, and its `state`."""
+        record = await self._bus.record(_address(caller, id), "state", "unstored", *fields)
+        if not record or ("unstored" in record and record["state"] == "done"):
+            raise _not_found(id)
+        return record
+
     async def read(
         self, caller: Caller, id: str, *extra: str
-    ) -> tuple[dict[str, str], list[Entry]]:
+    ) -> tuple[dict[str, str], Sequence[Entry]]:
         """The record and the log up to the same moment."""
-        address = _address(caller, id)
-        record = await self._bus.record(address, *_RECORD_FIELDS, *extra)
-        log = await self._bus.log(address, int(record["seq"])) if record else []
+        record = await self.record(caller, id, *_RECORD_FIELDS, *Usage.__annotations__, *extra)
+        log = await self._bus.log(_address(caller, id), int(record["seq"]))
         if not log:
             raise _not_found(id)
+        if len(log) != int(record["seq"]) + 1:
+            raise TokenwireError("stream_lost", f"Redis no longer holds the whole log of {id}")
         return record, log
+
+    async def reply(self, caller: Caller, id: str, *extra: str) -> Reply:
+        """The record, and the log folded into text, reasoning and tool calls."""
+        record, log = await self.read(caller, id, *extra)
+        parts = Parts()
+        async for event in parsed(e.event for e in log if not has_prompt_scores(e.event)):
+            parts.add(event)
+        return Reply(record, parts, event if event["type"] == "done" else None)
 
     async def attach(
         self, caller: Caller, id: str, after: int = -1, crc: int | None = None
     ) -> tuple[Progress, Entry | None]:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
         address = _address(caller, id)
-        if not await self._field(address, "state"):
-            raise _not_found(id)
+        await self.record(caller, id)
         if crc is None:
             seen = await self._bus.page(address, after, after) if after >= 0 else []
         else:
@@ -118,11 +190,14 @@ class Generations:
         if not reached or (crc is not None and crc != _text_crc(seen)):
             message = f"the log of {id} doesn't hold what you received up to seq {after}"
             raise TokenwireError("stream_lost", message)
-        tasks, progress = await self._bus.readmit(address)
+        return await self._readmit(caller, address), last
+
+    async def _readmit(self, caller: Caller, address: str) -> Progress:
+        tasks, progress = await self._bus.readmit(address, caller.account)
         self.pool.send(tasks)
         if progress.state == "missing":
-            raise _not_found(id)
-        return progress, last
+            raise _not_found(keys.id_of(address))
+        return progress
 
     @contextmanager
     def view(self, caller: Caller, id: str, after: Entry | None = None) -> Iterator[Viewer]:
@@ -142,6 +217,7 @@ def member_ids(id: str, count: int) -> list[str]:
 
 
 def _address(caller: Caller, id: str) -> str:
+    caller.check_generation(id)
     if not re.fullmatch(ID_PATTERN, id):
         raise _not_found(id)
     return keys.address(caller.owner, id)
@@ -151,9 +227,30 @@ def _not_found(id: str) -> TokenwireError:
     return TokenwireError("not_found", f"no generation has the id {id[:80]!r}, or it has expired")
 
 
-def _digest(request: Request) -> str:
-    as_sent = request.model_dump(exclude_unset=True, exclude={"id"})
-    return hashlib.sha256(json.dumps(as_sent, sort_keys=True).encode()).hexdigest()
+def _seeded(requests: Sequence[Request]) -> Iterator[Request]:
+    """Fixed now, so that a reply goes on the same way on whichever worker continues it."""
+    seed = secrets.randbits(63) if requests[0].seed is None else requests[0].seed
+    for index, request in enumerate(requests):
+        yield request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
+
+
+def _record_fields(request: Request, note: str | None, store: bool) -> dict[str, str]:
+    fields = {
+        "note": note,
+        "chat": request.chat,
+        "metadata": None if request.metadata is None else to_json(request.metadata).decode(),
+        "unstored": "count" if request.count_only else None if store else "1",
+    }
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def _digest(requests: Sequence[Request]) -> str:
+    """The same for a repeat of the call alone. A prompt's choices are one object."""
+    digest = hashlib.sha256(b"" if len(requests) == 1 else b"%d" % len(requests))
+    for request in {id(each): each for each in requests}.values():
+        as_sent = request.model_dump(exclude_unset=True, exclude={"id"})
+        digest.update(json.dumps(as_sent, sort_keys=True).encode())
+    return digest.hexdigest()
 
 
 def _text_crc(entries: list[Entry]) -> int:

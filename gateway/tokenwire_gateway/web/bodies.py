@@ -1,24 +1,45 @@
-"""Reads request bodies within the limits, and tells OpenAPI what they are.
+"""Reads and writes bodies within the limits, and tells OpenAPI what they are.
 
 FastAPI's own reading has no limit, and its errors repeat the input, prompt and all.
 """
 
 from typing import Any
 
-from fastapi import FastAPI, Request
+from fastapi import FastAPI, Request, Response
 from pydantic import BaseModel
 from pydantic.json_schema import models_json_schema
+from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from tokenwire import limits
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.validation import Model, parse_object, validate
+from tokenwire_gateway.streams.events import Turns
 
 _SCHEMAS = "#/components/schemas/"
 _referenced: list[type[BaseModel]] = []
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
+    return await validate_body(model, await read_fields(request))
+
+
+async def read_fields(request: Request, optional: bool = False) -> dict[str, Any]:
+    """The body's JSON object. An `optional` body that is none has no fields."""
+    body = await _read_bytes(request)
+    if optional and not body.lstrip().startswith(b"{"):
+        return {}
+    return parse_object(body)
+
+
+async def validate_body(model: type[Model], fields: dict[str, Any]) -> Model:
+    return validate(model, fields)
+
+
+async def _read_bytes(request: Request) -> bytes:
+    if (encoding := request.headers.get("content-encoding", "").lower()) not in ("", "identity"):
+        message = f"Content-Encoding: {encoding[:40]} is not supported; send the body uncompressed"
+        raise invalid(message)
     content_length = int(request.headers.get("content-length", 0))
     body = bytearray()
     try:
@@ -32,7 +53,22 @@ async def read_body(request: Request, model: type[Model]) -> Model:
     if (size := max(content_length, len(body))) > limits.MESSAGE_BYTES:
         message = f"a body may have at most {limits.MESSAGE_BYTES} bytes, got {size}"
         raise TokenwireError("too_large", message)
-    return validate(model, parse_object(bytes(body)))
+    return bytes(body)
+
+
+async def json_response(body: dict[str, Any]) -> Response:
+    """Encodes the items of the body's lists one by one: each may be a whole reply."""
+    turns, members = Turns(), []
+    for name, value in body.items():
+        if isinstance(value, list):
+            items = []
+            for item in value:
+                items.append(to_json(item))
+                await turns.give_way()
+            members.append(b"%b:[%b]" % (to_json(name), b",".join(items)))
+        else:
+            members.append(b"%b:%b" % (to_json(name), to_json(value)))
+    return Response(b"{%b}" % b",".join(members), media_type="application/json")
 
 
 def schema_reference(model: type[BaseModel]) -> dict[str, str]:

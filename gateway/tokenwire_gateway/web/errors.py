@@ -1,6 +1,8 @@
 """Errors as HTTP responses. The gateway's own routes use OpenAI's shape too."""
 
 import math
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -14,6 +16,7 @@ _STATUS = {
     "invalid_request": 400,
     "context_length_exceeded": 400,
     "constraint_violation": 400,
+    "previous_response_not_found": 400,
     "unauthorized": 401,
     "forbidden": 403,
     "model_not_found": 404,
@@ -27,9 +30,27 @@ _STATUS = {
 }
 _TYPE = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
 
+# The dialects with an error body of their own, made from an error and its status, by path prefix.
+Shapes = Mapping[str, Callable[[TokenwireError, int], dict[str, Any]]]
+
+
+def status_of(error: TokenwireError) -> int:
+    return _STATUS.get(error.code, 500)
+
+
+def headers_of(error: TokenwireError) -> dict[str, str]:
+    if error.retry_after:
+        return {"retry-after": str(math.ceil(error.retry_after))}
+    if error.code == "unauthorized":
+        return {"www-authenticate": "Bearer"}
+    # The SDKs would try these twice more, and for the first two run the whole generation again.
+    if error.code in ("engine_error", "timeout", "conflict"):
+        return {"x-should-retry": "false"}
+    return {}
+
 
 def error_body(error: TokenwireError) -> dict[str, Any]:
-    status = _STATUS.get(error.code, 500)
+    status = status_of(error)
     kind = _TYPE.get(status, "invalid_request_error" if status < 500 else "server_error")
     return {
         "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
@@ -37,31 +58,36 @@ def error_body(error: TokenwireError) -> dict[str, Any]:
 
 
 def error_response(error: TokenwireError, status: int | None = None) -> JSONResponse:
-    headers = {}
-    if error.retry_after:
-        headers["retry-after"] = str(math.ceil(error.retry_after))
-    elif error.code == "unauthorized":
-        headers["www-authenticate"] = "Bearer"
-    elif error.code in ("engine_error", "timeout"):
-        headers["x-should-retry"] = "false"  # the SDK would run the whole generation twice more
-    return JSONResponse(error_body(error), status or _STATUS.get(error.code, 500), headers)
+    return JSONResponse(error_body(error), status or status_of(error), headers_of(error))
 
 
-def add_handlers(api: FastAPI) -> None:
+def refusal(
+    path: str, shapes: Shapes, error: TokenwireError, status: int | None = None
+) -> JSONResponse:
+    """An error in the shape of the dialect that `path` belongs to."""
+    status = status or status_of(error)
+    for prefix, shape in shapes.items():
+        if path.startswith(prefix):
+            return JSONResponse(shape(error, status), status, headers_of(error))
+    return error_response(error, status)
+
+
+def add_handlers(api: FastAPI, shapes: Shapes = MappingProxyType({})) -> None:
     @api.exception_handler(TokenwireError)
     async def refused(request: Request, error: TokenwireError) -> JSONResponse:
-        return error_response(error)
+        return refusal(request.scope["path"], shapes, error)
 
     @api.exception_handler(RequestValidationError)
     async def bad_query(request: Request, error: RequestValidationError) -> JSONResponse:
         first = error.errors()[0]
         name, given = first["loc"][-1], str(first["input"])[:80]
-        return error_response(invalid(f"{name}: {first['msg']}, got {given!r}", name))
+        return await refused(request, invalid(f"{name}: {first['msg']}, got {given!r}", name))
 
     @api.exception_handler(HTTPException)
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
+        path = request.scope["path"]
         code = "not_found" if error.status_code == 404 else "invalid_request"
-        message = f"{request.method} {request.url.path[:200]}: {error.detail}"
-        response = error_response(TokenwireError(code, message), error.status_code)
+        message = f"{request.method} {path[:200]}: {error.detail}"
+        response = refusal(path, shapes, TokenwireError(code, message), error.status_code)
         response.headers.update(error.headers or {})
         return response

@@ -33,6 +33,7 @@ REFUSED = [
     (generate(top_p=1.5), "invalid_request", "top_p: input should be less than or equal to 1, got 1.5"),
     (generate(temperature=float("nan")), "invalid_request", "temperature: input should be a finite"),
     (generate(temprature=1), "invalid_request", "temprature: unknown option; did you mean temperature?"),
+    (generate(count_only=True), "invalid_request", "count_only: unknown option"),
     (generate(stop=[""]), "invalid_request", "stop.0: string should have at least 1"),
     (generate(logit_bias={"a": 1}), "invalid_request", "logit_bias: keys must be token ids"),
     (generate(prompt=""), "invalid_request", "prompt: must not be empty"),

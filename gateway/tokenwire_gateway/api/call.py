@@ -1,0 +1,103 @@
+"""One HTTP call, in any dialect: whom it acts as, and the generations that it starts."""
+
+import hashlib
+import secrets
+from collections.abc import Collection, Mapping, Sequence
+from typing import Annotated
+
+from fastapi import Depends, Header
+from fastapi import Request as HttpRequest
+
+from tokenwire.bus.messages import Unwatched
+from tokenwire.request import Request
+from tokenwire.validation import Model
+from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.api import sse
+from tokenwire_gateway.api.answer import Answer, Translator
+from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.bodies import read_fields, validate_body
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
+
+
+class HttpCall:
+    """Applies `subject` and `Idempotency-Key`, so that no dialect has to."""
+
+    def __init__(
+        self,
+        http: HttpRequest,
+        generations: Generations,
+        caller: Caller,
+        idempotency_key: str | None,
+    ) -> None:
+        self.generations = generations
+        self.caller = caller  # `read` may change it
+        self._http = http
+        self._idempotency_key = idempotency_key
+        self._count = 1
+        self._stop_on_exit = self._erase_on_exit = False
+
+    async def read(self, model: type[Model], optional: bool = False) -> Model:
+        """The body without its `subject`, whom the call acts as from then on."""
+        fields = await read_fields(self._http, optional)
+        self.caller = self.caller.acting_as(fields.pop("subject", None))
+        return await validate_body(model, fields)
+
+    def name(self, prefix: str) -> str:
+        """An id for the call's generation: the same for each retry under an Idempotency-Key."""
+        if not self._idempotency_key:
+            return prefix + secrets.token_hex(16)
+        return prefix + hashlib.sha256(self._idempotency_key.encode()).hexdigest()[:32]
+
+    async def start(
+        self,
+        id: str,
+        requests: Sequence[Request],
+        unwatched: Unwatched = "stop",
+        note: str | None = None,
+        store: bool = True,
+    ) -> bool:
+        """As `Generations.start`, except that what a retry may come back for only pauses."""
+        if self._idempotency_key and unwatched == "stop":
+            unwatched = "pause"
+        self._count = len(requests)
+        self._stop_on_exit = unwatched == "stop"
+        self._erase_on_exit = not store and not self._idempotency_key
+        return await self.generations.start(self.caller, id, requests, unwatched, note, store)
+
+    def answer(
+        self,
+        id: str,
+        translator: Translator,
+        await_start: Collection[int] = (0,),
+        headers: Mapping[str, str] | None = None,
+        keep_alive: bytes = sse.KEEP_ALIVE,
+        resumable: bool = False,
+    ) -> Answer:
+        """The answer for what `start` began or, without that, one that only watches `id`."""
+        return Answer(
+            self.generations,
+            self.caller,
+            id,
+            translator,
+            self._count,
+            await_start,
+            self._stop_on_exit,
+            erase_on_exit=self._erase_on_exit,
+            headers=headers,
+            keep_alive=keep_alive,
+            resumable=resumable,
+        )
+
+
+async def _call(
+    http: HttpRequest,
+    generations: GenerationsDep,
+    caller: CallerDep,
+    idempotency_key: Annotated[
+        str | None, Header(description="Names the generation, so that a retry gets the same reply")
+    ] = None,
+) -> HttpCall:
+    return HttpCall(http, generations, caller, idempotency_key)
+
+
+CallDep = Annotated[HttpCall, Depends(_call)]

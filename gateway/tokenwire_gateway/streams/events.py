@@ -1,0 +1,60 @@
+"""Parses a generation's frames without holding up the gateway's other streams."""
+
+import asyncio
+import json
+import time
+from collections.abc import AsyncIterator, Iterable, Iterator
+from typing import Any
+
+Event = dict[str, Any]
+
+_TURN_SECONDS = 0.002
+_SCORES_AT_ONCE = 64
+_SCORES = ',"scores":['
+_decoder = json.JSONDecoder()
+
+
+class Turns:
+    """Cuts long work on the event loop into turns, between which other streams get theirs."""
+
+    def __init__(self) -> None:
+        self._began = time.perf_counter()
+
+    async def give_way(self) -> None:
+        if time.perf_counter() - self._began > _TURN_SECONDS:
+            await asyncio.sleep(0)
+            self._began = time.perf_counter()
+
+
+async def parsed(frames: Iterable[str]) -> AsyncIterator[Event]:
+    """The events in `frames`. A long `prompt_scores` comes as several, each with some scores.
+
+    What the caller does with an event counts towards the turn.
+    """
+    turns = Turns()
+    for frame in frames:
+        for event in _pieces(frame) if has_prompt_scores(frame) else (json.loads(frame),):
+            yield event
+            await turns.give_way()
+
+
+def has_prompt_scores(frame: str) -> bool:
+    """That event alone can run to many megabytes of small values."""
+    return frame.startswith('{"type":"prompt_scores"')
+
+
+def scores_head(frame: str) -> Event:
+    """The fields of a `prompt_scores` frame other than its scores, which come last."""
+    head: Event = json.loads(frame[: frame.index(_SCORES)] + "}")
+    return head
+
+
+def _pieces(frame: str) -> Iterator[Event]:
+    head, scores = scores_head(frame), []
+    end = frame.index(_SCORES) + len(_SCORES) - 1
+    while frame[end] != "]":
+        score, end = _decoder.raw_decode(frame, end + 1)
+        scores.append(score)
+        if len(scores) == _SCORES_AT_ONCE or frame[end] == "]":
+            yield head | {"scores": scores}
+            scores = []
