@@ -8,7 +8,7 @@ from redis.asyncio.connection import AbstractConnection
 from tokenwire.bus import keys
 from tokenwire.bus.connection import FAILURES, TIMEOUT, subscriber
 from tokenwire.bus.gateway import GatewayBus, RedisUnavailable
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.bus.scripts import WATCH_MS
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.viewer import Viewer

@@ -6,7 +6,7 @@ from collections import deque
 
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.protocol import encode, is_done, is_draft
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.

@@ -25,6 +25,10 @@ OPTIONS: dict[str, Any] = {
 FAILURES = (redis.RedisError, OSError)
 
 
+def database_of(url: str) -> int:
+    return int(redis.ConnectionPool.from_url(url).connection_kwargs.get("db", 0))
+
+
 def connect(url: str) -> redis.Redis:
     # One retry replaces a connection that went stale in the pool. Every script can be repeated.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
