@@ -68,6 +68,12 @@ class ServiceSettings(Settings):
 
     outage_timeout: Seconds = 30
 
+    @field_validator("log_level", "log_format", mode="before")
+    @classmethod
+    def _any_case(cls, value: Any) -> Any:
+        word = value.strip().lower() if isinstance(value, str) else value
+        return "warning" if word == "warn" else word
+
     @field_validator("redis_url")
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:

@@ -3,7 +3,7 @@
 import logging
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from queue import SimpleQueue
 
@@ -37,6 +37,7 @@ class Engine:
         # Those that run alone until their next token, each with the tokens that it had before.
         self._isolated: dict[Generation, int] = {}
         self._releasing = False
+        self._to_release: set[str] = set()
         self._stepping_since: float | None = None
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
 
@@ -53,6 +54,10 @@ class Engine:
     def release_all(self) -> None:
         """From the next step on, hand every generation back to the queue."""
         self._releasing = True
+
+    def release(self, fences: Iterable[str]) -> None:
+        """From the next step on, hand the generations with these fences back to the queue."""
+        self._to_release = self._to_release | set(fences)
 
     def is_healthy(self, longest_step: float) -> bool:
         since = self._stepping_since
@@ -113,8 +118,8 @@ class Engine:
         """Publish the step's events, and learn who was stopped before another is computed."""
         generations = list(self._running)
         updates = [generation.take_update() for generation in generations]
-        if self._releasing:
-            for update in updates:
+        for update in updates:
+            if self._releasing or update["fence"] in self._to_release:
                 update["release"] = True
         for generation, outcome in zip(generations, self._publish(updates), strict=True):
             if outcome != "running":

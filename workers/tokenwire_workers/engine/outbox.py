@@ -28,6 +28,12 @@ class Outbox:
         self.seq += 1
         self._update["events"].append(encode(kind, id=self._id, seq=self.seq, **fields))
 
+    def emit_encoded(self, kind: str, fields: str) -> None:
+        """An event whose own fields are JSON already, without the braces."""
+        self.seq += 1
+        head = encode(kind, id=self._id, seq=self.seq)
+        self._update["events"].append(f"{head[:-1]},{fields}}}")
+
     def emit_token(self, fields: dict[str, Any]) -> None:
         self.emit("token", **fields)
         if self._claim.strikes and not self._update["tokens"]:
