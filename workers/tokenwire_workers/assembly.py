@@ -5,6 +5,8 @@ Each decoder is imported when it is built, so that a worker loads only the libra
 
 import ctypes
 import gc
+import hashlib
+import json
 import sys
 from collections.abc import Callable
 from contextlib import suppress
@@ -34,15 +36,15 @@ class _Loaded:
     context: int  # the longest sequence that both the model and its cache can hold
     slots: int
     device: str
-    is_sound: Callable[[], bool]
-    is_diffusion: bool
+    is_sound: Callable[[], bool] = lambda: True
+    is_diffusion: bool = False
 
 
 class ServedModel:
     """Turns claims into generations, and has the decoder that continues them."""
 
     def __init__(self, settings: WorkerSettings) -> None:
-        loaded = _load_weights(settings)
+        loaded = _connect_upstream(settings) if settings.upstream else _load_weights(settings)
         self.name = settings.served_name or settings.model[0]
         self.decoder = loaded.decoder
         self.metadata = metadata = loaded.metadata
@@ -54,9 +56,12 @@ class ServedModel:
         self.is_diffusion = loaded.is_diffusion
         self.config_digest = metadata.config_digest
         self.sampling_defaults = metadata.sampling_defaults
-        self.text = TextPipeline(metadata, self.context, settings.chat_template)
+        self.text = TextPipeline(
+            metadata, self.context, settings.chat_template, settings.reply_format
+        )
         self.has_chat_template = self.text.has_chat_template
-        self._warm_up()
+        if not settings.upstream:
+            self._warm_up()
         _return_memory()
 
     def prepare(self, claim: Claim) -> Generation:
@@ -77,6 +82,26 @@ class ServedModel:
         engine.submit(self.prepare(Claim("warm.up", "", 0, request, None, [], 0)))
         engine.run_until_idle()
         self.decoder.tokens_computed = 0
+
+
+def _connect_upstream(settings: WorkerSettings) -> _Loaded:
+    """A model that another server computes. Of the checkpoint, only the metadata is read."""
+    from tokenwire_workers.upstream.decoder import UpstreamDecoder
+    from tokenwire_workers.upstream.link import Link
+
+    metadata = ModelMetadata(settings.model[0])
+    link = Link(settings, metadata)
+    served = link.description
+    # Never the URL: replicas of one model must be able to continue each other's replies.
+    identity = [metadata.tokenizer.get_vocab(), settings.upstream_fingerprint or served.model]
+    return _Loaded(
+        decoder=UpstreamDecoder(link, metadata.sampling_defaults),
+        metadata=metadata,
+        fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32],
+        context=min(served.context, settings.max_context or served.context),
+        slots=settings.max_batch or served.slots,
+        device="upstream",
+    )
 
 
 def _load_weights(settings: WorkerSettings) -> _Loaded:

@@ -59,6 +59,7 @@ FLAGS = (
     Flag("threads", int, _WORKER, "CPU threads for the model.", "one per core"),
     Flag("max_batch", int, _WORKER, "Generations that a worker runs at once."),
     Flag("chat_template", str, _WORKER, "A Jinja file to use in place of the model's own."),
+    Flag("upstream", str, _WORKER, "The URL of a vLLM or llama-server that is to decode."),
     Flag("flower", bool, _UP, "Run Flower too."),
     Flag("flower_host", str, ("flower",), _ADDRESS, "127.0.0.1"),
     Flag("flower_port", int, ("up", "flower"), "Port for Flower.", "5555"),

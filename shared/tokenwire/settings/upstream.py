@@ -4,7 +4,21 @@ from urllib.parse import urlsplit
 
 from pydantic import Field, field_validator
 
-from tokenwire.settings.base import Settings
+from tokenwire.errors import SetupError
+from tokenwire.settings.base import PREFIX, Settings
+
+# They are about an engine of the worker's own.
+_NOT_WITH_UPSTREAM = [
+    "backend",
+    "cache_mb",
+    "cuda_graphs",
+    "device",
+    "diffusion",
+    "dtype",
+    "gpu_locks",
+    "prefill_tokens",
+    "threads",
+]
 
 
 class UpstreamSettings(Settings):
@@ -27,3 +41,10 @@ class UpstreamSettings(Settings):
             raise ValueError("must hold no credentials or query; set TOKENWIRE_UPSTREAM_API_KEY")
         # People paste the base URL that they give to OpenAI's SDK.
         return url.rstrip("/").removesuffix("/v1")
+
+    def check_upstream(self) -> None:
+        given = self.model_dump(exclude_defaults=True)
+        if self.upstream and (name := next(filter(given.__contains__, _NOT_WITH_UPSTREAM), None)):
+            raise SetupError(f"{PREFIX}{name.upper()} has no effect with --upstream; unset it")
+        if not self.upstream and (name := next((n for n in given if "upstream" in n), None)):
+            raise SetupError(f"{PREFIX}{name.upper()} needs --upstream")

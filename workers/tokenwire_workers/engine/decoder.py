@@ -13,9 +13,12 @@ class Decoder(Protocol):
     """
 
     name: str
-    available: bool  # false while it can't decode, through no fault of this process
     tokens_computed: int
     in_step: list[Generation]  # those that the last step computed for
+
+    @property
+    def available(self) -> bool:
+        """False while it can't decode, through no fault of this process."""
 
     @property
     def page_use(self) -> tuple[int, int]:

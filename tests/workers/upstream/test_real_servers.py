@@ -1,0 +1,244 @@
+"""The same tests against each real server: two engines, each with a worker of its own."""
+
+import json
+import secrets
+import signal
+
+import jsonschema
+import pytest
+import torch
+from transformers import AutoTokenizer
+
+from tests.support.cluster import Cluster, wait_for
+from tests.support.engines import CONTEXT, KEY, SLOTS, LlamaServer, UpstreamWorker, Vllm
+from tests.support.gguf_file import save_gguf
+from tests.support.http import ask
+from tests.support.models import load_stock
+from tests.support.ports import free_port
+from tests.support.wire import ids_of, seqs_of, text_of
+from tokenwire.settings import DEFAULT_MODEL
+
+pytestmark = pytest.mark.timeout(1200)
+
+FOXES = "🦊" * 5
+SIGHTS = {
+    "type": "object",
+    "properties": {
+        "city": {"type": "string", "maxLength": 20},
+        "population": {"type": "integer", "minimum": 0, "maximum": 10**8},
+        "sights": {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 4, "maxItems": 4},
+    },
+    "required": ["city", "population", "sights"],
+    "additionalProperties": False,
+}  # fmt: skip
+PARIS = ask("Describe Paris as one line of JSON with the keys city, population and sights.")
+KINDS = {
+    "plain": {"prompt": "Once upon a time", "max_tokens": 48, "ignore_eos": True},
+    "schema": {"messages": PARIS, "json_schema": SIGHTS},
+    "call": {"messages": PARIS, "tools": [{"function": {"name": "guide", "parameters": SIGHTS}}], "tool_choice": {"function": {"name": "guide"}}},
+}  # fmt: skip
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+
+
+@pytest.fixture(scope="module", params=[LlamaServer, Vllm], ids=lambda kind: kind.name)
+def _standing_pool(request, tmp_path_factory):
+    kind, folder = request.param, tmp_path_factory.mktemp("upstream")
+    if not kind.is_installed:
+        pytest.skip(f"needs {kind.name}; see docs/upstream.md")
+    model = [save_gguf(DEFAULT_MODEL, folder / "smol.gguf")] if kind is LlamaServer else []
+    with Cluster(folder, DEFAULT_MODEL) as pool:
+        pool.engines = [kind(folder, *model) for _ in range(2)]
+        pool.processes += pool.engines
+        pool.gateway = pool.add_gateway()
+        pool.workers = [UpstreamWorker(pool, each.wait_until_up().url) for each in pool.engines]
+        yield pool
+
+
+@pytest.fixture
+def pool(_standing_pool):
+    for process in (*_standing_pool.engines, *_standing_pool.workers):
+        process.revive()
+    yield _standing_pool
+    for worker in _standing_pool.workers:
+        assert "Traceback" not in worker.output
+        assert KEY not in worker.output
+
+
+@pytest.fixture
+def wire(pool):
+    with pool.gateway.wire() as wire:
+        yield wire
+
+
+def side_of(pool, id):
+    """Which of the two workers, and so which engine, has a generation."""
+    return [worker.name for worker in pool.workers].index(pool.gateway.generation(id)["worker"])
+
+
+def test_slots_and_context_are_the_servers(pool):
+    info, is_llama = pool.info(pool.workers[0]), isinstance(pool.engines[0], LlamaServer)
+    assert info.backend == pool.engines[0].name
+    assert (info.slots, info.context) == ((SLOTS, CONTEXT - 1) if is_llama else (128, CONTEXT))
+    assert info.weights == pool.info(pool.workers[1]).weights
+
+
+@pytest.mark.parametrize(
+    ("prompt", "count"),
+    [("The capital of France is", 12), (FOXES, 12), (FOXES, 5), ("你好，世界。你好，世界。你", 9)],  # noqa: RUF001
+    ids=["words", "emoji", "cut inside an emoji", "Chinese"],
+)
+def test_greedy_ids_and_text_are_the_servers_own(pool, wire, tokenizer, prompt, count):
+    prompt_ids = tokenizer.encode(prompt)
+    frames = wire.generate(prompt=prompt, max_tokens=count, temperature=0)
+    ids, text = pool.engines[0].greedy(prompt_ids, count)
+    assert ids_of(frames) == ids
+    assert text_of(frames).rstrip("\ufffd") == text.rstrip("\ufffd")
+    usage = frames[-1]["usage"]
+    assert (usage["prompt_tokens"], usage["completion_tokens"]) == (len(prompt_ids), len(ids))
+
+
+def test_a_reply_that_was_left_inside_a_character_goes_on(wire, tokenizer):
+    ids = tokenizer.encode(FOXES + "🦊" * 2)
+    assert ids_of(wire.generate(prompt=ids[:-5], max_tokens=5, temperature=0)) == ids[-5:]
+
+
+@pytest.mark.parametrize("prompt", ["The capital of France is", FOXES], ids=["words", "emoji"])
+def test_logprobs_are_the_models(wire, tokenizer, prompt):
+    frames = wire.generate(prompt=prompt, max_tokens=6, temperature=0, top_logprobs=3)
+    tokens = [frame for frame in frames if frame["type"] == "token"]
+    ids = torch.tensor([tokenizer.encode(prompt) + ids_of(frames)])
+    rows = load_stock(DEFAULT_MODEL)(ids).logits[0, -7:-1].log_softmax(-1)
+    for token, row in zip(tokens, rows, strict=True):
+        assert token["logprob"] == pytest.approx(row[token["token_id"]].item(), abs=0.05)
+        top = [each["logprob"] for each in token["top_logprobs"]]
+        assert top == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
+
+
+def test_a_prompts_logprobs_are_given_or_refused_by_name(pool, wire):
+    frames = wire.generate(prompt="One two three four", max_tokens=1, echo=True, logprobs=True)
+    if isinstance(pool.engines[0], LlamaServer):
+        assert frames[-1]["error"]["param"] == "echo"
+    else:
+        (scores,) = [frame["scores"] for frame in frames if frame["type"] == "prompt_scores"]
+        assert scores[0]["logprob"] is None
+        assert scores[1]["logprob"] < scores[3]["logprob"] < 0
+
+
+def test_cached_tokens_are_reported(pool, wire):
+    prompt = f"{secrets.token_hex(4)} " + "word " * 140
+    # Of three, two meet on one engine.
+    usages = [wire.generate(prompt=prompt, max_tokens=2)[-1]["usage"] for _ in range(3)]
+    assert usages[0]["cached_tokens"] < 8
+    assert 128 <= max(usage["cached_tokens"] for usage in usages) <= usages[0]["prompt_tokens"]
+
+
+def test_options_reach_the_engine(wire, tokenizer):
+    def reply(**options):
+        return wire.generate(**{"prompt": "1, 2, 3, 4,", "max_tokens": 6} | options)
+
+    greedy, eos = reply(temperature=0), tokenizer.eos_token_id
+    assert text_of(greedy) == " 5, 6,"
+    for narrowing in ({"top_k": 1}, {"top_p": 0}, {"top_p": 0.001}, {"min_p": 1}):
+        assert ids_of(reply(temperature=2, **narrowing)) == ids_of(greedy), narrowing
+    wild = [ids_of(reply(temperature=2, seed=seed)) for seed in (2**64 - 1, 2**64 - 1, 2)]
+    assert wild[0] == wild[1] != wild[2]
+    assert ids_of(reply(temperature=0, repetition_penalty=100)) != ids_of(greedy)
+    stopped = reply(temperature=0, stop=" 6")
+    assert (text_of(stopped), stopped[-1]["finish_reason"]) == (" 5,", "stop_sequence")
+    assert reply(logit_bias={str(eos): 100})[-1]["finish_reason"] == "eos_token"
+    assert ids_of(reply(logit_bias={str(eos): 100}, ignore_eos=True, max_tokens=3)) == [eos] * 3
+
+
+def test_a_pattern_holds_where_thousands_of_tokens_fit_and_the_model_wants_none(wire):
+    frames = wire.generate(prompt="1, 2, 3, 4,", regex="[a-z]{12}", temperature=0, logprobs=True)
+    assert text_of(frames).isalpha() and len(text_of(frames)) == 12
+    assert all(frame["logprob"] <= 0 for frame in frames if frame["type"] == "token")
+
+
+@pytest.mark.parametrize("how", ["stop", "detach"])
+def test_a_stop_or_a_pause_leaves_the_engine_idle(pool, wire, how):
+    id = secrets.token_hex(4)
+    for engine in pool.engines:
+        engine.tokens_of_last_call()
+    wire.send("generate", id=id, prompt="Once upon a time", max_tokens=900, ignore_eos=True)
+    frames = wire.until("token", 3)
+    engine = pool.engines[side_of(pool, id)]
+    wire.send(how, id=id)
+    wait_for(lambda: pool.gateway.generation(id)["state"] != "running")
+    wait_for(engine.is_idle)
+    logged = pool.gateway.generation(id)["usage"]["completion_tokens"]
+    assert logged <= engine.tokens_of_last_call() < 900
+    if how == "detach":
+        with pool.gateway.wire() as other:
+            other.send("attach", id=id, after=frames[-1]["seq"])
+            frames += other.until("token", logged)
+            other.send("stop", id=id)
+            frames += other.until("done")
+        assert seqs_of(frames) == list(range(len(seqs_of(frames))))
+
+
+@pytest.mark.parametrize("victim", ["workers", "engines"])
+def test_replies_of_every_kind_finish_elsewhere_when_one_side_is_killed(pool, victim):
+    dying, surviving = pool.workers
+    surviving.signal(signal.SIGTERM)  # so that all begin on the other
+    surviving.wait()
+    wires = {kind: pool.gateway.wire() for kind in KINDS}
+    frames = {}
+    for kind, wire in wires.items():
+        wire.send("generate", id=victim + kind, seed=1, temperature=0.7, **KINDS[kind])
+        # Each waits, paused, in the middle of its reply, until all have got that far.
+        frames[kind] = wire.until("token", {"plain": 3, "schema": 6, "call": 16}[kind])
+        wire.send("detach", id=victim + kind)
+    for kind, wire in wires.items():
+        wire.__exit__(None, None, None)
+        wires[kind] = wire = pool.gateway.wire()
+        wire.send("attach", id=victim + kind, after=frames[kind][-1]["seq"])
+    wait_for(lambda: {pool.gateway.generation(victim + kind)["state"] for kind in KINDS} == {"running"})
+    getattr(pool, victim)[0].kill()
+    surviving.revive()
+    for kind, wire in wires.items():
+        with wire:
+            frames[kind] += wire.until("done")
+        assert seqs_of(frames[kind]) == list(range(len(seqs_of(frames[kind]))))
+        assert "error" not in frames[kind][-1]
+        assert side_of(pool, victim + kind) == 1
+    assert len(ids_of(frames["plain"])) == 48
+    jsonschema.validate(json.loads(text_of(frames["schema"])), SIGHTS)
+    pieces = [call for frame in frames["call"] for call in frame.get("tool_calls", [])]
+    assert pieces[0]["name"] == "guide"
+    jsonschema.validate(json.loads("".join(each.get("arguments", "") for each in pieces)), SIGHTS)
+    if victim == "engines":
+        assert not dying.is_serving and dying.exit_code is None
+        pool.engines[0].revive()
+        dying.wait_until(lambda: dying.is_serving)
+
+
+def test_a_hung_engine_costs_a_move_and_its_worker_rejoins(pool, wire):
+    wire.send("generate", id="hung", prompt="Once upon a time", max_tokens=48, ignore_eos=True)
+    frames = wire.until("token")
+    side = side_of(pool, "hung")
+    pool.engines[side].signal(signal.SIGSTOP)
+    assert len(ids_of(frames + wire.until("done"))) == 48
+    assert side_of(pool, "hung") != side
+    assert "doesn't answer" in pool.workers[side].output
+    pool.engines[side].revive()
+    wait_for(lambda: pool.workers[side].is_serving)
+
+
+def test_a_wrong_url_key_or_tokenizer_is_one_line(pool, model_folder):
+    url = pool.engines[0].url
+    workers = {
+        "can't be reached": UpstreamWorker(pool, f"http://127.0.0.1:{free_port()}"),
+        "is neither vLLM nor llama-server: it calls itself 'tokenwire'": UpstreamWorker(pool, pool.gateway.url),
+        "refuses the key; set TOKENWIRE_UPSTREAM_API_KEY": UpstreamWorker(pool, f"{url}/v1/", upstream_api_key="wrong"),
+        "has another tokenizer than --model": UpstreamWorker(pool, url, model=model_folder()),
+    }  # fmt: skip
+    for message, worker in workers.items():
+        assert worker.wait() == 2
+        (line,) = worker.output.splitlines()
+        assert line.startswith("tokenwire: --upstream: the server at http://127.0.0.1:")
+        assert message in line

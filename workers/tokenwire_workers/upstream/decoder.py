@@ -1,0 +1,124 @@
+"""Decoding by another server. A step reads: call for those that have no call, take what came."""
+
+import logging
+from concurrent.futures import Future
+from dataclasses import dataclass
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from tokenwire.errors import TokenwireError
+from tokenwire.logs import about
+from tokenwire.request import Request
+from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.upstream.continuation import Continuation
+from tokenwire_workers.upstream.http import EngineFailure
+from tokenwire_workers.upstream.link import Link, News
+from tokenwire_workers.upstream.server import Output
+
+# How long a step waits for a token: the longest that an arrival or a stop goes unnoticed.
+_WAIT_SECONDS = 0.02
+_MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
+
+log = logging.getLogger(__name__)
+
+
+@dataclass(eq=False)
+class _State:
+    """What the decoder holds for one generation."""
+
+    continuation: Continuation
+    call: Future[None] | None = None
+    calls: int = 0  # that have ended, so that what an aborted one still sends can be told apart
+    progress_at_call: object = None
+    failures: int = 0
+
+
+class UpstreamDecoder:
+    """Keeps a call open on the server for each generation, and passes on the tokens that come."""
+
+    def __init__(self, link: Link, defaults: dict[str, Any]) -> None:
+        self.name = link.server.name
+        self.tokens_computed = 0
+        self.in_step: list[Generation] = []
+        self._link = link
+        self._defaults = defaults
+        self._states: dict[Generation, _State] = {}
+        self._news: SimpleQueue[tuple[_State, int, News]] = SimpleQueue()
+
+    @property
+    def available(self) -> bool:
+        return self._link.available
+
+    @property
+    def page_use(self) -> tuple[int, int]:
+        return 0, 0  # the cache is the server's
+
+    def check(self, request: Request) -> None:
+        self._link.server.check(request)
+
+    def restore_counters(self, generation: Generation) -> None:
+        """It keeps none."""
+
+    def step(self, generations: list[Generation]) -> None:
+        self.in_step = generations
+        for set_aside in self._states.keys() - generations:  # while another must run alone
+            self.forget(set_aside)
+        for generation in generations:
+            if generation not in self._states:
+                self._states[generation] = _State(Continuation(generation, self._defaults))
+        self._call_where_needed()
+        try:
+            self._take(*self._news.get(timeout=_WAIT_SECONDS))
+        except Empty:
+            return
+        for _ in range(self._news.qsize()):
+            self._take(*self._news.get())
+        self._call_where_needed()
+
+    def forget(self, generation: Generation) -> None:
+        if state := self._states.pop(generation, None):
+            self._end_call(state)
+
+    def _call_where_needed(self) -> None:
+        for state in self._states.values():
+            if state.call is None and self.available:
+                self._call(state)
+
+    def _call(self, state: _State) -> None:
+        generation, server = state.continuation.generation, self._link.server
+        if call := state.continuation.next_call():
+            ask = server.score_prompt if generation.needs_prompt_scores else server.stream
+            number, state.progress_at_call = state.calls, state.continuation.progress
+            state.call = self._link.start(
+                ask(call), lambda news: self._news.put((state, number, news))
+            )
+
+    def _take(self, state: _State, number: int, news: News) -> None:
+        if number != state.calls:
+            return
+        if isinstance(news, Output):
+            self.tokens_computed += len(news.tokens)
+            if state.continuation.take(news):
+                return
+        self._end_call(state)
+        if isinstance(news, TokenwireError):
+            state.continuation.generation.fail(news)
+        elif state.continuation.progress != state.progress_at_call:
+            state.failures = 0
+        elif self.available:  # else the worker hands the generation back
+            self._count_failure(state, news)
+
+    def _count_failure(self, state: _State, news: News) -> None:
+        generation = state.continuation.generation
+        state.failures += 1
+        if state.failures >= _MOST_FAILURES:
+            cause = news if isinstance(news, EngineFailure) else "gives no token that can be used"
+            log.error("the upstream engine %s", cause, extra=about(generation.id))
+            reason = "the upstream engine keeps failing on this request; see the worker's log"
+            generation.fail(TokenwireError("engine_error", reason))
+
+    def _end_call(self, state: _State) -> None:
+        if state.call:
+            state.call.cancel()
+            state.call, state.calls = None, state.calls + 1
+            state.continuation.end_call()

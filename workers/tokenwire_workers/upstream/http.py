@@ -1,0 +1,81 @@
+"""JSON and server-sent events over HTTP, with each failure sorted by whose fault it is."""
+
+import json
+from collections.abc import AsyncGenerator, AsyncIterator
+from contextlib import asynccontextmanager
+from typing import Any
+
+import aiohttp
+from pydantic_core import to_json
+
+from tokenwire.errors import TokenwireError, invalid
+
+_LONGEST_LINE = 2**25  # vLLM's first event repeats the prompt's ids
+_CONNECT_SECONDS = 5
+
+
+class EngineFailure(Exception):
+    """The server failed, or could not be reached. The message completes "The server …"."""
+
+
+class Http:
+    """Calls one server. Leaving a call closes its connection, which is what aborts it there."""
+
+    def __init__(self, url: str, api_key: str | None) -> None:
+        self.url = url
+        self._headers = {"content-type": "application/json"}
+        if api_key:
+            self._headers["authorization"] = f"Bearer {api_key}"
+
+    async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
+        """A GET, or with a `body` a POST."""
+        async with self._request(path, body) as response:
+            return json.loads(await response.read() or "null")
+
+    async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any]:
+        async with self._request(path, body) as response:
+            async for line in response.content:
+                if line.startswith(b"data: {"):
+                    event = json.loads(line.removeprefix(b"data: "))
+                    if "error" in event:
+                        raise _failure(event["error"].get("code"), path, event["error"]["message"])
+                    yield event
+
+    @asynccontextmanager
+    async def _request(
+        self, path: str, body: dict[str, Any] | None
+    ) -> AsyncIterator[aiohttp.ClientResponse]:
+        try:
+            async with aiohttp.request(
+                "GET" if body is None else "POST",
+                self.url + path,
+                data=None if body is None else to_json(body),
+                headers=self._headers,
+                allow_redirects=False,
+                timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
+                read_bufsize=_LONGEST_LINE,
+            ) as response:
+                if response.status != 200:
+                    raise _failure(response.status, path, await _message(response))
+                yield response
+        except aiohttp.ClientConnectorError as error:
+            raise EngineFailure(f"can't be reached: {error.os_error}") from None
+        except aiohttp.ClientError as error:
+            raise EngineFailure(f"broke off its answer ({type(error).__name__})") from None
+        except (json.JSONDecodeError, UnicodeDecodeError):
+            raise EngineFailure(f"answers {path} with something other than JSON") from None
+
+
+async def _message(response: aiohttp.ClientResponse) -> str:
+    try:
+        return str(json.loads(await response.read())["error"]["message"])
+    except (ValueError, LookupError, TypeError):
+        return response.reason or ""
+
+
+def _failure(status: object, path: str, message: str) -> EngineFailure | TokenwireError:
+    if status == 400:
+        return invalid(f"the upstream engine refused the request: {message[:300]}")
+    if status in (401, 403):
+        return EngineFailure("refuses the key; set TOKENWIRE_UPSTREAM_API_KEY to the one it takes")
+    return EngineFailure(f"answers {path} with {status}: {message[:300]}")
