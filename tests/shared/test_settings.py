@@ -31,6 +31,7 @@ def load(tmp_path, monkeypatch):
         "\ufeff" + PLAIN,
         "\n\n# ours\n" + PLAIN.replace("\n", "  \n\n") + "OTHER=1\nTOKENWIRE_HOST=",
         "TOKENWIRE_PORT='81'\nTOKENWIRE_API_KEYS=\"ann:k1,bob:k2\"",
+        'TOKENWIRE_PORT=81\n# a note\nTOKENWIRE_API_KEYS="ann:k1,\n  bob:k2"',
         "export TOKENWIRE_PORT = 81 # web\nTOKENWIRE_API_KEYS= ann : k1 , bob:k2 ,",
     ],
 )
@@ -58,6 +59,11 @@ def test_keys_in_a_variable(load, monkeypatch, keys):
         ("TOKENWIRE_API_KEYS=ann:hunter2;bob:k2", "separate entries with commas"),
         ('TOKENWIRE_API_KEYS="ann:hunter2", "bob:k2"', ".env: write TOKENWIRE_API_KEYS=value"),
         ("TOKENWIRE_API_KEYS: ann:hunter2", ".env: write TOKENWIRE_API_KEYS=value"),
+        ("TOKENWIRE_API_KEYS=ann:k1,\n  bob:hunter2", ".env: write all of TOKENWIRE_API_KEYS on one line"),
+        ("TOKENWIRE_API_KEYS=ann:k1, \\\nbob:hunter2==", ".env: write all of TOKENWIRE_API_KEYS on one line"),
+        ("TOKENWIRE_API_KEYS=ann:k1,\r\n\r\nbob: hunter2", ".env: write all of TOKENWIRE_API_KEYS on one line"),
+        ("TOKENWIRE_UPSTREAM=localhost:8080", "TOKENWIRE_UPSTREAM: must look like http://host:port"),
+        ("TOKENWIRE_UPSTREAM=http://me:hunter2@host", "set TOKENWIRE_UPSTREAM_API_KEY"),
         ("TOKENWIRE_APIKEYS=ann:hunter2", "did you mean TOKENWIRE_API_KEYS?"),
         ("TOKENWIRE_REDIS_URL=:hunter2@host", "TOKENWIRE_REDIS_URL: must look like redis://"),
         ("TOKENWIRE_CORS_ORIGINS=app.example.com", "TOKENWIRE_CORS_ORIGINS: each must be"),
@@ -74,6 +80,37 @@ def test_quoted_and_misspelt_variables(load, monkeypatch):
     monkeypatch.setenv("TOKENWIRE_PROT", "81")
     assert load("").flower_auth == "op:pw"
     assert misspelt_variables() == ["TOKENWIRE_PROT is no setting; did you mean TOKENWIRE_PORT?"]
+
+
+def test_the_links_that_kubernetes_adds_for_a_service_are_ignored(load, monkeypatch):
+    links = {
+        "PORT": "tcp://10.0.0.1:80",
+        "FLOWER_PORT": "tcp://10.0.0.2:5555",
+        "SERVICE_HOST": "10.0.0.1",
+    }
+    links |= {"PORT_80_TCP_ADDR": "10.0.0.1", "GATEWAY_SERVICE_PORT_HTTP": "80"}
+    for name, value in links.items():
+        monkeypatch.setenv(f"TOKENWIRE_{name}", value)
+    settings = load(PLAIN)
+    assert (settings.port, settings.flower_port, misspelt_variables()) == (81, 5555, [])
+
+
+def test_the_variables_of_libraries_are_passed_on(load, monkeypatch):
+    monkeypatch.setattr(os, "environ", {"OTEL_SERVICE_NAME": "set"})
+    environment = load("HF_TOKEN='hf_1'\r\nOTEL_SERVICE_NAME=file\nOTHER=1").environment()
+    assert environment == {"HF_TOKEN": "hf_1", "OTEL_SERVICE_NAME": "set"}
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("TOKENWIRE_UPSTREAM=http://host\nTOKENWIRE_THREADS=2", "TOKENWIRE_THREADS has no effect with --upstream"),
+        ("TOKENWIRE_UPSTREAM_API_KEY=k", "TOKENWIRE_UPSTREAM_API_KEY needs --upstream"),
+    ],
+)  # fmt: skip
+def test_a_setting_that_an_upstream_would_ignore_is_refused(load, text, message):
+    with pytest.raises(SetupError, match=message):
+        load(text).check_upstream()
 
 
 def test_a_file_in_utf_16(load):

@@ -121,7 +121,9 @@ class UpstreamWorker(Process):
         defaults |= {"upstream": url, "upstream_api_key": KEY}
         log = cluster.folder / f"{self.name}.log"
         self._cluster = cluster
-        super().__init__([sys.executable, "-c", _WITHOUT_TORCH], log, environment(**defaults | settings))
+        super().__init__(
+            [sys.executable, "-c", _WITHOUT_TORCH], log, environment(**defaults | settings)
+        )
         cluster.processes.append(self)
 
     @property

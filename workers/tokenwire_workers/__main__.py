@@ -10,12 +10,15 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
     settings = load_settings(WorkerSettings)
     if len(settings.model) > 1:
         raise SetupError(f"--model: a worker serves one model, got {', '.join(settings.model)}")
+    settings.check_upstream()
     if settings.health_file and not os.access(settings.health_file.parent, os.W_OK):
         raise SetupError(f"TOKENWIRE_HEALTH_FILE: can't write in {settings.health_file.parent}")
     configure_logging(settings, "worker")
     check_redis(settings.redis)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
 
+    if settings.upstream:
+        os.environ.setdefault("TRANSFORMERS_NO_ADVISORY_WARNINGS", "1")  # that torch is absent
     if settings.log_format == "json":
         os.environ.setdefault("HF_HUB_DISABLE_PROGRESS_BARS", "1")
 

@@ -6,7 +6,8 @@ import re
 from pathlib import Path
 from typing import Any, TypeVar
 
-from dotenv.parser import parse_stream
+from dotenv import dotenv_values
+from dotenv.parser import Binding, parse_stream
 from pydantic import ValidationError
 
 from tokenwire.errors import SetupError
@@ -15,11 +16,21 @@ from tokenwire.settings.up import UpSettings
 
 Role = TypeVar("Role", bound=Settings)
 
+# Libraries read these from the environment alone: the hub's client, and OpenTelemetry.
+_LIBRARY_PREFIXES = ("HF_", "OTEL_")
+# What Kubernetes adds to each pod for a Service whose name begins with tokenwire.
+_SERVICE_LINK = re.compile(
+    rf"{PREFIX}(\w+_)?(SERVICE_(HOST|PORT\w*)=|PORT_\d+_[A-Z]+\w*=|PORT=(tcp|udp|sctp)://)"
+)
+
 
 def load_settings(role: type[Role], /, **flags: Any) -> Role:
     given = {name: value for name, value in flags.items() if value not in (None, [])}
+    _drop_service_links()
     try:
-        _check_env_file()
+        if Path(".env").is_file():
+            _check_env_file()
+            _export_library_variables()
         return role(**given)
     except ValidationError as error:
         first = error.errors()[0]
@@ -34,7 +45,7 @@ def load_settings(role: type[Role], /, **flags: Any) -> Role:
 
 
 def misspelt_variables() -> list[str]:
-    """Only worth a warning: Kubernetes makes up such names for a service called tokenwire."""
+    """Only worth a warning: another program may have set them."""
     names = (name.upper() for name in os.environ)
     return [hint for name in names if name.startswith(PREFIX) and (hint := _misspelling(name))]
 
@@ -47,12 +58,33 @@ def _misspelling(name: str) -> str | None:
 
 def _check_env_file() -> None:
     """dotenv skips what it can't use, which could leave a gateway without its keys."""
-    if not Path(".env").is_file():
-        return
     with open(".env", encoding="utf-8-sig") as file:
+        name = None
         for entry in parse_stream(file):
+            before = name
             name = re.search(rf"^\s*(?:EXPORT\s+)?({PREFIX}\w*)", entry.original.string.upper())
+            if before and not name and _is_stray(entry):
+                raise SetupError(f".env: write all of {before[1]} on one line, or in quotes")
             if name and (entry.error or entry.value is None):
                 raise SetupError(f".env: write {name[1]}=value, with any quotes around all of it")
             if name and (hint := _misspelling((entry.key or "").upper())):
                 raise SetupError(f".env: {hint}")
+
+
+def _is_stray(entry: Binding) -> bool:
+    """Neither a variable nor a comment, as the second line of a list is."""
+    if entry.key is None:
+        return entry.error
+    return entry.value is None or not re.fullmatch(r"[\w.-]+", entry.key)
+
+
+def _export_library_variables() -> None:
+    for name, value in dotenv_values(".env", encoding="utf-8-sig").items():
+        if value and name.startswith(_LIBRARY_PREFIXES):
+            os.environ.setdefault(name, value)
+
+
+def _drop_service_links() -> None:
+    for name, value in list(os.environ.items()):
+        if _SERVICE_LINK.match(f"{name}={value}"):
+            del os.environ[name]

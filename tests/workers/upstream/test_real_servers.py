@@ -197,7 +197,9 @@ def test_replies_of_every_kind_finish_elsewhere_when_one_side_is_killed(pool, vi
         wire.__exit__(None, None, None)
         wires[kind] = wire = pool.gateway.wire()
         wire.send("attach", id=victim + kind, after=frames[kind][-1]["seq"])
-    wait_for(lambda: {pool.gateway.generation(victim + kind)["state"] for kind in KINDS} == {"running"})
+    wait_for(
+        lambda: {pool.gateway.generation(victim + kind)["state"] for kind in KINDS} == {"running"}
+    )
     getattr(pool, victim)[0].kill()
     surviving.revive()
     for kind, wire in wires.items():
