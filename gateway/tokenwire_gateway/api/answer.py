@@ -8,7 +8,7 @@ from typing import Protocol, cast
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.errors import TokenwireError, unavailable
 from tokenwire_gateway.access.caller import Caller, key_removed
 from tokenwire_gateway.api import sse

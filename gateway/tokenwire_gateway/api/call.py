@@ -9,12 +9,13 @@ from fastapi import Depends, Header
 from fastapi import Request as HttpRequest
 
 from tokenwire.bus.messages import Unwatched
+from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
 from tokenwire.validation import Model
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Translator
-from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.streams.generations import Generations, member_ids
 from tokenwire_gateway.web.bodies import read_fields, validate_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
@@ -32,7 +33,10 @@ class HttpCall:
         self.generations = generations
         self.caller = caller  # `read` may change it
         self._http = http
-        self._idempotency_key = idempotency_key
+        self._retriable = bool(idempotency_key)
+        self._name = secrets.token_hex(16)
+        if idempotency_key:
+            self._name = hashlib.sha256(idempotency_key.encode()).hexdigest()[:32]
         self._count = 1
         self._stop_on_exit = self._erase_on_exit = False
 
@@ -44,9 +48,7 @@ class HttpCall:
 
     def name(self, prefix: str) -> str:
         """An id for the call's generation: the same for each retry under an Idempotency-Key."""
-        if not self._idempotency_key:
-            return prefix + secrets.token_hex(16)
-        return prefix + hashlib.sha256(self._idempotency_key.encode()).hexdigest()[:32]
+        return prefix + self._name
 
     async def start(
         self,
@@ -57,12 +59,24 @@ class HttpCall:
         store: bool = True,
     ) -> bool:
         """As `Generations.start`, except that what a retry may come back for only pauses."""
-        if self._idempotency_key and unwatched == "stop":
+        if self._retriable and unwatched == "stop":
             unwatched = "pause"
         self._count = len(requests)
         self._stop_on_exit = unwatched == "stop"
-        self._erase_on_exit = not store and not self._idempotency_key
-        return await self.generations.start(self.caller, id, requests, unwatched, note, store)
+        self._erase_on_exit = not store and not self._retriable
+        if not (self._retriable and id.endswith(self._name)):
+            return await self.generations.start(self.caller, id, requests, unwatched, note, store)
+        # A single choice has the call's id, and several don't, so neither meets the other.
+        other_form = member_ids(id, 2 if len(requests) == 1 else 1)[0]
+        try:
+            if not await self.generations.exists(self.caller, other_form):
+                return await self.generations.start(
+                    self.caller, id, requests, unwatched, note, store
+                )
+        except TokenwireError as error:
+            if error.code != "conflict":
+                raise
+        raise TokenwireError("conflict", "Idempotency-Key: was used for a different request")
 
     def answer(
         self,

@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import encode
 from tokenwire_gateway.access.caller import Caller

@@ -10,7 +10,8 @@ from typing import Any, NamedTuple
 from starlette.websockets import WebSocket
 
 from tokenwire import limits
-from tokenwire.bus.messages import Entry, Unwatched
+from tokenwire.bus.log import Entry
+from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.logs import about
 from tokenwire.protocol import (

@@ -5,7 +5,6 @@ import hashlib
 import json
 import re
 import secrets
-import zlib
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
 from typing import NamedTuple
@@ -15,7 +14,8 @@ from pydantic_core import to_json
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
 from tokenwire.bus.history import History, Page
-from tokenwire.bus.messages import Entry, Unwatched
+from tokenwire.bus.log import Entry
+from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError
 from tokenwire.parts import Parts
 from tokenwire.protocol import ID_PATTERN, Usage, is_done
@@ -25,6 +25,7 @@ from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams.events import Event, has_prompt_scores, parsed
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
+from tokenwire_gateway.streams.resume import find_place
 from tokenwire_gateway.streams.viewer import Viewer
 
 _RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", "chat", "metadata")
@@ -47,11 +48,11 @@ class Generations:
         self._bus = GatewayBus(settings)
         self._history = History(self._bus)
         self.pool = Pool(self._bus, settings.redis)
-        self._relay = Relay(self._bus, self.pool, settings.redis)
+        self.relay = Relay(self._bus, self.pool, settings.redis)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = (self.pool.sweep_forever, self._relay.listen_forever, self._relay.watch_forever)
+        loops = (self.pool.sweep_forever, self.relay.listen_forever, self.relay.watch_forever)
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
             yield
@@ -148,6 +149,10 @@ class Generations:
         caller.check_generation(None)
         return await self._history.page(caller.owner, chat, state, limit, after)
 
+    async def exists(self, caller: Caller, id: str) -> bool:
+        """Whether the id is taken, be it by one that can't be read."""
+        return bool(await self._bus.record(_address(caller, id), "state"))
+
     async def record(self, caller: Caller, id: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that its record has, and its `state`."""
         record = await self._bus.record(_address(caller, id), "state", "unstored", *fields)
@@ -181,15 +186,7 @@ class Generations:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
         address = _address(caller, id)
         await self.record(caller, id)
-        if crc is None:
-            seen = await self._bus.page(address, after, after) if after >= 0 else []
-        else:
-            seen = await self._bus.log(address, after)
-        last = seen[-1] if seen else None
-        reached = (last.seq if last else -1) == after
-        if not reached or (crc is not None and crc != _text_crc(seen)):
-            message = f"the log of {id} doesn't hold what you received up to seq {after}"
-            raise TokenwireError("stream_lost", message)
+        last = await find_place(self._bus, address, after, crc)
         return await self._readmit(caller, address), last
 
     async def _readmit(self, caller: Caller, address: str) -> Progress:
@@ -204,11 +201,11 @@ class Generations:
         """Watch a generation for as long as the block lasts."""
         viewer = Viewer(self._bus, _address(caller, id), after, self.settings.outage_timeout)
         if after is None or not is_done(after.event):
-            self._relay.add(viewer)
+            self.relay.add(viewer)
         try:
             yield viewer
         finally:
-            self._relay.remove(viewer)
+            self.relay.remove(viewer)
 
 
 def member_ids(id: str, count: int) -> list[str]:
@@ -251,7 +248,3 @@ def _digest(requests: Sequence[Request]) -> str:
         as_sent = request.model_dump(exclude_unset=True, exclude={"id"})
         digest.update(json.dumps(as_sent, sort_keys=True).encode())
     return digest.hexdigest()
-
-
-def _text_crc(entries: list[Entry]) -> int:
-    return zlib.crc32("".join(json.loads(e.event).get("text", "") for e in entries).encode())
