@@ -6,7 +6,8 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import NamedTuple
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, RedisUnavailable
+from tokenwire.bus.failures import Outage
+from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.tasks import celery_app, send_task
 from tokenwire.errors import TokenwireError, invalid, unavailable
@@ -72,17 +73,10 @@ class Pool:
 
     async def sweep_forever(self) -> None:
         """Queue again what lost its worker or its task, and end what timed out."""
-        failing = False
+        outage = Outage("the sweep")
         while True:
-            try:
+            with outage:
                 self.send(await self._bus.sweep(await self.refresh()))
-                if failing:
-                    log.info("Redis is back")
-                failing = False
-            except RedisUnavailable as error:
-                if not failing:
-                    log.warning("Redis is unavailable: %s", error.reason)
-                failing = True
             await asyncio.sleep(SWEEP_INTERVAL)
 
     def close(self) -> None:

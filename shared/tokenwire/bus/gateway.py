@@ -1,18 +1,19 @@
 """The bus as a gateway uses it. Any failure of Redis comes out as `RedisUnavailable`."""
 
-from collections.abc import Awaitable
 from functools import cache
 from typing import Any, NamedTuple
 
-import redis
 from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.account import Account
-from tokenwire.bus.connection import FAILURES, connect_async
-from tokenwire.bus.messages import RANKS, Entry, Task, Unwatched, WorkerInfo
-from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire.bus.connection import connect_async, database_of
+from tokenwire.bus.failures import RedisUnavailable as RedisUnavailable
+from tokenwire.bus.failures import answer
+from tokenwire.bus.log import Entry, entries_of
+from tokenwire.bus.messages import RANKS, Task, Unwatched, WorkerInfo
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import encode
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
@@ -32,23 +33,6 @@ class Progress(NamedTuple):
     position: int  # in the queue, from 1; 0 if not queued
 
 
-class RedisUnavailable(TokenwireError):
-    """Redis failed to answer a call, which may have taken effect all the same."""
-
-    def __init__(self, cause: Exception) -> None:
-        full = isinstance(cause, redis.OutOfMemoryError)
-        error = unavailable("Redis is out of memory" if full else "Redis can't be reached")
-        super().__init__(error.code, error.message, retry_after=error.retry_after)
-        self.reason = str(cause)  # for the operator's log: it may name Redis's address
-
-
-async def _answer(call: Awaitable[Any]) -> Any:
-    try:
-        return await call
-    except FAILURES as error:
-        raise RedisUnavailable(error) from error
-
-
 class GatewayBus:
     """Creates, stops, watches and reads generations in Redis, for a gateway's event loop."""
 
@@ -60,11 +44,19 @@ class GatewayBus:
             "rate": settings.requests_per_minute or False,
         }
         self._redis = connect_async(settings.redis)
-        self._script = cache(lambda name: self._redis.register_script(scripts.source(name)))
+        # Renewals and the sweep never wait behind readers.
+        self._upkeep = connect_async(settings.redis)
+        database = database_of(settings.redis)
+        self._script = cache(
+            lambda name: self._redis.register_script(scripts.source(name, database))
+        )
 
     async def run(self, script: str, **arguments: Any) -> Any:
         """Call `lua/SCRIPT.lua`."""
-        return await _answer(self._script(script)(args=[to_json(arguments)]))
+        return await answer(self._script(script)(args=[to_json(arguments)]))
+
+    async def _run_upkeep(self, script: str, **arguments: Any) -> Any:
+        return await answer(self._script(script)(args=[to_json(arguments)], client=self._upkeep))
 
     async def create(
         self,
@@ -137,19 +129,19 @@ class GatewayBus:
         return state
 
     async def watch(self, addresses: list[str]) -> tuple[list[Task], list[Progress]]:
-        tasks, reports = await self.run("watch", addresses=addresses)
+        tasks, reports = await self._run_upkeep("watch", addresses=addresses)
         return _tasks(tasks), [Progress(*report) for report in reports]
 
     async def readmit(
         self, address: str, account: Account = _ANONYMOUS
     ) -> tuple[list[Task], Progress]:
         """`watch` for a new viewer, who is refused if a paused generation has no room."""
-        answer = await self.run(
+        reply = await self.run(
             "watch", addresses=[address], limits=self._limits, account=account.arguments()
         )
-        if isinstance(answer[0], str):
-            raise self._refusal(answer[0], answer[1], 1, account)
-        return _tasks(answer[0]), Progress(*answer[1][0])
+        if isinstance(reply[0], str):
+            raise self._refusal(reply[0], reply[1], 1, account)
+        return _tasks(reply[0]), Progress(*reply[1][0])
 
     async def sweep(self, workers: list[WorkerInfo]) -> list[Task]:
         models: dict[str, Any] = {}
@@ -158,39 +150,42 @@ class GatewayBus:
                 model = models.setdefault(worker.model, {"free": 0, "weights": {}})
                 model["free"] += worker.free_slots
                 model["weights"][worker.weights] = True
-        return _tasks(await self.run("sweep", models=models))
+        return _tasks(await self._run_upkeep("sweep", models=models))
 
     async def workers(self) -> list[WorkerInfo]:
-        return [WorkerInfo.parse(*found) for found in await self.run("workers")]
+        return [WorkerInfo.parse(*found) for found in await self._run_upkeep("workers")]
 
     async def counters(self) -> dict[tuple[str, ...], int]:
         """The pool's metrics, by name, label and model."""
-        fields = await _answer(self._redis.hgetall(keys.METRICS))
+        fields = await answer(self._redis.hgetall(keys.METRICS))
         return {tuple(field.split(" ", 2)): int(value) for field, value in fields.items()}
 
     async def queue_depth(self, model: str) -> int:
-        return int(await _answer(self._redis.zcard(keys.QUEUE + model)))
+        return int(await answer(self._redis.zcard(keys.QUEUE + model)))
 
     async def record(self, address: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that the record has."""
-        values = await _answer(self._redis.hmget(keys.RECORD + address, fields))
+        values = await self.run("record", address=address, fields=fields)
         return {name: value for name, value in zip(fields, values, strict=True) if value}
 
     async def page(self, address: str, first: int, last: int | None = None) -> list[Entry]:
         """Some of the log, from seq `first`."""
         end = "+" if last is None else last
-        entries = await _answer(self._redis.xrange(keys.LOG + address, first, end, count=_PAGE))
-        return [Entry.parse(entry_id, fields["event"]) for entry_id, fields in entries]
+        entries = await answer(self._redis.xrange(keys.LOG + address, first, end, count=_PAGE))
+        return entries_of(address, entries)
 
     async def log(self, address: str, last: int) -> list[Entry]:
         """The log from its start to seq `last`, or as much of that as exists."""
         entries: list[Entry] = []
         while len(entries) <= last and (page := await self.page(address, len(entries), last)):
+            if page[0].seq != len(entries):
+                break
             entries += page
         return entries
 
     async def close(self) -> None:
         await self._redis.aclose()
+        await self._upkeep.aclose()
 
 
 def _tasks(rows: list[list[Any]]) -> list[Task]:

@@ -5,6 +5,7 @@ from typing import Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
+from tokenwire.bus.log import Entry as Entry
 from tokenwire.request import Request
 
 # What becomes of a generation that nobody watches.
@@ -24,19 +25,6 @@ class Task(NamedTuple):
     address: str
     model: str
     rank: int
-
-
-class Entry(NamedTuple):
-    """An event in a log."""
-
-    seq: int
-    written: int
-    event: str
-
-    @classmethod
-    def parse(cls, entry_id: str, event: str) -> "Entry":
-        seq, _, written = entry_id.partition("-")
-        return cls(int(seq), int(written), event)
 
 
 class WorkerInfo(BaseModel):
@@ -87,6 +75,7 @@ class Claim:
     prompt_ids: list[int] | None
     events: list[str]
     strikes: int  # workers lost since its last token
+    reply_format: str | None = None  # as it was begun; empty if the record names none
     request_id: str | None = None
     traceparent: str | None = None
     attempt: int = 1

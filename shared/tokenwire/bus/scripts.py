@@ -19,7 +19,7 @@ BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000,
 _NEEDS_MEMORY = {"create"}
 
 # Redis has no `require`, so these go before every script. Each may use those before it.
-_LIBRARY = ("counters", "storage", "accounts", "wire_format", "transitions", "admission")
+_LIBRARY = ("counters", "storage", "accounts", "listing", "wire_format", "transitions", "admission")
 
 
 @cache

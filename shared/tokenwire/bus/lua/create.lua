@@ -29,6 +29,7 @@ for _, new in ipairs(args.generations) do
     'retention', g.retention, 'seq', 0)
   for field, value in pairs(args.fields) do set(g, field, value) end
   open_account(g, args.account)
+  enlist(g)
   renew_watch(g)
   emit(g, new.accepted)
   redis.call('PEXPIREAT', RECORD .. g.address, g.deadline + g.retention)

@@ -50,6 +50,7 @@ local function finish(g, reason, error)
   if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
     redis.call('PEXPIRE', GROUP .. group, g.retention)
   end
+  list_as_done(g)
   close_account(g, reason, error, prompt_tokens, cached_tokens)
 end
 
