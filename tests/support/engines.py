@@ -72,6 +72,10 @@ class LlamaServer(Engine):
         answer = self.http.post("/completion", json=body).json()
         return answer["tokens"], answer["content"]
 
+    @property
+    def calls(self):
+        return self.output.count("processing task")
+
     def is_idle(self):
         return not any(slot["is_processing"] for slot in self.http.get("/slots").json())
 
@@ -98,6 +102,10 @@ class Vllm(Engine):
         body = {"prompt": prompt_ids, "max_tokens": count, "temperature": 0}
         answer = self.http.post("/v1/completions", json=body | {"return_token_ids": True}).json()
         return answer["choices"][0]["token_ids"], answer["choices"][0]["text"]
+
+    @property
+    def calls(self):
+        return self.output.count("POST /v1/completions")
 
     def is_idle(self):
         return self._metric("num_requests_running") == 0

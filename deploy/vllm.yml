@@ -1,0 +1,33 @@
+# docker compose -f docker-compose.yml -f deploy/vllm.yml up
+# vLLM has the GPUs and decodes. The worker has neither a GPU nor torch. See docs/upstream.md.
+services:
+  vllm:
+    image: vllm/vllm-openai:${VLLM_VERSION:-v0.32.0}
+    command: [--model, "${TOKENWIRE_MODEL:?set it in .env}", --port, "8000",
+              --tensor-parallel-size, "${VLLM_GPUS:-1}", --enable-prompt-tokens-details]
+    environment:
+      HF_TOKEN: "${HF_TOKEN:-}"
+      VLLM_NO_USAGE_STATS: "1"
+    volumes: [vllm:/root/.cache]
+    ipc: host # its processes share tensors in memory
+    restart: unless-stopped
+    deploy:
+      resources:
+        reservations:
+          devices: [{driver: nvidia, count: all, capabilities: [gpu]}]
+    healthcheck:
+      test: [CMD, python3, -c, "import urllib.request as r; r.urlopen('http://127.0.0.1:8000/health')"]
+      interval: 5s
+      start_period: 30m
+
+  worker:
+    build: {target: upstream}
+    environment:
+      TOKENWIRE_UPSTREAM: http://vllm:8000
+      TOKENWIRE_GPU_LOCKS: ""
+    depends_on:
+      vllm: {condition: service_healthy}
+    deploy: !reset null
+
+volumes:
+  vllm:

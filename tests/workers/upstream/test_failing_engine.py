@@ -1,0 +1,125 @@
+"""Faults that no real server can be made to show, on a mock of vLLM's API."""
+
+import json
+import threading
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+import pytest
+
+from tests.support.cluster import Cluster, wait_for
+from tests.support.engines import UpstreamWorker
+from tests.support.models import byte_tokenizer
+from tests.support.ports import free_port
+from tests.support.wire import text_of
+from tokenwire.errors import TokenwireError
+from tokenwire.request import Request
+from tokenwire_workers.upstream.vllm import Vllm
+
+TOKENIZER = byte_tokenizer()
+
+
+class MockEngine(BaseHTTPRequestHandler):
+    """Writes the letter a, unless the prompt names a fault."""
+
+    def do_GET(self):
+        server = self.server
+        if server.checks_to_fail:
+            server.checks_to_fail -= 1
+            self.answer(503, {"error": {"message": "the engine is dead"}})
+            return
+        self.answer(
+            200,
+            {"data": [{"id": "m", "root": server.model, "owned_by": "vllm", "max_model_len": 99}]},
+        )
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if self.path == "/detokenize":
+            self.answer(200, {"prompt": TOKENIZER.decode(body["tokens"])})
+            return
+        self.server.prompts.append(prompt := TOKENIZER.decode(body["prompt"]))
+        if "poison" in prompt:
+            self.server.checks_to_fail = 2
+        elif "refuse" in prompt:
+            self.answer(400, {"error": {"message": "too odd"}})
+        elif "fail" in prompt:
+            self.answer(500, {"error": {"message": "a bug"}})
+        elif "stall" in prompt and self.server.prompts.count(prompt) == 1:
+            self.rfile.read(1)  # until the caller leaves
+        else:
+            ids = TOKENIZER.encode("a" * body["max_tokens"], add_special_tokens=False)
+            events = [
+                {"choices": [{"token_ids": ids, "finish_reason": "length"}]},
+                {"choices": [], "usage": {}},
+            ]
+            self.answer(200, *events, form="data: {}\n\n")
+
+    def answer(self, status, *values, form="{}"):
+        self.send_response(status)
+        self.end_headers()
+        self.wfile.write("".join(form.format(json.dumps(value)) for value in values).encode())
+
+    def log_message(self, *arguments):
+        pass
+
+
+@pytest.fixture(scope="module")
+def pool(tmp_path_factory, model_folder):
+    with (
+        ThreadingHTTPServer(("127.0.0.1", free_port()), MockEngine) as engine,
+        Cluster(tmp_path_factory.mktemp("mock"), model_folder()) as pool,
+    ):
+        engine.model, engine.checks_to_fail, engine.prompts = "first", 0, []
+        threading.Thread(target=engine.serve_forever, daemon=True).start()
+        url = f"http://127.0.0.1:{engine.server_port}"
+        pool.worker = UpstreamWorker(pool, url, model=pool.model, hang_timeout=3)
+        pool.engine, pool.gateway = engine, pool.add_gateway()
+        yield pool
+        engine.shutdown()
+
+
+@pytest.fixture
+def wire(pool):
+    pool.worker.revive()
+    with pool.gateway.wire() as wire:
+        yield wire
+        pool.worker.revive()
+        assert text_of(wire.generate(prompt="fine", max_tokens=2)) == "aa"
+
+
+def calls_for(pool, word):
+    return sum(word in prompt for prompt in pool.engine.prompts)
+
+
+def test_a_refusal_fails_that_request_alone(pool, wire):
+    error = wire.generate(prompt="refuse")[-1]["error"]
+    assert (error["code"], calls_for(pool, "refuse")) == ("invalid_request", 1)
+    assert "too odd" in error["message"]
+
+
+def test_a_call_that_keeps_failing_on_a_healthy_engine_ends(pool, wire):
+    error = wire.generate(prompt="fail")[-1]["error"]
+    assert (error["code"], calls_for(pool, "fail")) == ("engine_error", 3)
+    assert pool.worker.output.count("a bug") == 1
+
+
+def test_a_request_that_takes_down_three_engines_ends(pool, wire):
+    error = wire.generate(prompt="poison")[-1]["error"]
+    assert (error["code"], calls_for(pool, "poison")) == ("engine_error", 3)
+
+
+def test_an_engine_that_answers_but_does_not_decode_counts_as_hung(pool, wire):
+    assert text_of(wire.generate(prompt="stall", max_tokens=3)) == "aaa"
+    assert "has sent nothing for 3 s" in pool.worker.output
+
+
+def test_an_engine_that_returns_with_another_model_is_not_used(pool, wire):
+    pool.engine.model = "second"
+    wait_for(lambda: not pool.worker.is_serving)
+    assert pool.worker.output.count("has changed from first") == 1
+    pool.engine.model = "first"
+
+
+def test_more_biases_than_vllm_survives_are_refused():
+    with pytest.raises(TokenwireError, match="logit_bias: may have at most 1000"):
+        Vllm(None, "m").check(Request(prompt="a", logit_bias={str(id): 1 for id in range(1001)}))
