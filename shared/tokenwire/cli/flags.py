@@ -53,6 +53,7 @@ FLAGS = (
     Flag("port", int, _GATEWAY, "Port to listen on.", "8000"),
     Flag("redis_url", str, ("gateway", "worker"), _SHARED_REDIS),
     Flag("allow_anonymous", bool, _GATEWAY, "Serve beyond loopback with no API keys."),
+    Flag("keys_file", str, _GATEWAY, "A TOML file of keys and their limits; it may change."),
     Flag("redis_url", str, _UP, "Use this Redis.", "start a private one"),
     Flag("name", str, ("worker",), "Its name in Flower.", "host and process id"),
     Flag("device", str, _WORKER, "cpu, cuda, cuda:N or mps.", "the best found"),

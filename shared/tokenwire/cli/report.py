@@ -22,7 +22,7 @@ def status(settings: ClientSettings, as_json: bool) -> None:
         print(json.dumps(pool, indent=2))
         return
     columns = ["model", "workers", "queued", "running", "free_slots"]
-    _print_table(columns, [[model[name] for name in columns] for model in pool["models"]])
+    print_table(columns, [[model[name] for name in columns] for model in pool["models"]])
     print()
     rows = [
         [
@@ -32,7 +32,7 @@ def status(settings: ClientSettings, as_json: bool) -> None:
         ]
         for worker in pool["workers"]
     ]
-    _print_table(["worker", "model", "device", "back end", "busy", "cache"], rows)
+    print_table(["worker", "model", "device", "back end", "busy", "cache"], rows)
 
 
 def bench(
@@ -80,10 +80,10 @@ def _print_runs(runs: list[dict[str, Any]], load: str) -> None:
         for run in runs
     ]
     timings = ["first token\nms p50 / p99", "between tokens\nms p50 / p99"]
-    _print_table([load, "requests", "errors", "tokens/s", *timings], rows)
+    print_table([load, "requests", "errors", "tokens/s", *timings], rows)
 
 
-def _print_table(columns: list[str], rows: list[list[Any]]) -> None:
+def print_table(columns: list[str], rows: list[list[Any]]) -> None:
     table = Table(
         *(Column(name, overflow="fold") for name in columns),
         box=box.SIMPLE_HEAD,
