@@ -40,6 +40,19 @@ def locked(_standing_system):
     return gateway
 
 
+@pytest.fixture(scope="session")
+def _spare(_standing_system):
+    return _standing_system.add_gateway()
+
+
+@pytest.fixture
+def doomed(_spare):
+    """A gateway of the shared system that a test may kill."""
+    if _spare.exit_code is not None:
+        _spare.start()
+    return _spare.wait_until_up()
+
+
 @pytest.fixture
 def pool(cluster):
     """A gateway with no workers, for a test that brings its own."""

@@ -1,35 +1,14 @@
 """The playground in headless Chromium, against real processes."""
 
-import json
 import re
 
 from playwright.sync_api import expect
 
+from tests.support.cluster import wait_for
 from tests.support.diffusion import Gate
 from tests.support.models import byte_tokenizer, save_model
+from tests.support.playground import last, record_commands, say, visit
 from tokenwire import limits
-
-
-def visit(page, gateway):
-    page.goto(gateway.url)
-    expect(page.get_by_label("Model")).to_be_enabled()
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.keyboard.press("Enter")
-
-
-def last(page, part):
-    return page.locator(f".turn:last-child .{part}")
-
-
-def record_commands(page):
-    commands = []
-    page.on(
-        "websocket", lambda socket: socket.on("framesent", lambda f: commands.append(json.loads(f)))
-    )
-    return commands
 
 
 def test_send_watch_tokens_arrive_and_stop(page, system):
@@ -44,9 +23,10 @@ def test_send_watch_tokens_arrive_and_stop(page, system):
     expect(last(page, "figures")).to_contain_text("tokens/s")
     page.get_by_role("button", name="Stop").click()
     expect(last(page, "state")).to_have_text("Stopped")
-    generation = system.gateway.generation(commands[0]["id"])
-    assert generation["finish_reason"] == "user_stopped"
-    expect(last(page, "reply")).to_have_text(generation["text"])
+    id = commands[0]["id"]
+    assert wait_for(lambda: system.gateway.generation(id)["finish_reason"]) == "user_stopped"
+    # The page doesn't wait long for the end, so a busy machine may add a token after it.
+    assert system.gateway.generation(id)["text"].startswith(last(page, "reply").inner_text())
 
     # The focus has come back to the box, and Escape stops too.
     page.keyboard.type(script.prompt + "\n")

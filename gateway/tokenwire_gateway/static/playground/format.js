@@ -1,8 +1,8 @@
-// Turns a reply into elements: code, headings and bold. What the model wrote only becomes text nodes.
+// Turns a reply into elements. What the model wrote only becomes text nodes.
+
+import { Markdown } from "./markdown.js";
 
 const MASK = "<|MASK|>";
-const FENCE = /^\s*(`{3,})([^`]*)$/;
-const INLINE = /(`[^`\n]+`|\*\*[^*\n]+\*\*)/;
 
 export function element(tag, className, ...children) {
   const node = document.createElement(tag);
@@ -11,58 +11,43 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-/** Shows `text`, and after it a diffusion model's `draft`. */
-export function showReply(container, text, draft) {
-  const blocks = split(text).map(build);
-  if (draft) {
-    if (!blocks.length) blocks.push(element("p"));
-    const last = blocks.at(-1);
-    (last.matches("pre") ? last.firstChild : last).append(buildDraft(draft));
+/** Shows a growing text. What is settled is never touched again, so a selection in it stays. */
+export class ReplyText {
+  #container;
+  #markdown = new Markdown();
+  #length = 0;
+  #draft = "";
+  #unsettled = [];
+
+  constructor(container) {
+    this.#container = container;
+    container.replaceChildren();
   }
-  // Blocks that have not changed stay, and so does a selection in them.
-  blocks.forEach((block, index) => {
-    const old = container.children[index];
-    if (!old) container.append(block);
-    else if (!old.isEqualNode(block)) old.replaceWith(block);
-  });
-  while (container.children.length > blocks.length) container.lastChild.remove();
-}
 
-function split(text) {
-  const blocks = [];
-  let open = null;
-  for (const line of text.split("\n")) {
-    const [, fence, language] = line.match(FENCE) ?? [];
-    if (open?.fence) {
-      if (fence?.length >= open.fence.length && !language.trim()) open = null;
-      else open.lines.push(line);
-    } else if (fence) {
-      blocks.push((open = { fence, language: language.trim(), lines: [] }));
-    } else if (/^#{1,6} +\S/.test(line)) {
-      blocks.push({ heading: true, lines: [line.replace(/^#+ +/, "")] });
-      open = null;
-    } else if (!line.trim()) {
-      open = null;
-    } else {
-      if (!open) blocks.push((open = { lines: [] }));
-      open.lines.push(line);
-    }
+  /** Shows `text`, which starts with the text before, and after it a diffusion model's `draft`. */
+  show(text, draft) {
+    if (text.length === this.#length && draft === this.#draft) return;
+    const { settled, open } = this.#markdown.push(text.slice(this.#length));
+    [this.#length, this.#draft] = [text.length, draft];
+    for (const node of this.#unsettled) node.remove();
+    for (const piece of settled) this.#add(piece);
+    this.#unsettled = open.map((piece) => this.#add(piece));
+    if (!draft) return;
+    if (!this.#container.lastChild) this.#unsettled.push(this.#add({ block: "p" }));
+    this.#unsettled.push(this.#end.appendChild(buildDraft(draft)));
   }
-  return blocks;
-}
 
-function build({ fence, language, heading, lines }) {
-  const text = lines.join("\n");
-  if (!fence) return element(heading ? "h3" : "p", "", ...text.split(INLINE).map(buildInline));
-  const block = element("pre", "", element("code", "", text));
-  if (language) block.dataset.language = language;
-  return block;
-}
+  get #end() {
+    const block = this.#container.lastChild;
+    return block.matches("pre") ? block.firstChild : block;
+  }
 
-function buildInline(piece, index) {
-  if (index % 2 === 0) return piece;
-  if (piece.startsWith("`")) return element("code", "", piece.slice(1, -1));
-  return element("strong", "", piece.slice(2, -2));
+  #add({ block, language, text, style }) {
+    if (!block) return this.#end.appendChild(style ? element(style, "", text) : new Text(text));
+    const node = block === "pre" ? element("pre", "", element("code")) : element(block);
+    if (language) node.dataset.language = language;
+    return this.#container.appendChild(node);
+  }
 }
 
 function buildDraft(draft) {

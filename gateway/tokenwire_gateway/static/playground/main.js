@@ -2,12 +2,13 @@
 
 import { Client } from "../tokenwire.js";
 import { element } from "./format.js";
-import { askForKey, currentKey } from "./key.js";
+import { currentKey, needKey } from "./key.js";
+import { chosenModel, keepChoice, watchModels } from "./models.js";
 import { scrollToEnd } from "./scroll.js";
 import { readSettings } from "./settings.js";
-import { allTabs, thisTab } from "./storage.js";
-import { follow, newTurn } from "./turn.js";
-import { createView, describe, draw } from "./view.js";
+import { thisTab } from "./storage.js";
+import { end, follow, isHistory, newTurn } from "./turn.js";
+import { describe, TurnView } from "./view.js";
 
 const CHAT_IDEAS = [
   "Explain how a rainbow forms",
@@ -15,32 +16,27 @@ const CHAT_IDEAS = [
   "Tell me a story about a lighthouse keeper",
 ];
 const TEXT_IDEAS = ["Once upon a time", "The history of the telegraph begins"];
-const POLL_INTERVAL = { empty: 1000, serving: 10_000 };
+// A stop is usually confirmed within a token. When it is not, the page doesn't wait for it.
+const STOP_GRACE = 300;
+const PASSING_ERRORS = ["unavailable", "overloaded", "rate_limited"];
 
 const $ = (id) => document.getElementById(id);
-const client = () => new Client({ token: currentKey() });
 const turns = thisTab.read("turns", []);
 const views = new WeakMap();
-let models = [];
-let wanted = allTabs.read("model"); // outlives a restart of its worker
 let stream = null;
 let frame = null;
-let asking = null;
 
 const busy = () => turns.at(-1)?.ended === false;
-const chosenModel = () => models.find((model) => model.id === $("model").value);
 const save = () => thisTab.write("turns", turns);
-// The model list and a reply may both be refused, and one answer does for both.
-const needKey = () => (asking ??= askForKey().finally(() => (asking = null)));
 
-/** Replaces the turns from `index` on with a new one. False if it can't be sent. */
-function send(prompt, index = turns.length) {
+/** Adds a turn, or puts it in the place of `replaced`, the last one. False if it can't be sent. */
+function send(prompt, replaced) {
   const model = chosenModel();
   const settings = model && !busy() && prompt.trim() && readSettings();
   if (!settings) return false;
-  wanted = model.id;
-  for (const dropped of turns.splice(index)) views.get(dropped).remove();
-  const turn = newTurn(prompt, turns, model, settings);
+  keepChoice();
+  if (replaced) views.get(turns.pop()).element.remove();
+  const turn = { ...newTurn(prompt, turns, model, settings), replaced };
   turns.push(turn);
   show(turn);
   run(turn);
@@ -49,42 +45,66 @@ function send(prompt, index = turns.length) {
 }
 
 function show(turn) {
-  const retry = () => send(turn.prompt, turns.indexOf(turn)) && $("prompt").focus();
-  const view = createView(turn, retry);
-  views.set(turn, view);
-  $("turns").append(view);
-  draw(view, turn);
+  const retry = () => send(turn.prompt, turn) && $("prompt").focus();
+  function makeRoom() {
+    if (!chosenModel()) return;
+    const history = turns.slice(0, -1).filter(isHistory);
+    for (const old of history.slice(0, Math.ceil(history.length / 2))) {
+      old.leftOut = true;
+      views.get(old).draw();
+    }
+    retry();
+  }
+  function edit() {
+    $("prompt").value = [turn.prompt, $("prompt").value].filter(Boolean).join("\n\n");
+    views.get(turns.pop()).element.remove();
+    save();
+    promptChanged();
+    $("prompt").focus();
+  }
+  const hasHistory = () => turns.some((other) => other !== turn && isHistory(other));
+  views.set(turn, new TurnView(turn, { retry, makeRoom, edit, hasHistory }));
+  $("turns").append(views.get(turn).element);
 }
 
 async function run(turn) {
   const clock = setInterval(redrawSoon, 500); // silence has to show too
   while (!turn.ended) {
-    stream = follow(client(), turn, redrawSoon);
+    const current = (stream = follow(new Client({ token: currentKey() }), turn, redrawSoon));
     if (turn.stopping) stop();
     save();
     redraw();
-    try {
-      await stream.finished();
-    } catch (error) {
-      if (error.code === "unauthorized" && turns.includes(turn)) {
-        await needKey();
-        continue;
-      }
-      turn.error = error.message;
+    const error = await current.finished().then(() => null, (failure) => failure);
+    if (turn.ended) break;
+    // The server holds a reply that it has accepted, so an outage of any length is waited out.
+    const held = !turn.request && !current.finishReason;
+    if (error?.code === "unauthorized" && turns.includes(turn)) {
+      await needKey();
+    } else if (held && PASSING_ERRORS.includes(error.code)) {
+      turn.reconnecting = error.message;
+      await new Promise((resolve) => setTimeout(resolve, 1000));
+    } else {
+      finish(turn, error);
     }
-    Object.assign(turn, { ended: true, draft: "", request: undefined });
   }
   clearInterval(clock);
+}
+
+function finish(turn, error) {
+  if (turn.ended) return;
+  end(turn, error);
   if (!turns.includes(turn)) return;
   save();
   redraw();
-  $("announcer").textContent = `${describe(turn)[1]}. ${turn.error ?? turn.text}`;
+  $("announcer").textContent = `${describe(turn)[1]}. ${turn.error ?? turn.setback ?? turn.text}`;
 }
 
 function stop() {
   if (!busy()) return;
-  turns.at(-1).stopping = true;
+  const turn = turns.at(-1);
+  turn.stopping = true;
   stream.stop();
+  setTimeout(() => finish(turn), STOP_GRACE);
   redraw();
 }
 
@@ -96,14 +116,14 @@ function redraw() {
   frame = null;
   const turn = turns.at(-1);
   $("welcome").hidden = Boolean(turn);
-  if (turn) draw(views.get(turn), turn);
+  views.get(turn)?.draw();
   if (document.activeElement === $(busy() ? "send" : "stop")) $("prompt").focus();
   $("stop").hidden = !busy();
-  $("send").hidden = busy();
-  $("send").disabled = !chosenModel() || !$("prompt").value.trim();
+  $("send").disabled = busy() || !chosenModel() || !$("prompt").value.trim();
 }
 
-function fitPrompt() {
+function promptChanged() {
+  thisTab.write("unsent", $("prompt").value);
   $("prompt").style.height = "auto";
   $("prompt").style.height = `${$("prompt").scrollHeight}px`;
   redraw();
@@ -123,46 +143,12 @@ function modelChanged() {
   redraw();
 }
 
-function showModels(served, notice) {
-  $("notice").textContent = served.length ? "" : notice;
-  const names = (list) => list.map((model) => model.id).join();
-  if ($("model").length && names(served) === names(models)) return; // or an open list would close
-  wanted ??= chosenModel()?.id;
-  models = served;
-  const options = models.map(({ id }) => new Option(shortName(id), id, false, id === wanted));
-  $("model").replaceChildren(...(models.length ? options : [new Option("No model", "")]));
-  $("model").disabled = !models.length;
-  modelChanged();
-}
-
-/** A phone has no room for a model's owner or folder. */
-function shortName(id) {
-  const tail = (name) => name.split("/").findLast(Boolean);
-  return models.filter((model) => tail(model.id) === tail(id)).length > 1 ? id : tail(id);
-}
-
-async function watchModels() {
-  while (true) {
-    try {
-      showModels(await client().models(), "Waiting for a worker to load its model");
-    } catch (error) {
-      if (error.code === "unauthorized") {
-        await needKey();
-        continue;
-      }
-      showModels([], error.message);
-    }
-    const interval = POLL_INTERVAL[models.length ? "serving" : "empty"];
-    await new Promise((resolve) => setTimeout(resolve, interval));
-  }
-}
-
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
   if (send($("prompt").value)) $("prompt").value = "";
-  fitPrompt();
+  promptChanged();
 });
-$("prompt").addEventListener("input", fitPrompt);
+$("prompt").addEventListener("input", promptChanged);
 $("prompt").addEventListener("keydown", (event) => {
   if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
   event.preventDefault();
@@ -178,11 +164,6 @@ $("new").addEventListener("click", () => {
   redraw();
   $("prompt").focus();
 });
-$("model").addEventListener("change", () => {
-  wanted = $("model").value;
-  allTabs.write("model", wanted);
-  modelChanged();
-});
 addEventListener("keydown", (event) => {
   const closesSomething = document.querySelector(":popover-open, dialog[open]");
   if (event.key === "Escape" && !event.isComposing && !closesSomething) stop();
@@ -192,6 +173,7 @@ document.addEventListener("visibilitychange", save);
 addEventListener("pagehide", save);
 
 turns.forEach(show);
-showModels([], "");
+$("prompt").value ||= thisTab.read("unsent", "");
+promptChanged();
 if (busy()) run(turns.at(-1));
-watchModels();
+watchModels(modelChanged);

@@ -17,13 +17,12 @@ const CONTROLS = [
 const form = document.querySelector("#settings");
 const panel = document.querySelector("#panel");
 
-function addControl({ name, label, min, max, whole, start, slide, blank }) {
+function addControl({ name, label, whole, start, slide, blank }) {
   const control = document.querySelector("#control").content.firstElementChild.cloneNode(true);
   const [caption, box, slider] = control.children;
   Object.assign(caption, { textContent: label, htmlFor: name });
-  Object.assign(box, { id: name, name, min, max: max ?? Number.MAX_SAFE_INTEGER });
-  Object.assign(box, { step: whole ? 1 : "any", placeholder: blank ?? "auto" });
-  box.defaultValue = start ?? "";
+  Object.assign(box, { id: name, name, placeholder: blank ?? "auto", defaultValue: start ?? "" });
+  box.inputMode = whole ? "numeric" : "decimal";
   if (slide) {
     [slider.min, slider.max, slider.step] = slide;
     slider.addEventListener("input", () => (box.value = slider.value));
@@ -33,17 +32,27 @@ function addControl({ name, label, min, max, whole, start, slide, blank }) {
   form.querySelector("#controls").append(control);
 }
 
-function changed() {
-  for (const { name, slide } of CONTROLS.filter((control) => control.slide)) {
-    const [low, high, , rest] = slide;
+/** A box's number: null if it is empty, NaN if it is wrong. A number input would read 0,7 as 7. */
+function numberIn({ name, whole, min, max = Number.MAX_SAFE_INTEGER }) {
+  const text = form.elements[name].value.normalize("NFKC").trim();
+  if (!text) return null;
+  const number = (whole ? /^\d+$/ : /^\d*[.,]?\d*$/).test(text) ? +text.replace(",", ".") : NaN;
+  return number >= min && number <= max ? number : NaN;
+}
+
+function checkControls() {
+  for (const control of CONTROLS) {
+    const { name, label, whole, min, max = Number.MAX_SAFE_INTEGER, slide } = control;
     const box = form.elements[name];
+    const number = numberIn(control);
+    const rule = `${label} takes ${whole ? "digits only," : "a number"} from ${min} to ${max}.`;
+    box.setCustomValidity(Number.isNaN(number) ? rule : "");
+    if (!slide) continue;
+    const [low, high, , rest] = slide;
     const slider = box.nextElementSibling;
-    slider.value = box.value || rest;
+    slider.value = Number.isFinite(number) ? number : rest;
     slider.style.setProperty("--filled", `${(100 * (slider.value - low)) / (high - low)}%`);
   }
-  // FormData leaves the system prompt out while it is disabled.
-  const system = form.elements.system.value;
-  allTabs.write("settings", { ...Object.fromEntries(new FormData(form)), system });
 }
 
 /** The system prompt and the options that are set. If one is wrong, shows it and gives null. */
@@ -53,18 +62,33 @@ export function readSettings() {
     form.reportValidity();
     return null;
   }
-  const boxes = CONTROLS.map(({ name }) => form.elements[name]).filter((box) => box.value);
-  const options = Object.fromEntries(boxes.map((box) => [box.name, box.valueAsNumber]));
+  const numbers = CONTROLS.map((control) => [control.name, numberIn(control)]);
+  const options = Object.fromEntries(numbers.filter(([, number]) => number !== null));
   return { system: form.elements.system.value.trim(), options };
 }
 
-CONTROLS.forEach(addControl);
-for (const [name, value] of Object.entries(allTabs.read("settings", {}))) {
-  if (form.elements[name]) form.elements[name].value = value;
+function load() {
+  const stored = allTabs.read("settings", {});
+  for (const name of ["system", ...CONTROLS.map((control) => control.name)]) {
+    const field = form.elements[name];
+    field.value = stored[name] ?? field.defaultValue;
+  }
+  checkControls();
 }
-changed();
-form.addEventListener("input", changed);
-form.addEventListener("reset", () => setTimeout(changed)); // it fires before the values change
+
+CONTROLS.forEach(addControl);
+load();
+allTabs.watch("settings", load);
+form.addEventListener("input", ({ target }) => {
+  // Only the field that changed is written, since another tab may have changed the others.
+  const { name, value } = target.type === "range" ? target.previousElementSibling : target;
+  allTabs.write("settings", { ...allTabs.read("settings", {}), [name]: value });
+  checkControls();
+});
+form.addEventListener("reset", () => {
+  allTabs.write("settings", {});
+  setTimeout(checkControls); // the event comes before the values change
+});
 form.addEventListener("submit", (event) => event.preventDefault());
 
 const root = document.documentElement;

@@ -16,6 +16,10 @@ function shelf(storage) {
         console.warn(`${name} won't outlive a reload`, error);
       }
     },
+    /** Calls `changed` when another tab writes it. */
+    watch(name, changed) {
+      addEventListener("storage", ({ key }) => key === `tokenwire.${name}` && changed());
+    },
   };
 }
 

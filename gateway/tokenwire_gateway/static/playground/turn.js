@@ -2,19 +2,23 @@
 
 const SPEED_WINDOW = 2000;
 
+/** Whether later requests hold the turn. A chat template may refuse a prompt with no reply. */
+export const isHistory = (turn) => Boolean(turn.text) && !turn.leftOut;
+
 export function newTurn(prompt, earlier, model, { system, options }) {
   const request = { model: model.id, ...options };
   if (model.diffusion) request.drafts = true;
   if (model.chat_template) {
     const history = earlier
-      .filter((turn) => turn.text)
+      .filter(isHistory)
       .flatMap((turn) => [message("user", turn.prompt), message("assistant", turn.text)]);
     const opening = system ? [message("system", system)] : [];
     request.messages = [...opening, ...history, message("user", prompt)];
   } else {
     request.prompt = prompt;
   }
-  return { prompt, request, text: "", reasoning: "", draft: "", tokens: 0, ended: false };
+  const reply = { text: "", reasoning: "", draft: "", tokens: 0, ended: false };
+  return { prompt, request, context: model.max_model_len, ...reply };
 }
 
 const message = (role, content) => ({ role, content });
@@ -26,9 +30,10 @@ export function follow(client, turn, changed) {
   let replayedUpTo = -1;
 
   function onEvent(event, stream) {
-    turn.reconnecting = event.type === "reconnecting";
+    if (turn.ended) return; // later requests may hold it already, as it stands
+    turn.reconnecting = event.type === "reconnecting" && event.error.message;
     turn.position = stream.position;
-    if (event.type === "accepted") delete turn.request;
+    if (event.type === "accepted") turn.request = turn.replaced = undefined;
     if (event.type === "attached") replayedUpTo = event.last_seq;
     if (event.type === "token" || event.type === "draft") turn.heardAt = Date.now();
     if (event.type === "token" && event.seq > replayedUpTo) {
@@ -40,7 +45,7 @@ export function follow(client, turn, changed) {
       const { text, reasoning, draft } = stream;
       Object.assign(turn, { text, reasoning, draft, tokens: stream.tokenIds.length });
     }
-    if (event.type === "done") Object.assign(turn, summary(event));
+    if (event.type === "done") Object.assign(turn, summary(event, turn.context));
     changed();
   }
 
@@ -52,6 +57,19 @@ export function follow(client, turn, changed) {
   return stream;
 }
 
+/** Ends the turn. If it never got as far as being accepted, the one it replaced comes back. */
+export function end(turn, error) {
+  const { replaced } = turn;
+  if (replaced) {
+    for (const name of Object.keys(turn)) delete turn[name];
+    Object.assign(turn, replaced, { setback: error && `Couldn't try again: ${error.message}` });
+    return;
+  }
+  Object.assign(turn, { ended: true, draft: "", request: undefined, error: error?.message });
+  if (!error) turn.finishReason ??= "user_stopped";
+  if (error?.code === "context_length_exceeded") turn.contextFull = true;
+}
+
 function recentSpeed(arrivals) {
   const now = performance.now();
   arrivals.push(now);
@@ -61,8 +79,10 @@ function recentSpeed(arrivals) {
   return span > 100 ? (1000 * (arrivals.length - 1)) / span : null;
 }
 
-function summary({ finish_reason, usage, timings }) {
+function summary({ finish_reason, usage, timings }, context) {
   const seconds = (timings.total_ms - timings.queue_ms) / 1000;
   const speed = usage.completion_tokens && seconds > 0 ? usage.completion_tokens / seconds : null;
-  return { finishReason: finish_reason, firstTokenMs: timings.first_token_ms, speed };
+  const used = usage.prompt_tokens + usage.completion_tokens;
+  const contextFull = finish_reason === "max_length" && used >= context;
+  return { finishReason: finish_reason, firstTokenMs: timings.first_token_ms, speed, contextFull };
 }

@@ -1,0 +1,210 @@
+"""The playground when a hand slips, the network fails or the context is full."""
+
+import pytest
+from playwright.sync_api import expect
+
+from tests.support.cluster import wait_for
+from tests.support.models import CONTEXT
+from tests.support.playground import last, record_commands, say, visit
+
+
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def ends(page, state):
+    expect(last(page, "state")).to_have_text(state)
+
+
+def contents(command):
+    return [message["content"] for message in command["messages"]]
+
+
+def test_a_double_click_sends_one_reply_or_stops_it(page, system):
+    commands = record_commands(page)
+    script = system.script("abc", endless=True)
+    visit(page, system.gateway)
+    page.get_by_label("Message").fill(script.prompt)
+    page.get_by_role("button", name="Send").dblclick(delay=30)
+    expect(last(page, "reply")).to_contain_text("abcabc")
+    assert [command["type"] for command in commands] == ["generate"]
+    page.get_by_label("Message").fill("not yet")
+    page.get_by_role("button", name="Stop").dblclick(delay=200)
+    ends(page, "Stopped")
+    expect(page.locator(".turn")).to_have_count(1)
+
+
+def test_a_turn_is_sent_as_shown_or_is_marked(page, system):
+    commands = record_commands(page)
+    failing, slow = system.script("abc", fault="raise"), system.script("abc", gated=True)
+    cut, final = system.script("abc", fault="raise", fault_at=2), system.script("red")
+    visit(page, system.gateway)
+    say(page, failing.prompt)
+    ends(page, "Failed")
+    say(page, slow.prompt)
+    while not slow.entered:
+        page.wait_for_timeout(10)
+    press(page, "Stop")
+    ends(page, "Stopped")  # while the model is still in its prefill
+    slow.allow()
+    say(page, cut.prompt)
+    ends(page, "Failed")
+    say(page, final.prompt)
+    ends(page, "Finished")
+    marked = [note.is_visible() for note in page.get_by_text("left out of later requests").all()]
+    assert marked == [True, True, False, False]
+    assert contents(commands[-1]) == [cut.prompt, "ab", final.prompt]
+
+
+def test_trying_again_keeps_the_reply_until_the_new_one_is_accepted(page, system, doomed):
+    script = system.script("red")
+    page.clock.install()
+    visit(page, doomed)
+    say(page, script.prompt)
+    ends(page, "Finished")
+    page.route("**/v1/models", lambda route: None)  # so that the page doesn't notice first
+    doomed.kill()
+    press(page, "Try again")
+    expect(last(page, "problem")).to_contain_text("Couldn't try again: can't reach")
+    expect(last(page, "reply")).to_have_text("red")
+    page.unroute_all(behavior="ignoreErrors")
+    doomed.start()
+    doomed.wait_until_up()
+    page.reload()
+    expect(page.get_by_label("Model")).to_be_enabled()
+    expect(last(page, "reply")).to_have_text("red")
+    script.rewrite("ab")
+    press(page, "Try again")
+    expect(page.locator(".reply")).to_have_text(["ab"])
+    expect(last(page, "problem")).to_be_hidden()
+
+
+def test_a_long_outage_is_waited_out_and_a_stop_in_one_shows_at_once(page, system, doomed):
+    commands = record_commands(page)
+    first, second = system.script("abcd", gated=True), system.script("x", endless=True)
+    page.clock.install()
+    visit(page, doomed)
+    say(page, first.prompt)
+    first.allow(2)
+    expect(last(page, "reply")).to_have_text("ab")
+    doomed.kill()
+    first.allow()
+    for _ in range(3):
+        expect(last(page, "problem")).to_contain_text("can't reach a gateway")
+        with page.expect_websocket() as attempt:
+            page.clock.fast_forward(70_000)
+        while not attempt.value.is_closed():
+            page.wait_for_timeout(10)
+    ends(page, "Reconnecting")
+    doomed.start()
+    ends(page, "Finished")
+    expect(last(page, "reply")).to_have_text("abcd")
+
+    expect(page.get_by_label("Model")).to_be_enabled()
+    say(page, second.prompt)
+    ends(page, "Streaming")
+    id = commands[-1]["id"]
+    doomed.kill()
+    ends(page, "Reconnecting")
+    press(page, "Stop")
+    ends(page, "Stopped")
+    expect(page.get_by_role("button", name="Stop")).to_be_hidden()
+    doomed.start()
+    assert wait_for(lambda: system.gateway.generation(id)["finish_reason"]) == "user_stopped"
+
+
+def test_two_tabs_keep_each_others_settings_and_their_own_drafts(page, system):
+    other = page.context.new_page()
+    for tab in (page, other):
+        visit(tab, system.gateway)
+    page.get_by_label("System prompt").fill("Be brief.")
+    expect(other.get_by_label("System prompt")).to_have_value("Be brief.")
+    other.get_by_label("Top-k").fill("5")
+    expect(page.get_by_label("Top-k")).to_have_value("5")
+    page.get_by_label("Message").fill("Half a\nthought")
+    page.reload()
+    other.reload()
+    for tab, draft in ((page, "Half a\nthought"), (other, "")):
+        expect(tab.get_by_label("System prompt")).to_have_value("Be brief.")
+        expect(tab.get_by_label("Top-k")).to_have_value("5")
+        expect(tab.get_by_label("Message")).to_have_value(draft)
+    press(other, "Reset")
+    expect(page.get_by_label("Top-k")).to_have_value("")
+
+
+def test_a_number_is_sent_as_meant_or_questioned(page, system):
+    commands = record_commands(page)
+    prompt = system.script("red").prompt
+    visit(page, system.gateway)
+    wrong = [("Max tokens", "1,000"), ("Seed", "9" * 20), ("Top-p", "0.5.1"), ("Top-p", ",")]
+    for label, typed in wrong:
+        box = page.get_by_label(label)
+        box.clear()
+        box.press_sequentially(typed)
+        say(page, prompt)
+        expect(box).to_be_focused()
+        assert box.evaluate("box => box.validationMessage").startswith(f"{label} takes")
+        box.clear()
+    page.get_by_label("Temperature").clear()
+    page.get_by_label("Temperature").press_sequentially("0,7")
+    say(page, prompt)
+    ends(page, "Finished")
+    assert [command["temperature"] for command in commands] == [0.7]
+    page.reload()
+    expect(page.get_by_label("Message")).to_have_value("")
+
+
+def test_a_full_context_offers_a_way_forward(page, system):
+    commands = record_commands(page)
+    prompt = system.script("ab").prompt + "z" * (CONTEXT * 2 // 3)
+    visit(page, system.gateway)
+    for state in ("Finished", "Failed"):
+        say(page, prompt)
+        ends(page, state)
+    press(page, "Leave out older turns")
+    ends(page, "Finished")
+    assert contents(commands[-1]) == [prompt]
+    expect(page.locator(".turn:first-child .left-out")).to_be_visible()
+
+    say(page, system.script("a", endless=True).prompt + "z" * (CONTEXT // 3 - 170))
+    ends(page, "Reached the token limit")
+    expect(last(page, "advice")).to_be_visible()
+
+    press(page, "New chat")
+    say(page, prompt * 2)
+    expect(last(page, "advice")).to_contain_text("context is full")
+    expect(last(page, "make-room")).to_be_hidden()
+    press(page, "Edit the message")
+    expect(page.get_by_label("Message")).to_have_value(prompt * 2)
+    expect(page.locator(".turn")).to_have_count(0)
+
+
+@pytest.mark.parametrize("width", [320, 390])
+def test_long_numbers_fit_their_boxes_on_a_phone(browser, system, width):
+    phone = {"viewport": {"width": width, "height": 640}, "is_mobile": True, "has_touch": True}
+    with browser.new_context(**phone) as context:
+        page = context.new_page()
+        visit(page, system.gateway)
+        press(page, "Settings")
+        for label, value in (("Seed", str(2**53 - 1)), ("Max tokens", "1048576")):
+            page.get_by_label(label).fill(value)
+            assert page.get_by_label(label).evaluate("box => box.scrollWidth <= box.clientWidth")
+
+
+def test_a_key_can_be_changed(page, system, locked):
+    commands = record_commands(page)
+    headers = {"authorization": f"Bearer {locked.key}"}
+    token = locked.http.post("/v1/tokens", json={"subject": "ann"}, headers=headers).json()["token"]
+    page.goto(locked.url)
+    box = page.get_by_label("Key", exact=True)
+    box.fill(locked.key)
+    box.press("Enter")
+    for button, key in (("Cancel", locked.key), ("Continue", token)):
+        press(page, "Change key")
+        box.fill(token)
+        press(page, button)
+        press(page, "New chat")
+        expect(page.get_by_label("Model")).to_be_enabled()
+        say(page, system.script("red").prompt)
+        ends(page, "Finished")
+        assert commands[-2] == {"type": "auth", "token": key}
