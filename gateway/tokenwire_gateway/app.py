@@ -15,6 +15,7 @@ from tokenwire_gateway.access.origins import origin_error
 from tokenwire_gateway.api import generations as generation_routes
 from tokenwire_gateway.api import models, tokens
 from tokenwire_gateway.api.openai import chat, completions, responses
+from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
 from tokenwire_gateway.operations import health, metrics, status
 from tokenwire_gateway.streams.generations import Generations
@@ -28,6 +29,7 @@ _ROUTERS = (
     completions.router,
     chat.router,
     responses.router,
+    ui_chat.router,
     status.router,
     metrics.router,
     playground.router,

@@ -1,0 +1,1 @@
+"""A back end for `useChat` of the AI SDK."""

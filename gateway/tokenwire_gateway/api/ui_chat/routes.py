@@ -1,0 +1,138 @@
+"""/v1/ui/chat: send a turn, resume the latest reply of a chat, or stop it."""
+
+import asyncio
+from contextlib import suppress
+from typing import Annotated, Literal
+
+from fastapi import APIRouter, Path, Response
+from pydantic import BaseModel, ConfigDict, Field, ValidationError
+
+from tokenwire import limits
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.protocol import Generate
+from tokenwire.request import ChatId, Lenient
+from tokenwire_gateway.api.call import CallDep, HttpCall
+from tokenwire_gateway.api.ui_chat.chunks import UiMessageStream
+from tokenwire_gateway.api.ui_chat.messages import Part, UiMessage
+from tokenwire_gateway.web.bodies import request_body, validate_body
+
+_HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
+_RECENT = 20  # how many of a chat's generations a stop looks at
+_MAKE_ROOM_SECONDS = 2
+
+router = APIRouter(prefix="/v1/ui/chat")
+
+ChatInPath = Annotated[ChatId, Path()]
+
+
+class UiChatTurn(Lenient):
+    """What useChat posts. Any other field is an option of `generate`."""
+
+    model_config = ConfigDict(extra="allow")
+
+    id: ChatId
+    messages: list[UiMessage] = Field(min_length=1, max_length=limits.MESSAGES)
+    trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
+    messageId: str | None = None
+
+
+class UiChatStop(Lenient):
+    model_config = ConfigDict(extra="forbid")
+
+    messageId: str | None = Field(None, description="The reply, or the message that it answers")
+
+
+class UiChatStopped(BaseModel):
+    id: str
+    state: str
+
+
+class _Note(BaseModel):
+    """A generation's place in the page's conversation, kept in its record."""
+
+    ui_message_id: str
+    answers: str | None = None
+    earlier: list[Part] = []
+
+
+@router.post("", openapi_extra=request_body(UiChatTurn))
+async def send_turn(call: CallDep) -> Response:
+    """Answer the last message, and stop the chat's reply before. To hang up only pauses."""
+    turn = await call.read(UiChatTurn)
+    options = turn.model_extra or {}
+    if options.get("chat", turn.id) != turn.id:
+        raise invalid("chat: the chat is named by id", "chat")
+    messages = [each for message in turn.messages for each in message.chat_messages()]
+    request = await validate_body(Generate, options | {"messages": messages, "chat": turn.id})
+    id, last = call.name("ui_"), turn.messages[-1]
+    if last.role == "assistant" and last.id and turn.trigger == "submit-message":
+        note = _Note(ui_message_id=last.id, earlier=last.parts)  # a tool loop's next step
+    else:
+        note = _Note(ui_message_id=id, answers=last.id)
+    await _replace_reply(call, turn.id, id, request, note)
+    return call.answer(id, UiMessageStream(note.ui_message_id), headers=_HEADERS, resumable=True)
+
+
+@router.get("/{chat:path}/stream", responses={204: {"description": "The chat has no reply"}})
+async def resume_reply(chat: ChatInPath, call: CallDep) -> Response:
+    """The chat's latest reply from its start, even one that has ended: the page may lack it."""
+    latest = (await call.generations.list(call.caller, chat, limit=1)).items
+    if not latest:
+        return Response(status_code=204)
+    id = latest[0].id
+    note = await _read_note(call, id)
+    await call.generations.attach(call.caller, id)
+    stream = UiMessageStream(note.ui_message_id, note.earlier)
+    return call.answer(id, stream, await_start=(), headers=_HEADERS, resumable=True)
+
+
+@router.post("/{chat:path}/stop", openapi_extra=request_body(UiChatStop))
+async def stop_reply(chat: ChatInPath, call: CallDep) -> UiChatStopped:
+    """Stop the chat's latest reply for good, or that of `messageId` and no newer one."""
+    wanted = (await call.read(UiChatStop, optional=True)).messageId
+    for item in (await call.generations.list(call.caller, chat, limit=_RECENT)).items:
+        note = await _read_note(call, item.id)
+        if wanted is None or wanted in (note.ui_message_id, note.answers):
+            state = await call.generations.stop(call.caller, item.id)
+            return UiChatStopped(id=item.id, state=state)
+    which = "" if wanted is None else f" with the messageId {wanted[:80]!r}"
+    raise TokenwireError("not_found", f"the chat has no reply{which}, or it has expired")
+
+
+async def _replace_reply(
+    call: HttpCall, chat: str, id: str, request: Generate, note: _Note
+) -> None:
+    """The new reply starts first, so that a refused turn costs the one before nothing."""
+    unwatched: Literal["run", "pause"] = "run" if request.background else "pause"
+    stored = note.model_dump_json(exclude_defaults=True)
+    try:
+        await call.start(id, [request], unwatched, stored)
+    except TokenwireError as error:
+        # The reply before may be what fills the caller's quota.
+        if error.code != "rate_limited" or not (stopped := await _stop_before(call, chat, id)):
+            raise
+        with suppress(TimeoutError), call.generations.view(call.caller, stopped[0]) as viewer:
+            async with asyncio.timeout(_MAKE_ROOM_SECONDS):
+                while not viewer.finished:
+                    await viewer.read()
+        await call.start(id, [request], unwatched, stored)
+    else:
+        await _stop_before(call, chat, id)
+
+
+async def _stop_before(call: HttpCall, chat: str, id: str) -> list[str]:
+    """Stop the chat's unfinished generations that are older than `id`, and name them."""
+    items = (await call.generations.list(call.caller, chat, limit=_RECENT)).items
+    start = next((index + 1 for index, item in enumerate(items) if item.id == id), 0)
+    unfinished = [item.id for item in items[start:] if item.state != "done"]
+    for each in unfinished:
+        await call.generations.stop(call.caller, each)
+    return unfinished
+
+
+async def _read_note(call: HttpCall, id: str) -> _Note:
+    record = await call.generations.record(call.caller, id, "note")
+    try:
+        return _Note.model_validate_json(record.get("note", ""))
+    except ValidationError:  # another route started it, and its id serves for the message's
+        return _Note(ui_message_id=id)
