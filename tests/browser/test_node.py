@@ -8,8 +8,10 @@ import subprocess
 import pytest
 
 from tests.support.cluster import Process
+from tests.support.forwarder import Forwarder
 from tests.support.http import CALL, TOOLS
 from tests.support.ports import free_port
+from tests.support.stand_in import LASTING_FAULTS, stand_in
 
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
 
@@ -264,3 +266,48 @@ def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system, lo
     """
     prompt = system.script("a", endless=True).prompt
     succeeds(node(source, url=locked.url, key=locked.key, prompt=prompt))
+
+
+@pytest.mark.parametrize("fault", LASTING_FAULTS)
+def test_a_lasting_fault_is_reported_in_the_end(node, fault):
+    source = """
+    const client = new Client({ url, token: () => "key", reconnectTimeout: 500 });
+    const error = await read(client.generate({ prompt: "Hello" })).catch((error) => error);
+    assert.match(`${error.code}: ${error.message}`, new RegExp(report));
+    """
+    frames, report = LASTING_FAULTS[fault]
+    with stand_in(frames) as url:
+        succeeds(node(source, url=url, report=report))
+
+
+def test_a_back_end_starts_what_its_user_watches(node, system, locked):
+    source = """
+    const backEnd = new Client({ url, token: key }), subject = "bob", ids = [];
+    for (const n of [0, 1]) ids.push(await backEnd.start({ prompt, chat: "c", metadata: { n }, subject }));
+    const bob = new Client({ url, token: () => backEnd.mintToken({ subject, max_tokens: 5 }) });
+    assert.equal((await bob.attach(ids[0]).finished()).text, "red");
+    assert.equal((await backEnd.attach(ids[0], { subject }).finished()).text, "red");
+    assert.deepEqual((await bob.generations({ chat: "c" })).map((each) => each.metadata.n), [1, 0]);
+    assert.deepEqual((await backEnd.generations({ subject, limit: 1 })).map((each) => each.id), [ids[1]]);
+    assert.deepEqual(await backEnd.generations({ chat: "c" }), []);
+    await assert.rejects(bob.start({ prompt, max_tokens: 6 }), { code: "forbidden" });
+    assert.throws(() => bob.generate({ prompt, temperature: NaN }), /temperature: is NaN/);
+
+    const [first, second] = [0, 1].map(() => backEnd.generate({ prompt: endless, subject }));
+    await first.stop();
+    for await (const _ of second) await backEnd.stop(second.id, { subject });
+    assert.deepEqual([(await bob.read(first.id)).finish_reason, second.finishReason], ["user_stopped", "user_stopped"]);
+    await backEnd.delete(first.id, { subject });
+    await assert.rejects(bob.read(first.id), { code: "not_found" });
+    """
+    prompt, endless = system.script("red").prompt, system.script("a", endless=True).prompt
+    succeeds(node(source, url=locked.url, key=locked.key, prompt=prompt, endless=endless))
+
+
+def test_a_call_does_not_wait_for_ever_on_a_gateway_that_is_silent(node, system):
+    source = """
+    await assert.rejects(new Client({ url, probeAfter: 50 }).models(), /it does not answer/);
+    """
+    with Forwarder(lambda: [system.gateway.port]) as line:
+        line.hold()
+        succeeds(node(source, url=line.url))

@@ -20,14 +20,64 @@ export interface StreamOptions {
   onEvent?: (event: StreamEvent, stream: Stream) => void;
 }
 
+export interface CallOptions {
+  signal?: AbortSignal;
+  /** With a key: the end user to act as. */
+  subject?: string;
+}
+
 export class Client {
   constructor(options?: ClientOptions);
   /** Starts a generation at once. */
   generate(request: GenerateRequest, options?: StreamOptions): Stream;
   /** Watches a generation from its first token. */
-  attach(id: string, options?: StreamOptions): Stream;
+  attach(id: string, options?: StreamOptions & CallOptions): Stream;
   /** What live workers serve. */
   models(options?: { signal?: AbortSignal }): Promise<Model[]>;
+  /** Starts a generation for someone else to watch, and gives its id. */
+  start(request: GenerateRequest, options?: { signal?: AbortSignal }): Promise<string>;
+  /** A generation as it stands. Reading it is not watching it. */
+  read(id: string, options?: CallOptions): Promise<Generation>;
+  /** The newest `limit` generations, 20 by default. */
+  generations(
+    options?: CallOptions & { chat?: string; state?: Generation["state"]; limit?: number },
+  ): Promise<Generation[]>;
+  /** Stops a generation for good, without watching it. */
+  stop(id: string, options?: CallOptions): Promise<void>;
+  /** Stops a generation, and erases its prompt and its reply. */
+  delete(id: string, options?: CallOptions): Promise<void>;
+  /** A token for one end user. It takes a key, so it is for a back end. */
+  mintToken(claims: Claims, options?: { signal?: AbortSignal }): Promise<string>;
+}
+
+export interface Claims {
+  subject: string;
+  /** In seconds. 900 by default. */
+  expires_in?: number;
+  models?: readonly string[];
+  /** A ceiling, and the default. */
+  max_tokens?: number;
+  max_priority?: GenerateOptions["priority"];
+  /** A system prompt that the holder can read, but not replace. */
+  system?: string;
+  /** Allows only watching and stopping this generation. */
+  generation?: string;
+}
+
+export interface Generation {
+  id: string;
+  model: string;
+  state: "queued" | "running" | "paused" | "done";
+  worker: string | null;
+  chat: string | null;
+  metadata: Record<string, unknown> | null;
+  text: string;
+  reasoning: string;
+  tool_calls: ToolCall[];
+  usage: Usage;
+  timings: { [Name in keyof Timings]: number | null };
+  finish_reason: FinishReason | null;
+  error: { code: string; message: string } | null;
 }
 
 /** One generation, as received so far. Leaving a `for await` early closes it. */
@@ -100,6 +150,16 @@ export interface GenerateOptions {
   tool_choice?: "auto" | "none" | "required" | Tool;
   parallel_tool_calls?: boolean;
   chat_template_kwargs?: Record<string, boolean | number | string>;
+  continue_final_message?: boolean;
+  reasoning_effort?: string;
+  /** "auto" drops the oldest turns that don't fit the context. */
+  truncation?: "auto" | "disabled";
+  /** A conversation's id, to list its generations by. */
+  chat?: string;
+  metadata?: Record<string, unknown>;
+  prompt_cache_key?: string;
+  /** With a key: the end user to act as. */
+  subject?: string;
   background?: boolean;
   priority?: "high" | "normal" | "low";
   /** In seconds. */
@@ -120,7 +180,7 @@ export interface Message {
 
 export interface Tool {
   type: "function";
-  function: { name: string; description?: string; parameters?: object };
+  function: { name: string; description?: string; parameters?: object; strict?: boolean };
 }
 
 export interface ToolCall {
@@ -185,6 +245,8 @@ export interface Done extends Delta {
   type: "done";
   seq: number;
   finish_reason: FinishReason;
+  /** The stop string that matched. */
+  stop_sequence?: string;
   usage: Usage;
   timings: Timings;
   /** A diffusion model's forward passes. */
@@ -195,7 +257,7 @@ export interface Done extends Delta {
 /** The protocol's events, and the client's own `reconnecting`. */
 export type StreamEvent =
   | { type: "accepted"; seq: 0; model: string }
-  | { type: "attached"; state: "queued" | "running" | "paused" | "done"; last_seq: number }
+  | { type: "attached"; state: Generation["state"]; last_seq: number }
   | { type: "queued"; position: number }
   | { type: "started"; seq: 1; prompt_tokens: number; prompt?: string }
   | { type: "prompt_scores"; seq: number; scores: Score[] }

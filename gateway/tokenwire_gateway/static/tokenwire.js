@@ -1,11 +1,15 @@
 // Tokenwire's client for browsers and Node. tokenwire.d.ts describes what it exports.
 
 const LOCAL_URL = "http://127.0.0.1:8000";
-const DEFAULT_URL = import.meta.url?.startsWith("http") ? new URL(".", import.meta.url) : LOCAL_URL;
+// By another name, since a bundler takes a URL relative to import.meta.url for a file to include.
+const OWN_URL = import.meta.url;
+const DEFAULT_URL = OWN_URL?.startsWith("http") ? new URL(".", OWN_URL) : LOCAL_URL;
 const CLOSE_UNAUTHORIZED = 4401;
 const FINAL_CLOSE_CODES = [1008, 1009];
 const PASSING_ERRORS = ["unavailable", "overloaded", "rate_limited"];
 const MAX_BACKOFF = 1000;
+const STEADY = 5000;
+const PAGE = 100;
 const MAX_FRAME_BYTES = 8 * 2 ** 20;
 // Leaving waits this long for its stop to be confirmed. With no viewer it is paused anyway.
 const LEAVE_TIMEOUT = 5000;
@@ -36,40 +40,77 @@ export class Client {
   }
 
   generate(request, options = {}) {
-    if (typeof request !== "object") throw new TypeError("request: give {prompt} or {messages}");
-    // A copy, since a retry must send the very same request.
-    const { id, ...copy } = JSON.parse(JSON.stringify(request));
-    return new Stream(this.#gateways, id ?? randomId(), copy, options);
+    const { id, subject, ...copy } = prepare(request);
+    return new Stream(this.#gateways, { id, subject }, copy, options);
   }
 
   attach(id, options = {}) {
-    return new Stream(this.#gateways, id, null, options);
+    return new Stream(this.#gateways, { id, subject: options.subject }, null, options);
   }
 
   async models({ signal } = {}) {
-    const { credentials } = this.#gateways;
-    const token = await credentials.get();
-    let response = await this.#get("/v1/models", token, signal);
-    if (response.status === 401 && credentials.renewable) {
-      response = await this.#get("/v1/models", await credentials.renew(token), signal);
-    }
-    const body = await response.json().catch(() => ({}));
-    signal?.throwIfAborted();
-    if (body.data) return body.data;
-    if (body.error?.code) throw new TokenwireError(body.error);
-    throw failure("unavailable", `${response.url} answered ${response.status}`);
+    const { data } = await this.#call("GET", "/v1/models", { signal });
+    if (!data) throw failure("unavailable", "what answers /v1/models is no gateway");
+    return data;
   }
 
-  async #get(path, token, signal) {
-    const headers = token ? { Authorization: `Bearer ${token}` } : {};
-    let response = null;
-    for (const url of this.#gateways.urls) {
-      response = await fetch(url + path, { headers, signal }).catch(() => response);
-      signal?.throwIfAborted();
-      if (response?.status < 500) break;
+  async start(request, { signal } = {}) {
+    return (await this.#call("POST", "/v1/generations", { body: prepare(request), signal })).id;
+  }
+
+  async read(id, options) {
+    return this.#call("GET", generationPath(id), options);
+  }
+
+  async generations({ limit = 20, ...options } = {}) {
+    const found = [];
+    for (let after; ; ) {
+      const query = { ...options, after, limit: Math.min(limit - found.length, PAGE) };
+      const page = await this.#call("GET", "/v1/generations", query);
+      found.push(...page.data);
+      if (!page.has_more || found.length >= limit) return found;
+      after = page.next;
     }
-    if (response) return response;
-    throw failure("unavailable", `can't reach a gateway at ${this.#gateways.urls.join(", ")}`);
+  }
+
+  async stop(id, options) {
+    await this.#call("POST", `${generationPath(id)}/stop`, options);
+  }
+
+  async delete(id, options) {
+    await this.#call("DELETE", generationPath(id), options);
+  }
+
+  async mintToken(claims, { signal } = {}) {
+    return (await this.#call("POST", "/v1/tokens", { body: claims, signal })).token;
+  }
+
+  async #call(method, path, { body, signal, ...query } = {}) {
+    const { credentials } = this.#gateways;
+    const given = new URLSearchParams(Object.entries(query).filter(([, value]) => value != null));
+    const target = `${path}?${given}`.replace(/\?$/, "");
+    const request = { method, body: body && toJson(body), signal };
+    const token = await credentials.get();
+    return this.#askInTurn(target, request, token).catch(async (error) => {
+      if (error.code !== "unauthorized" || !credentials.renewable) throw error;
+      return this.#askInTurn(target, request, await credentials.renew(token));
+    });
+  }
+
+  async #askInTurn(target, request, token) {
+    const { urls, probeAfter } = this.#gateways;
+    const headers = new Headers(request.body && { "Content-Type": "application/json" });
+    if (token) headers.set("Authorization", `Bearer ${token}`);
+    const failures = [];
+    for (const url of urls) {
+      try {
+        return await fetchJson(url, target, { ...request, headers }, 2 * probeAfter);
+      } catch (error) {
+        if (error.code !== "unavailable") throw error;
+        failures.push(error);
+      }
+    }
+    throw failures.find((error) => error.retryAfter) ?? failures[0];
   }
 }
 
@@ -86,6 +127,7 @@ class Stream {
   usage = null;
   timings = null;
 
+  #name;
   #request;
   #link;
   #onEvent;
@@ -101,15 +143,17 @@ class Stream {
   #ended = false;
   #error = null;
 
-  constructor(gateways, id, request, { signal, onEvent }) {
+  constructor(gateways, name, request, { signal, onEvent }) {
     signal?.throwIfAborted();
-    [this.id, this.#request, this.#onEvent, this.#signal] = [id, request, onEvent, signal];
+    [this.id, this.#name] = [name.id, name];
+    [this.#request, this.#onEvent, this.#signal] = [request, onEvent, signal];
     const abort = () => this.#leave(signal.reason);
     signal?.addEventListener("abort", abort);
     this.#forgetSignal = () => signal?.removeEventListener("abort", abort);
     this.#link = new Link(gateways, {
       opening: () => this.#opening(),
       accepted: () => this.#seq >= 0,
+      isNew: (frame) => frame.seq > this.#seq,
       receive: (frame) => this.#receive(frame),
       fail: (error) => this.#end(error),
     });
@@ -171,16 +215,16 @@ class Stream {
   #sendStop() {
     this.#stopping = true;
     // Until it is accepted, the id may be another request's.
-    if (this.#seq >= 0) this.#link.send({ type: "stop", id: this.id });
+    if (this.#seq >= 0) this.#link.send({ type: "stop", ...this.#name });
   }
 
   #opening() {
-    const { id } = this;
+    const name = this.#name;
     this.#asked = true;
     // Repeating a generate is safe: the same id with the same request attaches.
-    if (this.#seq < 0 && this.#request) return [{ ...this.#request, type: "generate", id }];
-    const attach = { type: "attach", id, after: this.#seq, crc: this.#crc };
-    return this.#stopping ? [attach, { type: "stop", id }] : [attach];
+    if (this.#seq < 0 && this.#request) return [{ ...this.#request, type: "generate", ...name }];
+    const attach = { type: "attach", ...name, after: this.#seq, crc: this.#crc };
+    return this.#stopping ? [attach, { type: "stop", ...name }] : [attach];
   }
 
   #receive(frame) {
@@ -247,6 +291,7 @@ class Link {
   #turn = 0;
   #failures = 0;
   #failingSince = 0;
+  #answeredAt = null; // on this socket
 
   constructor(gateways, stream) {
     [this.#gateways, this.#stream] = [gateways, stream];
@@ -266,9 +311,14 @@ class Link {
     this.#hangUp();
   }
 
+  get #url() {
+    const { urls } = this.#gateways;
+    return urls[this.#turn % urls.length];
+  }
+
   async #connect(token) {
-    const { urls, WebSocket } = this.#gateways;
-    const url = `${urls[this.#turn % urls.length].replace(/^http/, "ws")}/v1/ws`;
+    const { WebSocket } = this.#gateways;
+    const url = `${this.#url.replace(/^http/, "ws")}/v1/ws`;
     let socket;
     try {
       this.#token = await token;
@@ -304,17 +354,22 @@ class Link {
   }
 
   #receive(data) {
-    const frame = JSON.parse(data);
+    const frame = parseJson(data);
+    if (!frame?.type) {
+      const error = failure("unavailable", `what answers at ${this.#url} is no gateway`);
+      return this.#broken(error, this.#stream.accepted());
+    }
     this.#expectFrames();
     if (frame.type === "error") return this.#refused(new TokenwireError(frame));
     if (frame.type === "authenticated") return this.#authenticated(frame.expires_at);
-    this.#failures = 0;
+    this.#answeredAt ??= performance.now();
+    this.#justRenewed = false;
+    if (this.#stream.isNew(frame)) this.#failures = 0;
     this.#stream.receive(frame);
   }
 
   #authenticated(expiresAt) {
     const { credentials } = this.#gateways;
-    this.#justRenewed = false;
     // A clock that is wrong or a renewal that fails costs only a reconnect, when the token ends.
     const left = expiresAt * 1000 - Date.now();
     if (!credentials.renewable || !(left > 0)) return;
@@ -350,7 +405,7 @@ class Link {
     } else if (FINAL_CLOSE_CODES.includes(code)) {
       this.#broken(failure("invalid_request", reason || `the gateway closed with ${code}`), false);
     } else {
-      const message = `can't reach a gateway at ${urls[this.#turn % urls.length]}`;
+      const message = `can't reach a gateway at ${this.#url}`;
       const error = failure("unavailable", reason ? `${message}: ${reason}` : message);
       this.#broken(error, this.#everOpened || this.#failures + 1 < urls.length);
     }
@@ -360,6 +415,10 @@ class Link {
     if (this.#closed) return;
     const { credentials, reconnectTimeout } = this.#gateways;
     this.#hangUp();
+    // A gateway that answers and then fails, time after time, has not recovered.
+    const lasted = performance.now() - (this.#answeredAt ?? Infinity);
+    if (lasted > Math.min(STEADY, reconnectTimeout)) this.#failures = 0;
+    this.#answeredAt = null;
     if (!this.#failures++) this.#failingSince = performance.now();
     const patient = performance.now() - this.#failingSince < reconnectTimeout;
     if (!worthRetrying || !patient) return this.#stream.fail(error);
@@ -393,6 +452,53 @@ function sharedToken(source) {
     return get();
   }
   return { renewable: true, get, renew };
+}
+
+/** One call to one gateway, which has `patience` milliseconds to answer it. */
+async function fetchJson(url, target, request, patience) {
+  const deadline = AbortSignal.timeout(Math.ceil(Math.min(patience, LONGEST_TIMER)));
+  const signal = request.signal ? AbortSignal.any([request.signal, deadline]) : deadline;
+  let response, body;
+  try {
+    response = await fetch(url + target, { ...request, signal });
+    body = parseJson(await response.text());
+  } catch (error) {
+    request.signal?.throwIfAborted();
+    const reason = deadline.aborted ? "it does not answer" : (error.cause ?? error).message;
+    throw failure("unavailable", `can't reach a gateway at ${url}: ${reason}`);
+  }
+  if (response.ok && body) return body;
+  const retry_after = Number(response.headers.get("retry-after")) || null;
+  if (body?.error?.code) throw new TokenwireError({ ...body.error, retry_after });
+  throw failure("unavailable", `${response.url} answered ${response.status}`);
+}
+
+/** A copy with an id, so that a retry sends the very same request and starts nothing new. */
+function prepare(request) {
+  if (typeof request !== "object") throw new TypeError("request: give {prompt} or {messages}");
+  const copy = JSON.parse(toJson(request));
+  return { ...copy, id: copy.id ?? randomId() };
+}
+
+function toJson(fields) {
+  return JSON.stringify(fields, (name, value) => {
+    // It would be sent as null, which counts as absent.
+    if (Number.isNaN(value)) throw new TypeError(`${name}: is NaN`);
+    return value;
+  });
+}
+
+function parseJson(text) {
+  try {
+    return JSON.parse(text);
+  } catch {
+    return null; // the caller says who sent it
+  }
+}
+
+function generationPath(id) {
+  if (!id) throw new TypeError("id: must not be empty");
+  return `/v1/generations/${encodeURIComponent(id)}`;
 }
 
 function baseUrl(given) {

@@ -6,9 +6,12 @@ import secrets
 from collections.abc import AsyncIterator, Callable, Generator, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, Self
+from urllib.parse import quote
 from weakref import WeakSet, finalize
 
-from tokenwire.client.link import Gateways, Link, socket_url
+from tokenwire import limits
+from tokenwire.client import http
+from tokenwire.client.link import ApiKey, Gateways, Link, socket_url
 from tokenwire.client.transcript import Draft, Reply, Token, Transcript
 from tokenwire.errors import TokenwireError
 from tokenwire.settings import DEFAULT_URL
@@ -99,14 +102,15 @@ class AsyncStream(Reply):
 class AsyncClient:
     """Starts and attaches to generations, from asyncio.
 
-    `url` is one gateway, or several to try in turn. `api_key` may be a function for tokens.
+    `url` is one gateway, or several to try in turn. `api_key` may be a function for tokens,
+    `async` or not. With a key, `subject` acts as that end user.
     """
 
     def __init__(
         self,
         url: str | Sequence[str] = DEFAULT_URL,
         *,
-        api_key: str | Callable[[], str] | None = None,
+        api_key: ApiKey = None,
         reconnect_timeout: float = 60,
     ) -> None:
         urls = [socket_url(each) for each in ([url] if isinstance(url, str) else url)]
@@ -121,17 +125,60 @@ class AsyncClient:
         *,
         messages: Sequence[Mapping[str, Any]] | None = None,
         id: str | None = None,
+        subject: str | None = None,
         **options: Any,
     ) -> AsyncStream:
         """Start a generation. `options` are those of the protocol's `generate` command."""
         # A copy, since a retry must send the very same request.
         request = json.loads(json.dumps({"prompt": prompt, "messages": messages, **options}))
-        transcript = Transcript(secrets.token_hex(12) if id is None else id, request)
+        transcript = Transcript(secrets.token_hex(12) if id is None else id, request, subject)
         return AsyncStream(self._gateways, transcript, self._live)
 
-    def attach(self, id: str) -> AsyncStream:
+    def attach(self, id: str, *, subject: str | None = None) -> AsyncStream:
         """Watch an existing generation from its first token."""
-        return AsyncStream(self._gateways, Transcript(id, None), self._live)
+        return AsyncStream(self._gateways, Transcript(id, None, subject), self._live)
+
+    async def start(self, prompt: str | Sequence[int] | None = None, **options: Any) -> str:
+        """As `generate`, but for someone else to watch. Returns the id."""
+        # With an id, a second gateway can be asked without starting a second generation.
+        body = {"prompt": prompt, **options, "id": options.get("id") or secrets.token_hex(12)}
+        return str((await http.call(self._gateways, "POST", "/v1/generations", body))["id"])
+
+    async def read(self, id: str, *, subject: str | None = None) -> dict[str, Any]:
+        """A generation as it stands. Reading it is not watching it."""
+        return dict(await http.call(self._gateways, "GET", _path(id), subject=subject))
+
+    async def generations(
+        self,
+        *,
+        chat: str | None = None,
+        state: str | None = None,
+        limit: int = 20,
+        subject: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The newest `limit` generations, each as `read` gives it."""
+        found: list[dict[str, Any]] = []
+        query: dict[str, Any] = {"chat": chat, "state": state, "subject": subject}
+        while True:
+            query["limit"] = min(limit - len(found), limits.PAGE)
+            page = await http.call(self._gateways, "GET", "/v1/generations", **query)
+            found += page["data"]
+            if not page["has_more"] or len(found) >= limit:
+                return found
+            query["after"] = page["next"]
+
+    async def stop(self, id: str, *, subject: str | None = None) -> None:
+        """Stop a generation for good, without watching it."""
+        await http.call(self._gateways, "POST", f"{_path(id)}/stop", subject=subject)
+
+    async def delete(self, id: str, *, subject: str | None = None) -> None:
+        """Stop a generation, and erase its prompt and its reply."""
+        await http.call(self._gateways, "DELETE", _path(id), subject=subject)
+
+    async def mint_token(self, subject: str, **claims: Any) -> str:
+        """A token for one end user. `claims` are the other fields of `POST /v1/tokens`."""
+        body = {"subject": subject, **claims}
+        return str((await http.call(self._gateways, "POST", "/v1/tokens", body))["token"])
 
     async def close(self) -> None:
         """Close every stream that is still open."""
@@ -142,3 +189,9 @@ class AsyncClient:
 
     async def __aexit__(self, *exception: object) -> None:
         await self.close()
+
+
+def _path(id: str) -> str:
+    if not id:  # which would be the path of the list
+        raise ValueError("id: must not be empty")
+    return f"/v1/generations/{quote(id, safe='')}"

@@ -3,11 +3,12 @@
 import asyncio
 import os
 import threading
-from collections.abc import Callable, Coroutine, Iterator, Mapping, Sequence
+from collections.abc import Coroutine, Iterator, Mapping, Sequence
 from functools import cache
 from typing import Any, Self, TypeVar
 
 from tokenwire.client.asynchronous import AsyncClient, AsyncStream
+from tokenwire.client.link import ApiKey
 from tokenwire.client.transcript import Draft, Reply, Token
 from tokenwire.settings import DEFAULT_URL
 
@@ -78,13 +79,14 @@ class Client:
     """Starts and attaches to generations, with blocking calls.
 
     `url` is one gateway, or several to try in turn. `api_key` may be a function for tokens.
+    With a key, `subject` acts as that end user.
     """
 
     def __init__(
         self,
         url: str | Sequence[str] = DEFAULT_URL,
         *,
-        api_key: str | Callable[[], str] | None = None,
+        api_key: ApiKey = None,
         reconnect_timeout: float = 60,
     ) -> None:
         self._client = AsyncClient(url, api_key=api_key, reconnect_timeout=reconnect_timeout)
@@ -100,9 +102,40 @@ class Client:
         """Start a generation. `options` are those of the protocol's `generate` command."""
         return Stream(self._client.generate(prompt, messages=messages, id=id, **options))
 
-    def attach(self, id: str) -> Stream:
+    def attach(self, id: str, *, subject: str | None = None) -> Stream:
         """Watch an existing generation from its first token."""
-        return Stream(self._client.attach(id))
+        return Stream(self._client.attach(id, subject=subject))
+
+    def start(self, prompt: str | Sequence[int] | None = None, **options: Any) -> str:
+        """As `generate`, but for someone else to watch. Returns the id."""
+        return _run(self._client.start(prompt, **options))
+
+    def read(self, id: str, *, subject: str | None = None) -> dict[str, Any]:
+        """A generation as it stands. Reading it is not watching it."""
+        return _run(self._client.read(id, subject=subject))
+
+    def generations(
+        self,
+        *,
+        chat: str | None = None,
+        state: str | None = None,
+        limit: int = 20,
+        subject: str | None = None,
+    ) -> list[dict[str, Any]]:
+        """The newest `limit` generations, each as `read` gives it."""
+        return _run(self._client.generations(chat=chat, state=state, limit=limit, subject=subject))
+
+    def stop(self, id: str, *, subject: str | None = None) -> None:
+        """Stop a generation for good, without watching it."""
+        _run(self._client.stop(id, subject=subject))
+
+    def delete(self, id: str, *, subject: str | None = None) -> None:
+        """Stop a generation, and erase its prompt and its reply."""
+        _run(self._client.delete(id, subject=subject))
+
+    def mint_token(self, subject: str, **claims: Any) -> str:
+        """A token for one end user. `claims` are the other fields of `POST /v1/tokens`."""
+        return _run(self._client.mint_token(subject, **claims))
 
     def close(self) -> None:
         """Close every stream that is still open."""

@@ -1,12 +1,14 @@
 """Keeps one generation's frames coming, over as many connections as it takes."""
 
 import asyncio
+import inspect
 import json
 import random
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from typing import Any
 from urllib.parse import urlsplit
 
 from websockets.asyncio.client import ClientConnection, connect
@@ -19,13 +21,46 @@ from tokenwire.protocol import CLOSE_UNAUTHORIZED, FINAL_CLOSE_CODES
 
 _SCHEMES = {"http": "ws", "https": "wss", "ws": "ws", "wss": "wss"}
 _MAX_BACKOFF = 1.0
+_STEADY_SECONDS = 5.0
+
+ApiKey = str | Callable[[], str | Awaitable[str]] | None
 
 
 @dataclass(frozen=True)
 class Gateways:
+    """Where a client connects, and as whom."""
+
     urls: Sequence[str]
     reconnect_timeout: float
-    api_key: str | Callable[[], str] | None = field(repr=False)
+    api_key: ApiKey = field(repr=False)
+
+    async def key(self) -> str | None:
+        if not callable(self.api_key):
+            return self.api_key
+        try:
+            key = await asyncio.to_thread(self.api_key)
+            if inspect.isawaitable(key):
+                key = await key
+        except OSError as error:  # worth waiting out in mid-reply, but no fault of a gateway
+            message = f"the api_key function failed: {error!r}"
+            raise TokenwireError("unavailable", message) from error
+        if not isinstance(key, str | None):
+            raise TypeError(f"api_key: the function must give a str, got {type(key).__name__}")
+        return key
+
+
+def refusal(
+    url: str, status: int, body: bytes | bytearray, retry_after: str | None
+) -> TokenwireError:
+    """The error in an HTTP answer, which may be a proxy's."""
+    try:
+        error = json.loads(body)["error"]
+        seconds = float(retry_after) if retry_after else None
+        return TokenwireError(
+            error["code"], error["message"], param=error.get("param"), retry_after=seconds
+        )
+    except (ValueError, LookupError, TypeError):
+        return TokenwireError("unavailable", f"can't reach a gateway at {url}: HTTP {status}")
 
 
 def socket_url(url: str) -> str:
@@ -52,20 +87,22 @@ class Link:
         self._url_index = 0
         self._failures = 0
         self._failing_since = 0.0
+        self._answered_at: float | None = None  # on this connection
+        self._just_renewed = False
 
     async def advance(self) -> None:
         """Pass one frame to the transcript, or fail once and wait before the next try."""
         try:
             socket = self._socket or await self._connect()
-            frame = json.loads(await socket.recv())
+            frame, seq = self._parse(await socket.recv()), self._transcript.seq
             self._transcript.receive(frame)
             if frame["type"] != "authenticated":
+                self._answered_at = self._answered_at or time.monotonic()
+                self._just_renewed = False
+            if self._transcript.seq > seq:
                 self._failures = 0
         except TokenwireError as error:
-            # A token that has expired in mid-reply is worth replacing, once.
-            expired = error.code == "unauthorized" and self._transcript.seq >= 0
-            renewable = expired and callable(self._gateways.api_key) and not self._failures
-            await self._fail(error, renewable or self._transcript.worth_retrying(error))
+            await self._fail(error, self._transcript.worth_retrying(error))
         except (OSError, WebSocketException) as error:
             await self._fail(*self._explain(error))
         if self._transcript.ended:
@@ -93,8 +130,7 @@ class Link:
         return self._gateways.urls[self._url_index % len(self._gateways.urls)]
 
     async def _connect(self) -> ClientConnection:
-        key = self._gateways.api_key
-        key = await asyncio.to_thread(key) if callable(key) else key
+        key = await self._gateways.key()
         # With no bound on the queue, pings are answered however slowly tokens are read.
         socket = await connect(
             self._url,
@@ -115,6 +151,13 @@ class Link:
                 await socket.send(frame)
         return socket
 
+    def _parse(self, message: str | bytes) -> dict[str, Any]:
+        with suppress(ValueError):
+            frame = json.loads(message)
+            if isinstance(frame, dict) and "type" in frame:
+                return frame
+        raise TokenwireError("unavailable", f"what answers at {self._url} is no gateway")
+
     def _explain(self, error: Exception) -> tuple[TokenwireError, bool]:
         """The error to report for a broken connection, and whether to try again first."""
         closing = error.rcvd if isinstance(error, ConnectionClosed) else None
@@ -124,17 +167,29 @@ class Link:
         if closing and closing.code in FINAL_CLOSE_CODES:
             code = "unauthorized" if closing.code == CLOSE_UNAUTHORIZED else "invalid_request"
             return TokenwireError(code, closing.reason or str(error)), False
-        refused = isinstance(error, InvalidStatus) and error.response.status_code < 500
-        untried = self._failures + 1 < len(self._gateways.urls)
+        retry = self._connected_once or self._failures + 1 < len(self._gateways.urls)
+        if isinstance(error, InvalidStatus):
+            answer = error.response
+            wait = next(iter(answer.headers.get_all("retry-after")), None)
+            failure = refusal(self._url, answer.status_code, answer.body, wait)
+            return failure, retry and answer.status_code >= 500
         reason = f"can't reach a gateway at {self._url}: {str(error) or 'timed out'}"
-        retry = not refused and (self._connected_once or untried)
         return TokenwireError("unavailable", reason), retry
 
     async def _fail(self, error: TokenwireError, retry: bool) -> None:
         await self.close()
+        if error.code == "unauthorized":
+            # A token that has expired in mid-reply is worth replacing, once.
+            renewable = self._transcript.seq >= 0 and callable(self._gateways.api_key)
+            retry, self._just_renewed = renewable and not self._just_renewed, True
+        # A gateway that answers and then fails, time after time, has not recovered.
+        now, patience = time.monotonic(), self._gateways.reconnect_timeout
+        if self._answered_at and now - self._answered_at > min(_STEADY_SECONDS, patience):
+            self._failures = 0
+        self._answered_at = None
         if not self._failures:
-            self._failing_since = time.monotonic()
-        if not retry or time.monotonic() - self._failing_since > self._gateways.reconnect_timeout:
+            self._failing_since = now
+        if not retry or time.monotonic() - self._failing_since > patience:
             self._transcript.error = self._transcript.error or error
             return
         self._url_index += 1

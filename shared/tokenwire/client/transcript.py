@@ -35,9 +35,13 @@ class Draft:
 class Transcript:
     """Collects a generation's frames once each, and knows the commands that resume it."""
 
-    def __init__(self, generation_id: str, request: dict[str, Any] | None) -> None:
+    def __init__(
+        self, generation_id: str, request: dict[str, Any] | None, subject: str | None = None
+    ) -> None:
         self.id = generation_id
         self.request = request
+        # How every command names it, since an id is its owner's.
+        self._name = {"id": generation_id} | ({} if subject is None else {"subject": subject})
         self.unread: deque[Token] = deque()
         self.token_ids: list[int] = []
         self.parts = Parts()
@@ -55,13 +59,13 @@ class Transcript:
         """The commands that a new connection starts with."""
         if self.seq < 0 and self.request is not None:
             # Repeating a generate is safe: the same id with the same request attaches.
-            first = {"type": "generate", "id": self.id, **self.request}
+            first = {"type": "generate", **self._name, **self.request}
         else:
-            first = {"type": "attach", "id": self.id, "after": self.seq, "crc": self._crc}
+            first = {"type": "attach", **self._name, "after": self.seq, "crc": self._crc}
         return [first, self.stop_command()] if self.stopping else [first]
 
     def stop_command(self) -> dict[str, Any]:
-        return {"type": "stop", "id": self.id}
+        return {"type": "stop", **self._name}
 
     def receive(self, frame: dict[str, Any]) -> None:
         """Take in a frame from the server. A refusal is raised."""

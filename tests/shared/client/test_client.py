@@ -5,9 +5,12 @@ import pytest
 
 from tests.support.cluster import wait_for
 from tests.support.ports import free_port
+from tests.support.stand_in import LASTING_FAULTS, stand_in
 from tokenwire import AsyncClient, Client, TokenwireError, limits
 from tokenwire.client.link import socket_url
 from tokenwire.client.transcript import Transcript
+
+KEY = "a-key-for-tests"
 
 
 @pytest.fixture
@@ -135,3 +138,62 @@ def test_ways_to_write_a_url(url):
 def test_a_request_over_the_frame_limit_fails_at_once(client, times):
     with pytest.raises(TokenwireError, match=f"too_large: .* {limits.MESSAGE_BYTES} bytes"):
         list(client.generate("a" * limits.MESSAGE_BYTES * times))
+
+
+@pytest.mark.parametrize("fault", LASTING_FAULTS)
+def test_a_lasting_fault_is_reported_in_the_end(fault):
+    frames, report = LASTING_FAULTS[fault]
+    with stand_in(frames) as url, pytest.raises(TokenwireError, match=report):
+        list(Client(url, api_key=lambda: "key", reconnect_timeout=0.5).generate("Hello"))
+
+
+@pytest.fixture(scope="module")
+def locked(_standing_system):
+    gateway = _standing_system.add_gateway(api_keys=f"shop:{KEY}")
+    yield gateway
+    gateway.kill()
+
+
+def test_a_key_may_come_from_any_kind_of_function(system, locked):
+    async def key():
+        await asyncio.sleep(0)
+        return KEY
+
+    def offline():
+        raise ConnectionError("no login server")
+
+    async def text(api_key):
+        async with AsyncClient(locked.url, api_key=api_key) as client:
+            stream = client.generate(system.script("red").prompt)
+            assert [token.text async for token in stream] == ["red", ""]
+            return (await client.read(stream.id))["text"]
+
+    for api_key in (key, lambda: key(), lambda: KEY):
+        assert asyncio.run(text(api_key)) == "red"
+    with pytest.raises(TokenwireError, match=r"the api_key function failed: .*no login server"):
+        asyncio.run(text(offline))
+    with pytest.raises(TypeError, match="must give a str, got dict"):
+        asyncio.run(text(lambda: {"token": KEY}))
+
+
+def test_a_back_end_starts_what_its_user_watches(system, locked, monkeypatch):
+    monkeypatch.setattr(limits, "PAGE", 2)
+    back_end = Client([f"127.0.0.1:{free_port()}", locked.url], api_key=KEY)
+    prompt, endless = system.script("red").prompt, system.script("a", endless=True).prompt
+    ids = [back_end.start(prompt, chat="c", metadata={"n": n}, subject="ann") for n in range(3)]
+    ann = locked.client(api_key=back_end.mint_token("ann", max_tokens=5))
+    assert "".join(token.text for token in ann.attach(ids[0])) == "red"
+    assert [each["metadata"]["n"] for each in ann.generations(chat="c")] == [2, 1, 0]
+    assert [each["id"] for each in back_end.generations(limit=1, subject="ann")] == ids[2:]
+    assert back_end.generations(chat="c") == []
+    with pytest.raises(TokenwireError, match="forbidden: max_tokens"):
+        ann.start(prompt, max_tokens=6)
+
+    first, second = (back_end.generate(endless, subject="ann") for _ in range(2))
+    first.stop()
+    back_end.stop(second.id, subject="ann")
+    list(second)
+    assert ann.read(first.id)["finish_reason"] == second.finish_reason == "user_stopped"
+    back_end.delete(first.id, subject="ann")
+    with pytest.raises(TokenwireError, match="not_found"):
+        ann.read(first.id)
