@@ -2,13 +2,14 @@
 
 import os
 from pathlib import Path
+from typing import Annotated
 
 import httpx
 import uvicorn
-from fastapi import FastAPI
-from fastapi.responses import HTMLResponse
+from fastapi import FastAPI, Header
+from fastapi.responses import HTMLResponse, JSONResponse
 
-URL = os.environ.get("TOKENWIRE_URL", "http://127.0.0.1:8000")
+URL = os.environ.get("TOKENWIRE_URL", "http://127.0.0.1:8000").rstrip("/")
 KEY = os.environ.get("TOKENWIRE_API_KEY")
 if not KEY:
     raise SystemExit("Set TOKENWIRE_API_KEY to one of the gateway's keys: minting takes one.")
@@ -23,14 +24,18 @@ def page() -> HTMLResponse:
 
 
 @app.post("/token")
-def mint_token() -> dict[str, str]:
-    # Your own login decides the subject. One subject can't see another's generations.
-    response = httpx.post(
-        f"{URL}/v1/tokens",
-        headers={"Authorization": f"Bearer {KEY}"},
-        json={"subject": "ann", "expires_in": 600},
-    )
-    return {"token": response.raise_for_status().json()["token"]}
+def mint_token(origin: Annotated[str, Header()] = "") -> JSONResponse:
+    try:
+        answer = httpx.post(
+            f"{URL}/v1/tokens",
+            # With the page's origin, a gateway that won't let the page in says why.
+            headers={"Authorization": f"Bearer {KEY}", "Origin": origin},
+            # Your own login decides the subject. One subject can't see another's generations.
+            json={"subject": "ann", "expires_in": 600, "max_tokens": 200},
+        )
+        return JSONResponse(answer.json(), answer.status_code)
+    except (httpx.TransportError, ValueError):
+        return JSONResponse({"error": {"message": f"no gateway answers at {URL}"}}, 502)
 
 
 if __name__ == "__main__":

@@ -1,0 +1,112 @@
+// A chat on the stock useChat, which talks to the gateway itself.
+
+import { useChat } from "@ai-sdk/react";
+import { DefaultChatTransport, generateId, lastAssistantMessageIsCompleteWithToolCalls } from "ai";
+import { useEffect, useState } from "react";
+import { createRoot } from "react-dom/client";
+
+const API = `${GATEWAY_URL}/v1/ui/chat`; // server.mjs fills in the address
+const LOCAL_TIME = {
+  name: "local_time",
+  description: "The date and time now in a time zone, such as Europe/Oslo",
+  parameters: { type: "object", properties: { zone: { type: "string" } }, required: ["zone"] },
+};
+const ENDINGS = { eos_token: "", stop_sequence: "", user_stopped: "Stopped" };
+
+async function authorization() {
+  const response = await fetch("/token", { method: "POST" });
+  const { token, error } = await response.json();
+  if (error) throw Object.assign(new Error(error.message), { statusCode: response.status });
+  return { Authorization: `Bearer ${token}` };
+}
+
+const transport = new DefaultChatTransport({
+  api: API,
+  headers: authorization,
+  body: { tools: [{ type: "function", function: LOCAL_TIME }], truncation: "auto" },
+});
+
+// The conversation is the page's to keep. The gateway keeps the latest reply.
+const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { id: generateId(), messages: [] };
+
+function Chat() {
+  const [position, setPosition] = useState(null);
+  const chat = useChat({
+    ...saved,
+    transport,
+    resume: true,
+    sendAutomaticallyWhen: lastAssistantMessageIsCompleteWithToolCalls,
+    onData: ({ type, data }) => type === "data-queue" && setPosition(data.position),
+    onFinish: () => setPosition(null),
+    onToolCall({ toolCall: { toolName: tool, toolCallId, input } }) {
+      try {
+        const output = new Date().toLocaleString("en-GB", { timeZone: input.zone });
+        chat.addToolOutput({ tool, toolCallId, output });
+      } catch (error) {
+        chat.addToolOutput({ tool, toolCallId, state: "output-error", errorText: error.message });
+      }
+    },
+  });
+  const { id, messages, status, error } = chat;
+  const last = messages.at(-1);
+  const busy = status === "submitted" || status === "streaming";
+  const cut = last?.role === "assistant" && (error instanceof TypeError || error?.statusCode > 500);
+
+  useEffect(() => sessionStorage.setItem("chat", JSON.stringify({ id, messages })), [id, messages]);
+
+  // useChat doesn't reconnect by itself while its tab is visible.
+  useEffect(() => {
+    const timer = cut && setTimeout(chat.resumeStream, 1000);
+    return () => clearTimeout(timer);
+  }, [cut, error]);
+
+  function send(event) {
+    event.preventDefault();
+    chat.sendMessage({ text: event.target.message.value });
+    event.target.reset();
+  }
+
+  // useChat's stop only hangs up, which pauses the reply. The route ends it for good.
+  async function stop() {
+    chat.stop();
+    chat.clearError();
+    const body = JSON.stringify({ messageId: last.id });
+    await fetch(`${API}/${id}/stop`, { method: "POST", headers: await authorization(), body });
+  }
+
+  return (
+    <>
+      {messages.map((message) => (
+        <Message key={message.id} {...message} live={busy && message === last} />
+      ))}
+      <p role="status">{status === "submitted" && position && `Number ${position} in the queue`}</p>
+      {error && <p role="alert">{cut ? "Reconnecting…" : error.message}</p>}
+      {error && !cut && <button onClick={() => chat.regenerate()}>Try again</button>}
+      <form onSubmit={send}>
+        <input name="message" aria-label="Message" autoComplete="off" autoFocus required />
+        <button disabled={busy}>Send</button>
+        <button type="button" disabled={!busy && !cut} onClick={stop}>Stop</button>
+      </form>
+    </>
+  );
+}
+
+function Message({ role, parts, metadata, live }) {
+  // Only a reply's last chunk sets finish_reason, so one that was cut has none.
+  const ending = role === "assistant" && !live && (ENDINGS[metadata?.finish_reason] ?? "Unfinished");
+  return (
+    <article className={role}>
+      {parts.map((part, index) => <Part key={index} {...part} />)}
+      {ending && <small>{ending}</small>}
+    </article>
+  );
+}
+
+function Part({ type, text, input, output, errorText }) {
+  if (type === "text") return <p>{text}</p>;
+  if (type === "reasoning") return <details><summary>Reasoning</summary>{text}</details>;
+  if (type === "tool-local_time") return <code>Time in {input?.zone}: {output ?? errorText}</code>;
+  return null;
+}
+
+createRoot(document.querySelector("main")).render(<Chat />);
