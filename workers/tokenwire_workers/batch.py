@@ -22,6 +22,7 @@ class Chunk:
     start: int
     pages: list[int]
     num_logits: int  # how many of the last tokens need their logits
+    length: int = 0  # of the whole sequence, if it goes on after this chunk
 
     @property
     def end(self) -> int:
@@ -41,6 +42,7 @@ class Layout(NamedTuple):
     tokens: Indices  # a row for each
     positions: Indices
     slots: Indices  # where each row goes in the cache: page * PAGE + offset
+    lengths: Indices  # of each row's whole sequence
     logit_rows: Indices  # the rows that need logits
     blocks: Indices  # [blocks, 3]: first row, rows, and where its sequence starts in `pages`
     pages: Indices
@@ -51,6 +53,7 @@ def lay_out(chunks: list[Chunk], block_tokens: int) -> Layout:
     tokens: list[int] = []
     positions: list[int] = []
     slots: list[int] = []
+    lengths: list[int] = []
     logit_rows: list[int] = []
     blocks: list[tuple[int, int, int]] = []
     pages: list[int] = []
@@ -60,9 +63,10 @@ def lay_out(chunks: list[Chunk], block_tokens: int) -> Layout:
         end = len(tokens)
         positions += span
         slots += [chunk.pages[position // PAGE] * PAGE + position % PAGE for position in span]
+        lengths += [max(chunk.length, chunk.end)] * len(span)
         logit_rows += range(end - chunk.num_logits, end)
         for row in range(first, end, block_tokens):
             blocks.append((row, min(block_tokens, end - row), len(pages)))
         pages += chunk.pages
-    columns = (tokens, positions, slots, logit_rows, blocks, pages)
+    columns = (tokens, positions, slots, lengths, logit_rows, blocks, pages)
     return Layout(*(np.array(column, np.int64) for column in columns))

@@ -1,16 +1,20 @@
 """Each kernel against the plain torch version."""
 
+import os
+
 import numpy as np
 import pytest
 import torch
 
-from tokenwire_workers.backends.kv_cache import CpuCache, Shape, TensorCache
+from tokenwire_workers.backends.kv_cache import CpuCache, Shape, States, TensorCache
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cpu.linear import linear, pack, padded, unpack_rows
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 THREAD_POOL = ThreadPool(3)
+INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs its kernels on the CPU
+TRITON = pytest.param("triton", marks=() if INTERPRETED else pytest.mark.gpu)
 
 
 def multiply(x, panels, outputs, work=10**9):
@@ -33,20 +37,21 @@ def test_linear(dtype, rows, inputs, outputs):
     assert torch.equal(unpack_rows(panels, np.arange(outputs)), weight.float())
 
 
-def plain_attention(q, k, v, params):
+def plain_attention(q, k, v, params, sinks):
     k, v = (each.repeat_interleave(q.shape[1] // k.shape[1], 1) for each in (k, v))
     scores = torch.einsum("qhd,khd->hqk", q, k) * params.scale
     if params.softcap:
         scores = torch.tanh(scores / params.softcap) * params.softcap
     age = torch.arange(len(q))[:, None] - torch.arange(len(q))
     scores[:, (age < 0) | (age >= (params.window or len(q)))] = -torch.inf
-    return torch.einsum("hqk,khd->qhd", scores.softmax(-1), v)
+    mass = scores.exp().sum(-1, keepdim=True) + (0 if sinks is None else sinks.exp()[:, None, None])
+    return torch.einsum("hqk,khd->qhd", scores.exp() / mass, v)
 
 
 def triton_cache(shape, pages):
     from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
-    return TritonCache(shape, pages, torch.device("cuda"), torch.float32)
+    return TritonCache(shape, pages, torch.device("cpu" if INTERPRETED else "cuda"), torch.float32)
 
 
 CACHES = {
@@ -56,17 +61,25 @@ CACHES = {
 }
 
 
-@pytest.mark.parametrize("kind", ["numba", "torch", pytest.param("triton", marks=pytest.mark.gpu)])
-@pytest.mark.parametrize(("window", "softcap"), [(0, 0.0), (40, 0.0), (1, 0.0), (0, 1.5)])
-@pytest.mark.parametrize(("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (7, 1, 40)])
-def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, head_dim):
+@pytest.mark.parametrize("kind", ["numba", "torch", TRITON])
+@pytest.mark.parametrize(
+    ("window", "softcap", "sunk"),
+    [(0, 0.0, False), (40, 0.0, False), (1, 0.0, False), (0, 1.5, False), (40, 0.0, True)],
+)
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "head_dim"), [(9, 3, 64), (2, 2, 10), (7, 1, 40), (4, 1, 512)]
+)
+def test_attention_over_scattered_pages(kind, window, softcap, sunk, heads, kv_heads, head_dim):
     torch.manual_seed(0)
-    cache = CACHES[kind](Shape(1, heads, kv_heads, head_dim), 9)
+    cache = CACHES[kind]([Shape(heads, kv_heads, head_dim)], 9)
+    sinks = 3 * torch.randn(heads) if sunk else None
     params = AttentionParams(heads, head_dim**-0.5, window, softcap)
 
     def attend(chunks, states):
         device = cache.begin(chunks).tokens.device
-        return cache.attend(0, *(each.to(device) for each in states), params).cpu()
+        return cache.attend(
+            0, States(*(each.to(device) for each in (*states, sinks) if each is not None)), params
+        ).cpu()
 
     # What an earlier request left in the pages must never be read.
     stale = [
@@ -79,7 +92,7 @@ def test_attention_over_scattered_pages(kind, window, softcap, heads, kv_heads, 
         [torch.randn(cut[-1], count, head_dim) for count in (heads, kv_heads, kv_heads)]
         for cut in cuts
     ]
-    expected = [plain_attention(*states, params) for states in sequences]
+    expected = [plain_attention(*states, params, sinks) for states in sequences]
     for step in range(4):
         spans = [slice(cut[step], cut[step + 1]) for cut in cuts]
         chunks = [

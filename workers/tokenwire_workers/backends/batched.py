@@ -1,103 +1,31 @@
 """The stock transformers model over packed tokens, with our attention plugged in."""
 
-import inspect
 import logging
-import os
-import shutil
 from collections.abc import Hashable
-from contextvars import ContextVar
-from importlib.util import find_spec
 from typing import Any
 
 import torch
-from transformers import AttentionInterface
 
-from tokenwire_workers.backends.interface import Unsupported
+from tokenwire_workers.backends.attention_plug import (
+    IMPLEMENTATION,
+    Pass,
+    ShapeProbe,
+    attention_windows,
+    current_pass,
+)
+from tokenwire_workers.backends.interface import Rules, Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, TensorCache
+from tokenwire_workers.backends.long_rope import install_long_rope
 from tokenwire_workers.backends.packed_linear import pack_model
-from tokenwire_workers.batch import PAGE, Chunk, lay_out
+from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu import attention as cpu
-from tokenwire_workers.kernels.cpu.attention import AttentionParams
-from tokenwire_workers.loading.hardware import Hardware
+from tokenwire_workers.loading.config import rope_switch
+from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
-_IMPLEMENTATION = "tokenwire"
 _PROBE_TOKENS = 12
-_IGNORED = {"position_ids", "cu_seq_lens_q", "cu_seq_lens_k"}
+_PROBE_PAGES = 2
 
 log = logging.getLogger(__name__)
-
-
-class _Pass:
-    """One forward pass: counts the layers as the model calls on them."""
-
-    def __init__(self, cache: Cache, windows: list[int]) -> None:
-        self.cache = cache
-        self.windows = windows
-        self.layer = 0
-
-
-_current: ContextVar[_Pass] = ContextVar("pass")
-
-
-def _attention(
-    module: torch.nn.Module,
-    query: torch.Tensor,
-    key: torch.Tensor,
-    value: torch.Tensor,
-    attention_mask: torch.Tensor | None,
-    scaling: float | None = None,
-    softcap: float | None = None,
-    **others: Any,
-) -> tuple[torch.Tensor, None]:
-    for name, other in (others | {"attention_mask": attention_mask}).items():
-        if isinstance(other, torch.Tensor) and name not in _IGNORED:
-            raise Unsupported(f"its attention takes {name}")
-    current = _current.get()
-    _, heads, _, head_dim = query.shape
-    window = others.get("sliding_window", current.windows[current.layer]) or 0
-    params = AttentionParams(heads, float(scaling or head_dim**-0.5), window, float(softcap or 0))
-    q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    out = current.cache.attend(current.layer, q, k, v, params)
-    current.layer += 1
-    return out[None], None
-
-
-AttentionInterface.register(_IMPLEMENTATION, _attention)
-
-
-def attention_windows(config: Any) -> list[int]:
-    """How far back each layer sees, 0 for all the way."""
-    rope = str(getattr(config, "rope_parameters", ""))
-    if "'dynamic'" in rope or "'longrope'" in rope:
-        raise Unsupported("its position encoding depends on the length of the whole sequence")
-    # A config file may hold a window that its architecture takes no notice of.
-    declared = "sliding_window" in inspect.signature(type(config)).parameters
-    window = (config.sliding_window or 0) if declared else 0
-    kinds = getattr(config, "layer_types", None)
-    if not kinds:
-        return [window] * int(config.num_hidden_layers)
-    if others := set(kinds) - {"full_attention", "sliding_attention"}:
-        raise Unsupported(f"it has {', '.join(sorted(others))} layers")
-    return [window if kind == "sliding_attention" else 0 for kind in kinds]
-
-
-class _ShapeProbe:
-    """Stands in for a cache, to learn what the model would put in one."""
-
-    def __init__(self, device: torch.device) -> None:
-        self.seen: list[tuple[int, ...]] = []
-        self._device = device
-
-    def begin(self, chunks: list[Chunk]) -> Batch:
-        return Batch(*(torch.from_numpy(column).to(self._device) for column in lay_out(chunks, 1)))
-
-    def attend(
-        self, layer: int, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, params: AttentionParams
-    ) -> torch.Tensor:
-        if k.shape != v.shape:
-            raise Unsupported("its keys and values differ in size")
-        self.seen.append((q.shape[1], *k.shape[1:]))
-        return torch.zeros_like(q)
 
 
 class Batched:
@@ -105,37 +33,43 @@ class Batched:
 
     name = "batched"
     can_be_captured = False
+    cache: Cache
 
     def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
         if not model.is_backend_compatible():
             raise Unsupported("its attention can't be replaced")
         config = model.config.get_text_config()
         self._windows = attention_windows(config)
+        self.rules = Rules(rope_switch=rope_switch(config))
         self._model = model
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
-        if hardware.is_cpu:
+        if hardware.is_cpu and not is_quantised(model):
             pack_model(model, hardware.thread_pool)
             hardware.leave_cores_to_kernels(model)
+            self._dtype = hardware.dtype
         else:
-            hardware.place(model)
-        probe = [(7 * i + 3) % config.vocab_size for i in range(_PROBE_TOKENS)]
+            self._dtype = hardware.place(model)
+        self._probe = [(7 * i + 3) % config.vocab_size for i in range(_PROBE_TOKENS)]
         try:
             model.set_attn_implementation("eager")
-            expected = self._stock_logits(probe, hardware.device)
-            model.set_attn_implementation(_IMPLEMENTATION)
-            shape = self._find_shape(hardware.device)
+            self._expected = self._stock_logits(self._probe, hardware.device)
+            model.set_attn_implementation(IMPLEMENTATION)
+            self._long_rope = install_long_rope(model)
+            shapes = self._find_shapes(hardware.device)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"it doesn't run on packed tokens ({error})") from error
-        self.cache = self._make_cache(shape, hardware, max_tokens)
-        self._check(probe, expected, hardware.dtype)
+        self.cache = self._make_cache(shapes, hardware, max_tokens)
+        self._check()
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         return self.run(self.cache.begin(chunks))
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> torch.Tensor:
-        _current.set(_Pass(self.cache, self._windows))
+        current_pass.set(Pass(self.cache, self._windows, self._cache_layers))
+        if self._long_rope:
+            self._long_rope.lengths = batch.lengths
         logits: torch.Tensor = self._model(
             input_ids=batch.tokens[None],
             position_ids=batch.positions[None],
@@ -156,38 +90,50 @@ class Batched:
         logits: torch.Tensor = self._model(input_ids=ids, use_cache=False).logits[0]
         return logits.float()
 
-    def _find_shape(self, device: torch.device) -> Shape:
-        self.cache = probe = _ShapeProbe(device)
+    def _find_shapes(self, device: torch.device) -> list[Shape]:
+        self.cache = probe = ShapeProbe(device)
+        self._cache_layers = list(range(len(self._windows)))
         self.forward([Chunk(0, [0], 0, [0], 1)])
-        if len(set(probe.seen)) != 1 or len(probe.seen) != len(self._windows):
-            raise Unsupported("its layers don't all attend alike")
-        return Shape(len(probe.seen), *probe.seen[0])
+        if len(probe.cache_layers) != len(self._windows):
+            raise Unsupported("its layers don't all attend")
+        self._cache_layers = probe.cache_layers
+        return probe.shapes
 
-    def _make_cache(self, shape: Shape, hardware: Hardware, max_tokens: int) -> Cache:
+    def _make_cache(self, shapes: list[Shape], hardware: Hardware, max_tokens: int) -> Cache:
         if hardware.is_cpu:
-            page_bytes = shape.layers * cpu.page_bytes(shape.kv_heads, shape.head_dim)
+            page_bytes = sum(cpu.page_bytes(shape.kv_heads, shape.head_dim) for shape in shapes)
             self.pages = hardware.count_pages(page_bytes, max_tokens)
-            return CpuCache(shape, self.pages, hardware.thread_pool)
-        page_bytes = (
-            shape.layers * 2 * PAGE * shape.kv_heads * shape.head_dim * hardware.dtype.itemsize
-        )
-        self.pages = hardware.count_pages(page_bytes, max_tokens)
-        if hardware.device.type == "cuda":
-            # Triton builds a launcher for each kernel when it first runs.
-            if find_spec("triton") and any(map(shutil.which, (os.getenv("CC", "gcc"), "clang"))):
-                from tokenwire_workers.backends.triton_kv_cache import TritonCache
+            return CpuCache(shapes, self.pages, hardware.thread_pool)
+        kind = self._choose_cache(shapes, hardware.device)
+        cells = sum(2 * PAGE * shape.kv_heads * shape.head_dim for shape in shapes)
+        self.pages = hardware.count_pages(cells * self._dtype.itemsize, max_tokens)
+        return kind(shapes, self.pages, hardware.device, self._dtype)
 
-                self.can_be_captured = True
-                return TritonCache(shape, self.pages, hardware.device, hardware.dtype)
-            log.warning("attention will be slow: its CUDA kernel needs Triton and a C compiler")
-        return TensorCache(shape, self.pages, hardware.device, hardware.dtype)
+    def _choose_cache(self, shapes: list[Shape], device: torch.device) -> type[TensorCache]:
+        """The Triton kernel, if it builds here and is right for this model; else plain torch."""
+        if device.type != "cuda":
+            return TensorCache
+        try:
+            from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
-    def _check(self, tokens: list[int], expected: torch.Tensor, dtype: torch.dtype) -> None:
+            self.cache = TritonCache(shapes, _PROBE_PAGES, device, self._dtype)
+            self._check()
+        except Exception as error:  # an import's, the C compiler's, Triton's or the check's
+            log.warning(
+                "attention will be slow: its CUDA kernel, which needs Triton, a C compiler and "
+                "Python.h (python3-dev), failed with %s",
+                repr(error)[:300],
+            )
+            return TensorCache
+        self.can_be_captured = True
+        return TritonCache
+
+    def _check(self) -> None:
         """A model that mixes tokens outside attention would be silently wrong in a batch."""
-        half = len(tokens) // 2
-        self.forward([Chunk(0, tokens[:half], 0, [0], 1)])
+        tokens, length, half = self._probe, _PROBE_TOKENS, _PROBE_TOKENS // 2
+        self.forward([Chunk(0, tokens[:half], 0, [0], 1, length)])
         other = Chunk(1, tokens[::-1], 0, [1], 0)
-        found = self.forward([other, Chunk(0, tokens[half:], half, [0], len(tokens) - half)])
-        error = (found - expected[half:]).norm() / expected[half:].norm()
-        if not error < (1e-3 if dtype == torch.float32 else 0.15):
+        found = self.forward([other, Chunk(0, tokens[half:], half, [0], length - half)])
+        error = (found - self._expected[half:]).norm() / self._expected[half:].norm()
+        if not error < (1e-3 if self._dtype == torch.float32 else 0.15):
             raise Unsupported(f"its logits in a batch are off by {error:.1%}")

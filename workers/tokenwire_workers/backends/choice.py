@@ -17,6 +17,14 @@ log = logging.getLogger(__name__)
 
 
 def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings) -> Backend:
+    """It may lower `hardware.max_batch` to what suits the back end."""
+    with hardware.explain_full_memory():
+        return _first_that_runs(checkpoint, hardware, settings)
+
+
+def _first_that_runs(
+    checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings
+) -> Backend:
     metadata = checkpoint.metadata
     requested, max_tokens = settings.backend, hardware.max_batch * metadata.context
     model = checkpoint.take_model()
@@ -36,9 +44,13 @@ def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerS
             raise SetupError(
                 f"the {requested} back end can't run {metadata.name}: {reason}"
             ) from None
-        log.info("the batched back end can't run %s: %s", metadata.name, str(reason))
+        log.warning(
+            "%s runs on the plain back end, one stream after another and with no prefix cache, "
+            "since %s. For many streams, run it in vLLM or llama-server and use --upstream",
+            *(metadata.name, str(reason)),
+        )
         model = None  # it may have been taken apart
-    return Plain(model or checkpoint.take_model(), hardware)
+    return Plain(model or checkpoint.take_model(), hardware, metadata.context)
 
 
 def _with_graphs(batched: Batched, hardware: Hardware, context: int) -> Backend:

@@ -7,13 +7,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from tokenwire_workers.backends.batched import attention_windows
-from tokenwire_workers.backends.interface import Unsupported
+from tokenwire_workers.backends.attention_plug import attention_windows
+from tokenwire_workers.backends.interface import Rules, Unsupported
 from tokenwire_workers.batch import PAGE, Chunk, lay_out
 from tokenwire_workers.kernels.cpu import attention, llama
 from tokenwire_workers.kernels.cpu.compiler import PANEL
 from tokenwire_workers.kernels.cpu.linear import Floats, Panels, aligned, pack, padded, stored
-from tokenwire_workers.loading.hardware import Hardware
+from tokenwire_workers.loading.config import rope_switch
+from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
 _FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
@@ -24,6 +25,7 @@ class Fused:
     """Runs a whole step in one Numba call, with results that don't depend on the batch."""
 
     name = "fused"
+    rules = Rules()
 
     def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
         _check_family(model, hardware)
@@ -86,6 +88,10 @@ def _check_family(model: Any, hardware: Hardware) -> None:
         raise Unsupported("it is for Llama, Mistral, Qwen2 and Qwen3 on a CPU")
     if model.config.hidden_act != "silu" or getattr(model.config, "mlp_bias", False):
         raise Unsupported("its MLP is not the usual one")
+    if rope_switch(model.config):
+        raise Unsupported("it has LongRoPE")
+    if is_quantised(model):
+        raise Unsupported("it is quantised")
     if len({parameter.dtype for parameter in model.parameters()}) > 1:
         raise Unsupported("its weights are of several types")
 

@@ -32,7 +32,7 @@ class Bucket(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """Those of a layout's columns but the last, `pages`, which needs no padding."""
-        return [self.rows, self.rows, self.rows, self.num_logits, 3 * self.blocks]
+        return [*[self.rows] * 4, self.num_logits, 3 * self.blocks]
 
     def pad(self, layout: Layout, spare_slot: int) -> Indices:
         """The layout as one array. Added rows write to the spare slot; added blocks are empty."""
@@ -57,7 +57,7 @@ class Graphed:
 
     def __init__(self, eager: Batched, max_batch: int, context: int) -> None:
         assert isinstance(eager.cache, TensorCache)
-        self.pages = eager.pages
+        self.pages, self.rules = eager.pages, eager.rules
         self._eager, self._cache = eager, eager.cache
         self._buckets = buckets(max_batch, self._cache.block_tokens)
         self._graphs: list[torch.cuda.CUDAGraph] = []

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
 
 from tokenwire_workers.batch import PAGE as PAGE
@@ -16,11 +17,21 @@ class Unsupported(Exception):
     """This back end can't run this model; a more general one may."""
 
 
+@dataclass(frozen=True)
+class Rules:
+    """What a scheduler must know of a back end, besides its pages."""
+
+    shares_pages: bool = True  # else each sequence has a cache of its own, which pages only count
+    takes_chunks: bool = True  # else a prompt is best given whole
+    rope_switch: int | None = None  # a sequence longer than this has other keys from its start
+
+
 class Backend(Protocol):
     """Turns chunks of tokens into logits, and keeps the state of their sequences."""
 
     name: str
-    pages: int  # 0 if it keeps a cache of its own, and so takes each prompt whole
+    pages: int
+    rules: Rules
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         """The logits asked for, in float32, chunk after chunk. Valid until the next call."""

@@ -12,14 +12,24 @@ from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 Tensor = torch.Tensor
 
+_NO_SINKS = np.zeros(0, np.float32)
+
 
 class Shape(NamedTuple):
-    """The dimensions of a model's attention."""
+    """The dimensions of one layer's attention."""
 
-    layers: int
     heads: int
     kv_heads: int
     head_dim: int
+
+
+class States(NamedTuple):
+    """What a layer hands to attention. `q`, `k` and `v` are [rows, heads, head_dim]."""
+
+    q: Tensor
+    k: Tensor
+    v: Tensor
+    sinks: Tensor | None = None  # a score for each head, which draws weight and has no value
 
 
 class Batch(NamedTuple):
@@ -28,6 +38,7 @@ class Batch(NamedTuple):
     tokens: Tensor
     positions: Tensor
     slots: Tensor
+    lengths: Tensor
     logit_rows: Tensor
     blocks: Tensor
     pages: Tensor
@@ -44,10 +55,8 @@ class Cache(Protocol):
     def begin(self, chunks: list[Chunk]) -> Batch:
         """Prepare for a step."""
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
-    ) -> Tensor:
-        """Store the step's keys and values, and attend. All are [rows, heads, head_dim]."""
+    def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
+        """Store the step's keys and values, and attend."""
 
 
 class CpuCache:
@@ -55,12 +64,15 @@ class CpuCache:
 
     _layout: Layout
 
-    def __init__(self, shape: Shape, pages: int, thread_pool: ThreadPool) -> None:
-        layers, heads, kv_heads, head_dim = shape
-        self._keys, self._values = cpu.allocate_cache(layers, pages, kv_heads, head_dim)
-        self._scratch = cpu.allocate_scratch(
-            thread_pool.size, heads // kv_heads, head_dim, pages * PAGE
-        )
+    def __init__(self, shapes: list[Shape], pages: int, thread_pool: ThreadPool) -> None:
+        self._shapes = shapes
+        self._layers = [cpu.allocate_cache(1, pages, s.kv_heads, s.head_dim) for s in shapes]
+        self._scratch = {
+            shape: cpu.allocate_scratch(
+                thread_pool.size, shape.heads // shape.kv_heads, shape.head_dim, pages * PAGE
+            )
+            for shape in set(shapes)
+        }
         self._thread_pool = thread_pool
         self._positions_read = 0
 
@@ -69,17 +81,18 @@ class CpuCache:
         self._positions_read = int(self._layout.positions.sum())
         return Batch(*map(torch.from_numpy, self._layout))
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
-    ) -> Tensor:
-        qkv = torch.cat((q, k, v), 1).contiguous().numpy().reshape(len(q), -1)
+    def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
+        q, k, v, sinks = states
+        qkv = torch.cat((q, k, v), 1).float().contiguous().numpy().reshape(len(q), -1)
         out = np.empty((len(q), q.shape[1] * q.shape[2]), np.float32)
-        cache = (self._keys[layer], self._values[layer])
+        (keys,), (values,) = self._layers[layer]
+        scores = _NO_SINKS if sinks is None else sinks.detach().float().numpy()
+        scratch = self._scratch[self._shapes[layer]]
         work = 4 * self._positions_read * out.shape[1]
         self._thread_pool.run(
-            work, cpu.attention, self._layout, qkv, *cache, params, self._scratch, out
+            work, cpu.attention, self._layout, qkv, keys, values, params, scores, scratch, out
         )
-        return torch.from_numpy(out).view(q.shape)
+        return torch.from_numpy(out).view(q.shape).to(q.dtype)
 
 
 class TensorCache:
@@ -88,12 +101,16 @@ class TensorCache:
     block_tokens = 128
     batch: Batch
 
-    def __init__(self, shape: Shape, pages: int, device: torch.device, dtype: torch.dtype) -> None:
+    def __init__(
+        self, shapes: list[Shape], pages: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
         # Rows that only pad a step write to one slot past the last page.
         self.spare_slot = pages * PAGE
-        dims = (shape.layers, self.spare_slot + 1, shape.kv_heads, shape.head_dim)
-        self._keys = torch.zeros(dims, device=device, dtype=dtype)
-        self._values = torch.zeros_like(self._keys)
+        self._device = device
+        self._layers = [
+            torch.zeros(2, self.spare_slot + 1, s.kv_heads, s.head_dim, device=device, dtype=dtype)
+            for s in shapes
+        ]
         self._groups: list[tuple[Tensor, int, int]] = []
 
     def begin(self, chunks: list[Chunk]) -> Batch:
@@ -104,7 +121,7 @@ class TensorCache:
         return self.batch
 
     def _upload(self, array: np.ndarray) -> Tensor:
-        return torch.from_numpy(array).to(self._keys.device, non_blocking=True)
+        return torch.from_numpy(array).to(self._device, non_blocking=True)
 
     def _plan(self, layout: Layout) -> None:
         """Single tokens go apart from longer blocks, so that they aren't padded to those."""
@@ -115,15 +132,16 @@ class TensorCache:
                 length = (layout.positions[blocks[:, 0]] + blocks[:, 1]).max()
                 self._groups.append((self._upload(blocks), int(blocks[:, 1].max()), int(length)))
 
-    def attend(
-        self, layer: int, q: Tensor, k: Tensor, v: Tensor, params: AttentionParams
-    ) -> Tensor:
-        keys, values = self._keys[layer], self._values[layer]
-        keys.index_copy_(0, self.batch.slots, k)
-        values.index_copy_(0, self.batch.slots, v)
-        return self._read(q, keys, values, params)
+    def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
+        keys, values = self._layers[layer]
+        keys.index_copy_(0, self.batch.slots, states.k)
+        values.index_copy_(0, self.batch.slots, states.v)
+        return self._read(states, keys, values, params)
 
-    def _read(self, q: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
+    def _read(
+        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
+        q = states.q
         out = torch.empty_like(q)
         for blocks, height, length in self._groups:
             first, count, table_start = blocks[:, :, None].unbind(1)
@@ -139,6 +157,10 @@ class TensorCache:
                 scores = torch.tanh(scores / params.softcap) * params.softcap
             distance = query_positions[:, None, None, :, None] - key_positions
             masked = (distance < 0) | (distance >= (params.window or length))
-            weights = scores.masked_fill(masked, -torch.inf).softmax(-1).to(q.dtype)
+            scores = scores.masked_fill(masked, -torch.inf)
+            if states.sinks is not None:
+                sinks = states.sinks.float().view(keys.shape[1], -1, 1, 1)
+                scores = torch.cat((scores, sinks.expand(*scores.shape[:-1], 1)), -1)
+            weights = scores.softmax(-1)[..., :length].to(q.dtype)
             out[rows] = torch.einsum("bhgqk,bkhd->bqhgd", weights, values[slots]).flatten(2, 3)
         return out

@@ -1,4 +1,6 @@
-"""Swaps a stock model's linear layers for the CPU kernel."""
+"""Swaps a stock model's linear layers, embeddings and experts for the CPU kernel."""
+
+from typing import Any
 
 import numpy as np
 import torch
@@ -36,12 +38,66 @@ class PackedLinear(nn.Module):
 class PackedEmbedding(nn.Module):
     """An embedding that looks rows up in packed weights, which a tied head can share."""
 
-    def __init__(self, panels: Panels) -> None:
+    def __init__(self, panels: Panels, scale: torch.Tensor | None = None) -> None:
         super().__init__()
+        self.weight = _Table(panels)
         self._panels = panels
+        self._scale = scale
 
     def forward(self, tokens: torch.Tensor) -> torch.Tensor:
-        return unpack_rows(self._panels, tokens.numpy())
+        rows = unpack_rows(self._panels, tokens.numpy())
+        return rows if self._scale is None else rows * self._scale
+
+
+class _Table:
+    """Stands in for an embedding's weight, of which Gemma 4 reads one row by itself."""
+
+    def __init__(self, panels: Panels) -> None:
+        self._panels = panels
+
+    def __getitem__(self, at: tuple[int, slice]) -> torch.Tensor:
+        row, columns = at
+        return unpack_rows(self._panels, np.array([row]))[0, columns]
+
+
+class PackedExperts(nn.Module):
+    """A layer's experts, each as two packed linear layers with the stock activation between."""
+
+    def __init__(self, stock: Any, thread_pool: ThreadPool) -> None:
+        super().__init__()
+        self._up = self._take(stock, "gate_up_proj" if stock.has_gate else "up_proj", thread_pool)
+        self._down = self._take(stock, "down_proj", thread_pool)
+        # Private, but it is what every implementation of experts in transformers calls.
+        self._activate = stock._apply_gate if stock.has_gate else stock.act_fn
+
+    @staticmethod
+    def _take(stock: Any, name: str, thread_pool: ThreadPool) -> list[PackedLinear]:
+        weights = getattr(stock, name).mT if stock.is_transposed else getattr(stock, name)
+        biases = getattr(stock, f"{name}_bias") if stock.has_bias else [None] * len(weights)
+        delattr(stock, name)
+        return [
+            PackedLinear(pack(weight), len(weight), bias, thread_pool)
+            for weight, bias in zip(weights, biases, strict=True)
+        ]
+
+    def forward(
+        self, hidden_states: torch.Tensor, top_k_index: torch.Tensor, top_k_weights: torch.Tensor
+    ) -> torch.Tensor:
+        out = torch.zeros_like(hidden_states)
+        for expert in top_k_index.unique().tolist():
+            rows, ranks = torch.where(top_k_index == expert)
+            result = self._down[expert](self._activate(self._up[expert](hidden_states[rows])))
+            out.index_add_(0, rows, result * top_k_weights[rows, ranks, None])
+        return out
+
+
+def pack_experts(model: nn.Module, thread_pool: ThreadPool) -> None:
+    """Experts are most of a model that has them, and would double in size as float32."""
+    for parent in list(model.modules()):
+        for name, layer in list(parent.named_children()):
+            # transformers sets this on all experts that have its standard form.
+            if getattr(layer, "has_post_expert_norm", None) is False:
+                setattr(parent, name, PackedExperts(layer, thread_pool))
 
 
 def pack_model(model: nn.Module, thread_pool: ThreadPool) -> None:
@@ -54,6 +110,7 @@ def pack_model(model: nn.Module, thread_pool: ThreadPool) -> None:
             packed[identity] = pack(weight)
         return packed[identity]
 
+    pack_experts(model, thread_pool)
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
             # Exact types: a subclass has a forward of its own.
@@ -64,6 +121,9 @@ def pack_model(model: nn.Module, thread_pool: ThreadPool) -> None:
                 )
             elif type(layer) is nn.Embedding:
                 setattr(parent, name, PackedEmbedding(panels(layer.weight)))
+            elif isinstance(layer, nn.Embedding) and hasattr(layer, "scalar_embed_scale"):
+                scale = torch.tensor(layer.scalar_embed_scale)
+                setattr(parent, name, PackedEmbedding(panels(layer.weight), scale))
     for parameter in model.parameters():
         # Always a copy, so that nothing keeps the checkpoint's file mapped.
         parameter.data = parameter.data.to(torch.float32, copy=True)

@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenwire_workers.backends.kv_cache import Shape, Tensor, TensorCache
+from tokenwire_workers.backends.kv_cache import Shape, States, Tensor, TensorCache
 from tokenwire_workers.batch import Layout
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cuda import attention as cuda_attention
@@ -11,15 +11,19 @@ from tokenwire_workers.kernels.cuda import attention as cuda_attention
 class TritonCache(TensorCache):
     """A `TensorCache` whose attention is one Triton kernel that reads the pages in place."""
 
-    def __init__(self, shape: Shape, pages: int, device: torch.device, dtype: torch.dtype) -> None:
-        super().__init__(shape, pages, device, dtype)
-        self.block_tokens = cuda_attention.block_tokens(shape.heads // shape.kv_heads)
+    def __init__(
+        self, shapes: list[Shape], pages: int, device: torch.device, dtype: torch.dtype
+    ) -> None:
+        super().__init__(shapes, pages, device, dtype)
+        self.block_tokens = cuda_attention.block_tokens(max(s.heads // s.kv_heads for s in shapes))
 
     def _plan(self, layout: Layout) -> None:
         """The kernel reads the layout itself, which is what lets a CUDA graph replay it."""
 
-    def _read(self, q: Tensor, keys: Tensor, values: Tensor, params: AttentionParams) -> Tensor:
+    def _read(
+        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams
+    ) -> Tensor:
         batch = self.batch
         return cuda_attention.attend(
-            q, keys, values, batch.blocks, batch.positions, batch.pages, params
+            states.q, keys, values, batch.blocks, batch.positions, batch.pages, params, states.sinks
         )

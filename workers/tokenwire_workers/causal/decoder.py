@@ -33,7 +33,7 @@ class CausalDecoder:
         self.name = backend.name
         self._backend = backend
         self._defaults = defaults
-        self._scheduler = Scheduler(backend.pages, prefill_budget)
+        self._scheduler = Scheduler(backend.pages, prefill_budget, backend.rules, backend.release)
         self._states: dict[Generation, _State] = {}
         self.tokens_computed = 0
         self.in_step: list[Generation] = []
@@ -75,7 +75,6 @@ class CausalDecoder:
     def forget(self, generation: Generation) -> None:
         if state := self._states.pop(generation, None):
             self._scheduler.evict(state.sequence)
-            self._backend.release(state.sequence)
 
     def _state_of(self, generation: Generation) -> _State:
         if generation not in self._states:

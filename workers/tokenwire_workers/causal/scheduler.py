@@ -3,13 +3,17 @@
 import hashlib
 import math
 from array import array
+from collections.abc import Callable
 from dataclasses import dataclass, field
 
+from tokenwire_workers.backends.interface import Rules
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.causal.pages import PagePool
 
 # With no stream to hold up, a step may prefill this many budgets.
 _IDLE_BUDGETS = 4
+# Prompt tokens scored in a step. Each takes a row of logits, which can be a megabyte.
+MAX_SCORED = 128
 
 
 @dataclass(eq=False)
@@ -21,6 +25,7 @@ class Sequence:
     scoring: bool = False  # needs logits at every position, so it can reuse nothing
     computed: int = 0  # tokens whose keys and values are in the cache
     reused: int | None = None  # how many of them were there when it was first admitted
+    long: bool = False  # it is past the back end's `rope_switch`
     pages: list[int] = field(default_factory=list)
     block_hashes: list[bytes] = field(default_factory=list)
 
@@ -30,7 +35,7 @@ class Sequence:
 
     def block_hash(self, index: int) -> bytes:
         for page in range(len(self.block_hashes), index + 1):
-            before = self.block_hashes[-1] if self.block_hashes else self.tenant.encode()
+            before = self.block_hashes[-1] if page else bytes([self.long]) + self.tenant.encode()
             tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE])
             self.block_hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self.block_hashes[index]
@@ -39,36 +44,47 @@ class Sequence:
 class Scheduler:
     """Continuous batching with chunked prefill, prefix caching and preemption."""
 
-    def __init__(self, pages: int, prefill_budget: int) -> None:
-        """With no pages, the back end keeps its own caches and takes prompts whole."""
+    def __init__(
+        self,
+        pages: int,
+        prefill_budget: int,
+        rules: Rules | None = None,
+        on_evict: Callable[[Sequence], None] = lambda sequence: None,
+    ) -> None:
         self.pages = PagePool(pages)
         self._budget = prefill_budget
+        self._rules = rules or Rules()
+        self._on_evict = on_evict
 
     def schedule(self, sequences: list[Sequence]) -> list[Chunk]:
         """A token for each running sequence, and prompts up to the budget. Oldest come first."""
         chunks = []
         budget = self._budget * (1 if any(s.decoding for s in sequences) else _IDLE_BUDGETS)
-        admitting = True
+        admitting, scores_left = True, MAX_SCORED
         for index, sequence in enumerate(sequences):
+            self._switch_rope(sequence)
             if sequence.decoding:
                 if self._grow(sequence, sequences[index + 1 :]):
                     chunks.append(self._chunk(sequence, 1))
                 else:
                     admitting = False
-            elif budget > 0:
+            elif budget > 0 and (scores_left > 0 or not sequence.scoring):
                 if not sequence.pages:
                     # Nobody passes one that waits for pages, or it might wait for ever.
                     admitting = admitting and self._admit(sequence)
                     if not admitting:
                         continue
-                max_tokens = budget if self.pages.count else len(sequence.tokens)
+                max_tokens = budget if self._rules.takes_chunks else len(sequence.tokens)
+                if sequence.scoring:
+                    max_tokens = min(budget, scores_left)
+                    scores_left -= min(max_tokens, len(sequence.tokens) - sequence.computed)
                 chunks.append(self._chunk(sequence, max_tokens))
                 budget -= len(chunks[-1].tokens)
         return chunks
 
     def advance(self, sequence: Sequence, chunk: Chunk) -> None:
         sequence.computed = chunk.end
-        if self.pages.count:
+        if self._rules.shares_pages:
             for index in range(chunk.start // PAGE, chunk.end // PAGE):
                 self.pages.cache(sequence.pages[index], sequence.block_hash(index))
 
@@ -76,17 +92,22 @@ class Scheduler:
         """Free its pages. If it is scheduled again, it starts from what is still cached."""
         self.pages.release(sequence.pages)
         sequence.pages, sequence.computed = [], 0
+        self._on_evict(sequence)
+
+    def _switch_rope(self, sequence: Sequence) -> None:
+        switch = self._rules.rope_switch
+        if switch and not sequence.long and len(sequence.tokens) > switch:
+            self.evict(sequence)
+            sequence.long, sequence.block_hashes = True, []
 
     def _chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start = sequence.computed
         tokens = sequence.tokens[start : start + max_tokens]
         reaches_end = start + len(tokens) == len(sequence.tokens)
         num_logits = len(tokens) if sequence.scoring else int(reaches_end)
-        return Chunk(sequence, tokens, start, sequence.pages, num_logits)
+        return Chunk(sequence, tokens, start, sequence.pages, num_logits, len(sequence.tokens))
 
     def _missing_pages(self, sequence: Sequence) -> int:
-        if not self.pages.count:
-            return 0
         return math.ceil(len(sequence.tokens) / PAGE) - len(sequence.pages)
 
     def _allocate(self, sequence: Sequence) -> bool:
@@ -98,7 +119,7 @@ class Scheduler:
         return True
 
     def _admit(self, sequence: Sequence) -> bool:
-        if self.pages.count and not sequence.scoring:
+        if self._rules.shares_pages and not sequence.scoring:
             # The last token is always computed, for its logits.
             for index in range((len(sequence.tokens) - 1) // PAGE):
                 if (page := self.pages.reuse(sequence.block_hash(index))) is None:

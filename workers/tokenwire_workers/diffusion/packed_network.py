@@ -9,11 +9,12 @@ import torch
 from torch.nn.functional import scaled_dot_product_attention
 from transformers import AttentionInterface
 
-from tokenwire_workers.backends.batched import attention_windows
+from tokenwire_workers.backends.attention_plug import attention_windows
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.packed_linear import pack_model
 from tokenwire_workers.batch import PAGE
 from tokenwire_workers.diffusion.network import Canvas
+from tokenwire_workers.loading.config import rope_switch
 from tokenwire_workers.loading.hardware import Hardware
 
 Tensor = torch.Tensor
@@ -78,6 +79,8 @@ class PackedNetwork:
             raise Unsupported("its attention can't be replaced")
         if any(attention_windows(model.config)):
             raise Unsupported("it has sliding windows")
+        if rope_switch(model.config):
+            raise Unsupported("it has LongRoPE")
         if hardware.is_cpu:
             pack_model(model, hardware.thread_pool)
             hardware.leave_cores_to_kernels(model)

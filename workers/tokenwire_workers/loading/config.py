@@ -1,4 +1,4 @@
-"""What follows from a model's config: its context, and a digest of how it computes."""
+"""What follows from a model's config: its lengths, and a digest of how it computes."""
 
 import hashlib
 import json
@@ -26,6 +26,12 @@ def stated_context(config: Any) -> int | None:
         # Model cards say to add YaRN to the config, and leave its old limit standing.
         return max(context, int(rope["factor"] * rope["original_max_position_embeddings"]))
     return context
+
+
+def rope_switch(config: Any) -> int | None:
+    """With LongRoPE, the length beyond which every position of a sequence is rotated otherwise."""
+    rope = getattr(config, "rope_parameters", None) or {}
+    return rope["original_max_position_embeddings"] if rope.get("rope_type") == "longrope" else None
 
 
 def config_digest(config_file: dict[str, Any], eos_ids: Collection[int]) -> str:

@@ -1,11 +1,15 @@
 """The device that a worker runs on, and how much of it the worker may use."""
 
 import fcntl
+import logging
 import math
 import os
-from contextlib import suppress
+import re
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import psutil
 import torch
@@ -19,6 +23,15 @@ _CPU_CACHE_SHARE = 0.25  # of free memory: the machine has other things to do
 _GPU_CACHE_SHARE = 0.8  # of free memory: activations and logits need the rest
 _MIN_PAGES = 2
 _CGROUP = Path("/sys/fs/cgroup")
+_DRIVER = Path("/proc/driver/nvidia/version")
+_OUT_OF_MEMORY = re.compile("out of memory|(can't|cannot) allocate memory", re.I)
+_TOO_LARGE = "choose a smaller or a quantised one, or run it in another engine with --upstream"
+
+log = logging.getLogger(__name__)
+
+
+def is_quantised(model: Any) -> bool:
+    return bool(getattr(model, "is_quantized", False))
 
 
 class Hardware:
@@ -40,6 +53,7 @@ class Hardware:
             self.dtype = getattr(torch, settings.dtype)
         self.threads = settings.threads or max(1, _count_cores() // workers)
         self.max_batch = settings.max_batch or (32 if self.is_cpu else 128)
+        self._batch_is_set = settings.max_batch is not None
         self._cache_mb = settings.cache_mb
         torch.set_num_threads(self.threads if self.is_cpu else 1)
 
@@ -47,39 +61,82 @@ class Hardware:
     def thread_pool(self) -> ThreadPool:
         return ThreadPool(self.threads)
 
-    def place(self, model: torch.nn.Module) -> None:
+    def place(self, model: Any) -> torch.dtype:
+        """Move a model to the device, and return the type that it computes in."""
+        if is_quantised(model):  # its quantiser has placed it, and a cast would ruin it
+            return model.get_input_embeddings().weight.dtype  # type: ignore[no-any-return]
+        floats = [each for each in model.parameters() if each.is_floating_point()]
+        changing = [p for p in floats if (p.device, p.dtype) != (self.device, self.dtype)]
+        self.check_room(sum(parameter.numel() for parameter in changing) * self.dtype.itemsize)
         # Not `model.to(dtype)`, which would round buffers such as the rotary frequencies.
-        for parameter in model.parameters():
-            if parameter.is_floating_point():
-                parameter.data = parameter.data.to(self.device, self.dtype)
+        for parameter in changing:
+            parameter.data = parameter.data.to(self.device, self.dtype)
         model.to(self.device)
+        return self.dtype
+
+    def check_room(self, weight_bytes: int) -> None:
+        """Refuse in advance, since a process that fills the main memory is killed with no word."""
+        free = self._free_memory()
+        if weight_bytes > free + (psutil.swap_memory().free if self.is_cpu else 0):
+            raise SetupError(
+                f"the model doesn't fit: its weights need {weight_bytes / 1e9:.1f} GB, and "
+                f"{self.device} has {free / 1e9:.1f} GB free; {_TOO_LARGE}"
+            )
+
+    @contextmanager
+    def explain_full_memory(self) -> Iterator[None]:
+        try:
+            yield
+        except (MemoryError, RuntimeError) as error:  # torch has a class for it on a GPU only
+            if isinstance(error, RuntimeError) and not _OUT_OF_MEMORY.search(str(error)):
+                raise
+            advice = "lower TOKENWIRE_CACHE_MB, " if self._cache_mb else ""
+            raise SetupError(
+                f"the model doesn't fit: {self.device} ran out of memory; {advice}{_TOO_LARGE}"
+            ) from None
 
     def leave_cores_to_kernels(self, model: torch.nn.Module | None = None) -> None:
         """Torch's idle threads spin against ours, so it keeps them only for large weights."""
         if model is None or all(p.numel() < 2**20 for p in model.parameters()):
             torch.set_num_threads(1)
 
-    def count_pages(self, page_bytes: int, max_tokens: int) -> int:
-        """The size of the KV cache, given the most tokens that can be in use at once."""
-        if self._cache_mb:
-            pages = int(self._cache_mb * 2**20) // page_bytes
-        else:
-            affordable = int(self._cache_budget() / self._workers_sharing) // page_bytes
-            pages = min(affordable, max(_MIN_PAGES, math.ceil(max_tokens / PAGE)))
-        if pages < _MIN_PAGES:
-            needed = _MIN_PAGES * page_bytes / 2**20
-            raise SetupError(f"the KV cache needs at least {needed:.2f} MB (TOKENWIRE_CACHE_MB)")
-        return pages
+    def limit_batch(self, slots: int, state_bytes: int) -> None:
+        """Unless the operator chose: `slots`, or fewer if their states would take half the cache."""
+        if not self._batch_is_set:
+            self.max_batch = max(1, min(slots, self._cache_budget() // (2 * state_bytes)))
 
-    def _cache_budget(self) -> float:
+    def count_pages(self, page_bytes: int, max_tokens: int, reserved: int = 0) -> int:
+        """The size of the KV cache, given the most tokens that can be in use at once."""
+        budget = self._cache_budget()
+        pages = (budget - reserved) // page_bytes
+        if pages < _MIN_PAGES:
+            needed = (reserved + _MIN_PAGES * page_bytes) / 2**20
+            raise SetupError(
+                f"the KV cache needs at least {needed:.2f} MB (TOKENWIRE_CACHE_MB), and has "
+                f"{budget / 2**20:.2f} MB"
+                + ("" if self._cache_mb else f" beside the model; {_TOO_LARGE}")
+            )
+        return (
+            pages if self._cache_mb else min(pages, max(_MIN_PAGES, math.ceil(max_tokens / PAGE)))
+        )
+
+    def _cache_budget(self) -> int:
+        if self._cache_mb:
+            return int(self._cache_mb * 2**20)
+        share = _GPU_CACHE_SHARE if self.device.type == "cuda" else _CPU_CACHE_SHARE
+        return int(self._free_memory() * share / self._workers_sharing)
+
+    def _free_memory(self) -> int:
         if self.device.type == "cuda":
             torch.cuda.empty_cache()
-            return torch.cuda.mem_get_info(self.device)[0] * _GPU_CACHE_SHARE
+            return torch.cuda.mem_get_info(self.device)[0]
         free = psutil.virtual_memory().available
         with suppress(OSError, ValueError):  # a container's limit, if there is one
             limit = int((_CGROUP / "memory.max").read_text())
-            free = min(free, limit - psutil.Process().memory_info().rss)
-        return free * _CPU_CACHE_SHARE
+            used = psutil.Process().memory_info()
+            # A mapped checkpoint counts as shared, and gives way when the room is needed.
+            free = min(free, limit - used.rss + used.shared)
+        return free
 
     def is_sound(self) -> bool:
         """After some CUDA errors every later call fails too, until the process restarts."""
@@ -98,8 +155,29 @@ def _find_device(name: str, index: int, locks: Path | None) -> torch.device:
     found = ["cpu", *(f"cuda:{gpu}" for gpu in range(gpus))]
     found += ["mps"] if torch.backends.mps.is_available() else []
     if name != "auto" and name not in found:
-        raise SetupError(f"--device: this machine has {', '.join(found)}, got {name!r}")
+        cause = f": {_why_no_gpu()}" if name.startswith("cuda") and not gpus else ""
+        raise SetupError(f"--device: this machine has {', '.join(found)}, got {name!r}{cause}")
+    if name == "auto" and _DRIVER.exists():
+        log.warning(
+            "running on the CPU, though this machine has NVIDIA's driver: %s", _why_no_gpu()
+        )
     return torch.device("cpu" if name == "auto" else name)
+
+
+def _why_no_gpu() -> str:
+    if not torch.version.cuda:
+        return f"torch {torch.__version__} was built without CUDA"
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return "CUDA_VISIBLE_DEVICES hides every GPU"
+    if not _DRIVER.exists():
+        return "no NVIDIA driver is loaded, or this container was given no GPU"
+    driver = re.search(r" (\d+)\.\d+", _DRIVER.read_text())
+    if driver and int(driver[1]) < 580 and torch.version.cuda.startswith("13."):
+        return (
+            f"this torch is for CUDA 13, which needs driver 580 or newer, and this is {driver[1]}; "
+            "upgrade it, or install a torch built for CUDA 12"
+        )
+    return f"torch, built for CUDA {torch.version.cuda}, finds no GPU that it can use"
 
 
 def lock_a_gpu(folder: Path, gpus: int) -> int:

@@ -64,8 +64,13 @@ def store_kv(keys: Floats, values: Floats, slot: int, key: Floats, value: Floats
 
 
 @kernel
-def _softmax(scores: Floats, at: int, span: int, first: int, last: int, softcap: float) -> float:
-    """Turn a row of scores into weights, zero outside first to last. Returns their sum."""
+def _softmax(
+    scores: Floats, at: int, span: int, first: int, last: int, softcap: float, sink: float
+) -> float:
+    """Turn a row of scores into weights, zero outside first to last. Returns their sum.
+
+    A sink is one more score, which takes its share of the sum and has no value.
+    """
     row = scores[at : at + span]
     if softcap:
         for i in range(first, last + 1):
@@ -82,7 +87,7 @@ def _softmax(scores: Floats, at: int, span: int, first: int, last: int, softcap:
         weights = exp(load(row, i) - peak)
         store(row, i, weights)
         mass = mass + weights
-    return total(mass)  # type: ignore[no-any-return]
+    return total(mass) + math.exp(sink - largest(highest))  # type: ignore[no-any-return]
 
 
 @kernel
@@ -94,6 +99,7 @@ def _attend_block(
     keys: Floats,
     values: Floats,
     params: AttentionParams,
+    sinks: Floats,
     scratch: Scratch,
     thread: int,
     out: Floats,
@@ -127,8 +133,9 @@ def _attend_block(
     for row in range(rows):
         last = position + row // group - start
         first = max(0, last - window + 1)
+        sink = sinks[head * group + row % group] if len(sinks) else -math.inf
         # The query has served, so its cell can hold the sum of the row's weights.
-        queries[row, 0] = _softmax(scores, row * stride, span, first, last, params.softcap)
+        queries[row, 0] = _softmax(scores, row * stride, span, first, last, params.softcap, sink)
 
     for page in range(pages):
         at = (layout.pages[table_start + first_page + page] * kv_heads + head) * PAGE * padded_dim
@@ -158,6 +165,7 @@ def attend(
     keys: Floats,
     values: Floats,
     params: AttentionParams,
+    sinks: Floats,  # one for each head, or empty
     scratch: Scratch,
     out: Floats,
 ) -> None:
@@ -166,7 +174,7 @@ def attend(
     while take(counters, thread, blocks * keys.shape[1]):
         item = current_item(counters, thread)
         head, block = divmod(item, blocks)
-        _attend_block(layout, block, head, q, keys, values, params, scratch, thread, out)
+        _attend_block(layout, block, head, q, keys, values, params, sinks, scratch, thread, out)
 
 
 @kernel
@@ -178,6 +186,7 @@ def attention(
     keys: Floats,
     values: Floats,
     params: AttentionParams,
+    sinks: Floats,
     scratch: Scratch,
     out: Floats,
 ) -> None:
@@ -189,5 +198,5 @@ def attention(
         first_row, tokens, _ = layout.blocks[block]
         for row in range(first_row, first_row + tokens):
             store_kv(keys, values, layout.slots[row], qkv[row, key_at:], qkv[row, value_at:])
-    attend(counters, thread, layout, qkv, keys, values, params, scratch, out)
+    attend(counters, thread, layout, qkv, keys, values, params, sinks, scratch, out)
     wait(counters, thread)

@@ -198,6 +198,7 @@ def forward(
     logits: Floats,
 ) -> None:
     _embed(counters, thread, layout, model, buffers)
+    no_sinks = model.norm[:0]  # a kernel can't allocate
     for layer in range(len(layers.qkv)):
         _rms_norm(counters, thread, layers.attention_norm[layer], model, buffers)
         multiply(counters, thread, buffers.normed, layers.qkv[layer], buffers.qkv, False)
@@ -206,9 +207,8 @@ def forward(
             model.heads, layers.keys.shape[3] ** -0.5, layers.windows[layer], 0.0
         )
         keys, values = layers.keys[layer], layers.values[layer]
-        attend(
-            counters, thread, layout, buffers.qkv, keys, values, params, scratch, buffers.attended
-        )
+        queries, attended = buffers.qkv, buffers.attended
+        attend(counters, thread, layout, queries, keys, values, params, no_sinks, scratch, attended)
         multiply(counters, thread, buffers.attended, layers.out[layer], buffers.hidden, True)
         _rms_norm(counters, thread, layers.mlp_norm[layer], model, buffers)
         _swiglu(counters, thread, layers.gate[layer], layers.up[layer], buffers)

@@ -8,6 +8,7 @@ from tokenwire_workers.batch import PAGE
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 
 _QUERIES = 64  # rows of a program: its tokens times the heads that share a key head
+_TILE_CELLS = 64 * 256  # of queries: wider heads share a block out among more programs
 _TILE_BYTES = 2**14  # of keys read at a time
 
 
@@ -24,6 +25,7 @@ def _attend(
     q: tl.tensor,
     keys: tl.tensor,
     values: tl.tensor,
+    sinks: tl.tensor | None,
     out: tl.tensor,
     blocks: tl.tensor,
     positions: tl.tensor,
@@ -44,9 +46,10 @@ def _attend(
     """One block of tokens against one key head, with the softmax kept up as it goes."""
     block, kv_head = blocks + 3 * tl.program_id(0), tl.program_id(1)
     first_row, tokens, table_start = tl.load(block), tl.load(block + 1), tl.load(block + 2)
-    if tokens == 0:  # pads a CUDA graph's fixed shape
+    first_query = tl.program_id(2) * tile_queries
+    if first_query >= tokens * group:  # a short block, or one that pads a CUDA graph's shape
         return
-    index, lane = tl.arange(0, tile_queries), tl.arange(0, tile_dim)[None, :]
+    index, lane = first_query + tl.arange(0, tile_queries), tl.arange(0, tile_dim)[None, :]
     token, head = index[:, None] // group, kv_head * group + index[:, None] % group
     real = (token < tokens) & (lane < head_dim)
     query = tl.load(q + (first_row + token) * token_stride + head * head_stride + lane, real, 0.0)
@@ -56,6 +59,9 @@ def _attend(
 
     peak = tl.full([tile_queries], -1e30, tl.float32)
     mass = tl.zeros([tile_queries], tl.float32)
+    if sinks is not None:  # one more score, with no value
+        peak = tl.load(sinks + kv_head * group + index % group).to(tl.float32)
+        mass += 1.0
     sums = tl.zeros([tile_queries, tile_dim], tl.float32)
     for start in range(begin, end, tile_keys):
         key_positions = start + tl.arange(0, tile_keys)
@@ -89,19 +95,22 @@ def attend(
     positions: torch.Tensor,
     pages: torch.Tensor,
     params: AttentionParams,
+    sinks: torch.Tensor | None,
 ) -> torch.Tensor:
     """`q` is [rows, heads, head_dim]; `keys` and `values` are [slots, key heads, head_dim]."""
     _, kv_heads, head_dim = keys.shape
     group = params.heads // kv_heads
     tile_dim = max(16, triton.next_power_of_2(head_dim))
+    queries = max(_QUERIES, triton.next_power_of_2(group))
+    tile_queries = max(16, min(queries, _TILE_CELLS // tile_dim))
     q = q if q.stride(2) == 1 else q.contiguous()
     out = q.new_zeros(q.shape)
     # Triton launches on the thread's current GPU, which in a new thread is the first.
     with torch.cuda.device_of(q):
-        _attend[len(blocks), kv_heads](
-            *(q, keys, values, out, blocks, positions, pages, q.stride(0), q.stride(1)),
+        _attend[len(blocks), kv_heads, queries // tile_queries](
+            *(q, keys, values, sinks, out, blocks, positions, pages, q.stride(0), q.stride(1)),
             *(params.scale, params.window, params.softcap, kv_heads, group, head_dim, PAGE),
-            tile_queries=max(_QUERIES, triton.next_power_of_2(group)),
+            tile_queries=tile_queries,
             tile_keys=max(16, min(128, _TILE_BYTES // (tile_dim * q.element_size()))),
             tile_dim=tile_dim,
             num_stages=2,
