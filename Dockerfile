@@ -13,11 +13,17 @@ USER tokenwire
 EXPOSE 8000
 CMD ["tokenwire", "gateway", "--host", "0.0.0.0"]
 
+FROM base AS upstream
+COPY . /src
+RUN pip install "/src[upstream]"
+USER tokenwire
+CMD ["tokenwire", "worker"]
+
 FROM base AS worker
 # Triton builds a launcher for the CUDA attention kernel at start-up.
 RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
-# A layer of its own, since it is gigabytes. PyTorch's CPU index gives a much smaller one.
+# A layer of its own, since it is gigabytes. TORCH_INDEX picks a build for a CPU or an older driver.
 ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
 COPY . /src

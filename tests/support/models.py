@@ -3,7 +3,7 @@
 import torch
 import transformers
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers, processors
-from transformers import AutoModelForCausalLM, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 CHAT_TEMPLATE = (
@@ -22,6 +22,24 @@ _SIZES = {
     "num_key_value_heads": 2,
     "max_position_embeddings": CONTEXT,
 }
+_WINDOWED = {"sliding_window": 20, "head_dim": 16}
+_EXPERTS = {"num_experts_per_tok": 2}
+_GEMMA4 = {
+    "num_hidden_layers": 4,
+    "layer_types": ["sliding_attention", "full_attention"] * 2,
+    "global_head_dim": 32,
+    "num_kv_shared_layers": 2,
+    "hidden_size_per_layer_input": 8,
+    "vocab_size_per_layer_input": 512,
+}
+_LINEAR = {
+    "layer_types": ["linear_attention", "full_attention"],
+    "head_dim": 32,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 2,
+    "linear_key_head_dim": 8,
+    "linear_value_head_dim": 8,
+}
 ARCHITECTURES = {
     "llama": ("llama", _SIZES),
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
@@ -36,6 +54,10 @@ ARCHITECTURES = {
     "mpt": ("mpt", {"d_model": 48, "n_heads": 4, "n_layers": 2, "max_seq_len": 64}),
     "mamba": ("mamba", {"hidden_size": 48, "num_hidden_layers": 2, "state_size": 8}),
     "lfm2": ("lfm2", _SIZES | {"layer_types": ["conv", "full_attention"]}),
+    "gpt_oss": ("gpt_oss", _SIZES | _WINDOWED | _EXPERTS | {"num_local_experts": 4}),
+    "gemma4": ("gemma4_text", _SIZES | _WINDOWED | _GEMMA4),
+    "qwen3_moe": ("qwen3_moe", _SIZES | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}),
+    "qwen3_5": ("qwen3_5_text", _SIZES | _LINEAR),
 }
 
 
@@ -78,12 +100,18 @@ def random_model(architecture, vocab_size, seed=0, **overrides):
     options = sizes | special | {"tie_word_embeddings": False, "vocab_size": vocab_size}
     config = transformers.AutoConfig.for_model(kind, **options | overrides)
     torch.manual_seed(seed)
-    model = AutoModelForCausalLM.from_config(config).eval().requires_grad_(False)
+    return _enlarge_weights(AutoModelForCausalLM.from_config(config))
+
+
+def _enlarge_weights(model):
+    model.eval().requires_grad_(False)
     for name, parameter in model.named_parameters():
         if parameter.ndim > 1:
             parameter.normal_(0, 1.5 * parameter.shape[-1] ** -0.5)
         elif "norm" in name or "bias" in name:
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
+        elif "sinks" in name:
+            parameter.normal_(2, 1)
     return model
 
 
@@ -92,6 +120,22 @@ def save_model(folder, architecture="llama", seed=0, tokenizer=None, dtype=None,
     model = random_model(architecture, len(tokenizer), seed, **overrides)
     model.generation_config.eos_token_id = [EOS, END]
     model.to(dtype or torch.float32).save_pretrained(folder)
+    tokenizer.save_pretrained(folder)
+    return str(folder)
+
+
+def save_vision_model(folder, kind, text, vision, **fields):
+    """A checkpoint with a vision tower. `text` is an architecture, or the fields of its config."""
+    tokenizer = byte_tokenizer()
+    text_kind, sizes = ARCHITECTURES.get(text, (text, _SIZES | {"head_dim": 16}))
+    special = {"bos_token_id": BOS, "eos_token_id": EOS, "pad_token_id": EOS}
+    text_config = sizes | special | {"model_type": text_kind, "vocab_size": len(tokenizer)}
+    text_config |= fields.pop("text_config", {})
+    config = transformers.AutoConfig.for_model(
+        kind, text_config=text_config, vision_config=vision, **fields
+    )
+    torch.manual_seed(0)
+    _enlarge_weights(AutoModelForImageTextToText.from_config(config)).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
     return str(folder)
 
@@ -115,8 +159,8 @@ def reference(folder_or_model, prompt_ids, count):
     return tokens, [logits[0].log_softmax(-1)[token].item() for logits, token in steps]
 
 
-def load_stock(name):
+def load_stock(name, loader=AutoModelForCausalLM):
     # Eager, since the default attention drops a soft cap without a word.
-    return AutoModelForCausalLM.from_pretrained(
+    return loader.from_pretrained(
         name, dtype=torch.float32, attn_implementation="eager"
     ).requires_grad_(False)

@@ -9,6 +9,7 @@ from tokenwire_workers.diffusion import llada
 from tokenwire_workers.diffusion.families import LLADA, Family
 from tokenwire_workers.diffusion.metadata import DiffusionMetadata
 from tokenwire_workers.loading.checkpoint import Checkpoint
+from tokenwire_workers.loading.weights import check_report
 
 
 class DiffusionCheckpoint(Checkpoint):
@@ -34,8 +35,7 @@ class DiffusionCheckpoint(Checkpoint):
             output_loading_info=True,
             trust_remote_code=False,
         )
-        if missing := sorted(report["missing_keys"]):  # they would be left random
-            raise ValueError(f"it lacks weights that {type(model).__name__} needs: {missing[0]}")
+        check_report(model, report)
         unused = sorted(report["unexpected_keys"])
         if unused and not self.family.masked_lm:  # its other heads, such as the pooler, may go
             raise ValueError(f"it has weights that {type(model).__name__} lacks: {unused[0]}")

@@ -39,7 +39,6 @@ class DiffusionDecoder:
     """Unmasks each generation's block over several passes, and then gives it the tokens."""
 
     available = True
-
     name = "diffusion"
 
     def __init__(

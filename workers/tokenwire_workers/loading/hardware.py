@@ -101,7 +101,7 @@ class Hardware:
             torch.set_num_threads(1)
 
     def limit_batch(self, slots: int, state_bytes: int) -> None:
-        """Unless the operator chose: `slots`, or fewer if their states would take half the cache."""
+        """By default `slots`, or fewer if their states would take over half of the cache."""
         if not self._batch_is_set:
             self.max_batch = max(1, min(slots, self._cache_budget() // (2 * state_bytes)))
 

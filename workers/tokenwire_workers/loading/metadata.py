@@ -1,5 +1,6 @@
 """A model's config, tokenizer and defaults, read from the hub or a folder without its weights."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -7,6 +8,7 @@ from typing import Any
 
 from huggingface_hub.errors import GatedRepoError, HfHubHTTPError, HFValidationError
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig, PreTrainedConfig
+from transformers.utils.hub import cached_file
 
 from tokenwire.errors import SetupError
 from tokenwire_workers.loading.config import config_digest, stated_context
@@ -33,6 +35,7 @@ class ModelMetadata:
             self.tokenizer = self._read_tokenizer()
             if len(self.tokenizer) <= len(self.tokenizer.all_special_ids):
                 raise ValueError("it has no tokenizer files")
+            self.tokenizer.chat_template = self.tokenizer.chat_template or self._read_template()
             self._generation_config = self._read_generation_config()
             text_config = self.config.get_text_config()
             self.vocab_size: int = text_config.vocab_size
@@ -48,6 +51,16 @@ class ModelMetadata:
 
     def _read_tokenizer(self) -> Any:
         return AutoTokenizer.from_pretrained(self.source, trust_remote_code=False)
+
+    def _read_template(self) -> str | None:
+        """A vision checkpoint may keep its chat template with its processor."""
+        if self.config.get_text_config() is self.config:
+            return None
+        try:
+            path = cached_file(self.source, "chat_template.json")
+        except OSError:
+            return None
+        return json.loads(Path(path).read_bytes())["chat_template"] if path else None
 
     def _read_generation_config(self) -> Any:
         try:
@@ -70,14 +83,18 @@ class ModelMetadata:
         folder, cause = Path(self.source), error.__cause__ or error.__context__
         if folder.is_dir():
             if not (folder / "config.json").exists():
-                return "the folder has no config.json"
+                adapter = (folder / "adapter_config.json").exists()
+                advice = ", only an adapter; merge it with PEFT's merge_and_unload()"
+                return "the folder has no config.json" + (advice if adapter else "")
         elif isinstance(cause, GatedRepoError):
             return "it is gated; ask for access on the hub and set HF_TOKEN"
         elif isinstance(cause, HFValidationError) or isinstance(error, HFValidationError):
             return "no such folder, and not a valid hub name"
         elif isinstance(cause, HfHubHTTPError) and cause.response.status_code in (401, 403, 404):
             return "no such folder, and the hub has no such model or needs HF_TOKEN for it"
-        return (str(error).strip() or type(error).__name__).splitlines()[0][:300]
+        if isinstance(error, MemoryError):
+            return "it doesn't fit in this machine's memory"
+        return (str(error).strip() or type(error).__name__).splitlines()[0][:500]
 
 
 def _eos_ids(generation_config: Any, tokenizer: Any) -> frozenset[int]:

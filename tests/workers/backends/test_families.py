@@ -1,0 +1,98 @@
+"""Sinks, heads that differ by layer, shared keys, LongRoPE and experts on the batched back end."""
+
+import numpy as np
+import pytest
+import torch
+
+from tests.support import local
+from tests.support.models import load_stock, random_model, save_model
+from tokenwire.settings import HardwareSettings
+from tokenwire_workers.backends.batched import Batched
+from tokenwire_workers.backends.kv_cache import TensorCache
+from tokenwire_workers.batch import PAGE, Chunk
+from tokenwire_workers.kernels.cpu.attention import page_bytes
+from tokenwire_workers.loading.hardware import Hardware
+
+SWITCH = 70
+LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "original_max_position_embeddings": SWITCH}
+LONGROPE |= {"short_factor": [1.5] * 6, "long_factor": [6.0] * 6}
+PHI = {"rope_parameters": LONGROPE, "original_max_position_embeddings": SWITCH}
+GEMMA_MOE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
+GEMMA_MOE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
+GEMMA_MOE |= {"moe_intermediate_size": 24, "final_logit_softcapping": 8.0}
+FAMILIES = [
+    ("gpt_oss", {}),
+    ("gemma4", {}),
+    ("gemma4", GEMMA_MOE),
+    ("phi3", PHI),
+    ("qwen3_moe", {}),
+]
+
+
+def hardware(**settings):
+    return Hardware(HardwareSettings(_env_file=None, device="cpu", threads=2, **settings))
+
+
+def tokens_of(length, seed):
+    return np.random.default_rng(seed).integers(3, 259, length).tolist()
+
+
+@pytest.mark.parametrize("cache", ["numba", "torch"])
+@pytest.mark.parametrize(("architecture", "options"), FAMILIES)
+def test_logits_in_a_mixed_batch_equal_stock(architecture, options, cache, monkeypatch):
+    if cache == "torch":
+        monkeypatch.setattr(Batched, "_make_cache", lambda _, shapes, on, __: TensorCache(shapes, 12, on.device, on.dtype))  # fmt: skip
+    model = random_model(architecture, 301, **options)
+    model.set_attn_implementation("eager")
+    # One is past LongRoPE's switch and one just short of it. All cross a page and the window of 20.
+    cuts = [[0, 31, 33, 99, 100], [0, 1, 40, 69, SWITCH], [0, 32, 33, 34, 35]]
+    sequences = [tokens_of(cut[-1], seed) for seed, cut in enumerate(cuts)]
+    expected = [model(torch.tensor([each]), use_cache=False).logits[0] for each in sequences]
+    backend, tables = Batched(model, hardware(), 4096), [[7, 0, 5, 2], [1, 8, 3], [6, 4]]
+    for step in range(4):
+        spans = [slice(*cut[step : step + 2]) for cut in cuts]
+        chunks = [
+            Chunk(i, tokens[span], span.start, tables[i], span.stop - span.start, len(tokens))
+            for i, (tokens, span) in enumerate(zip(sequences, spans, strict=True))
+        ]
+        wanted = torch.cat([logits[span] for logits, span in zip(expected, spans, strict=True)])
+        assert wanted.std() > 1
+        assert (backend.forward(chunks) - wanted).abs().max() < 1e-3
+
+
+@pytest.mark.parametrize(("architecture", "options"), FAMILIES[:4])
+def test_replies_share_prefixes_and_equal_an_uncached_forward(tmp_path, architecture, options):
+    folder = save_model(tmp_path, architecture, dtype=torch.bfloat16, **options)
+    model, stock, prompt = (
+        local.load(folder, prefill_tokens=9),
+        load_stock(folder),
+        tokens_of(90, 0),
+    )
+    assert model.decoder.name == "batched"
+    request = {"max_tokens": 8, "logprobs": True, "ignore_eos": True, "seed": 0}
+    local.run(model, request | {"prompt": prompt[:40]})
+    # The second grows past LongRoPE's switch, and the third starts past it.
+    prompts = [prompt[:45], prompt[:66], prompt]
+    results = local.run(model, *(request | {"prompt": each} for each in prompts))
+    assert [result.record["cached_tokens"] for result in results[:2]] == [PAGE, PAGE]
+    results += local.run(model, request | {"prompt": prompt})
+    assert results[-1].record["cached_tokens"] == 2 * PAGE
+    for given, result in zip([*prompts, prompt], results, strict=True):
+        assert len(result.ids) == 8
+        for count, token in enumerate(result.ids):
+            logits = stock(torch.tensor([given + result.ids[:count]]), use_cache=False).logits
+            assert abs(result.logprobs[count] - logits[0, -1].log_softmax(-1)[token]) < 1e-3
+
+
+def test_layers_that_share_keys_take_no_room():
+    ten_pages = 10 * (page_bytes(2, 16) + page_bytes(2, 32)) / 2**20  # two of its four layers
+    assert Batched(random_model("gemma4", 301), hardware(cache_mb=ten_pages), 4096).pages == 10
+
+
+@pytest.mark.parametrize("backend", ["batched", "plain"])
+def test_experts_stay_in_their_stored_type(tmp_path, backend):
+    folder = save_model(tmp_path, "qwen3_moe", dtype=torch.bfloat16)
+    model = local.load(folder, backend=backend).decoder._backend._model
+    assert all(parameter.ndim < 3 for parameter in model.parameters())
+    experts = model.model.layers[0].mlp.experts
+    assert {layer._panels.itemsize for layer in (*experts._up, *experts._down)} == {2}
