@@ -125,12 +125,12 @@ def _load_weights(settings: WorkerSettings) -> _Loaded:
         from tokenwire_workers.causal.decoder import CausalDecoder
 
         metadata = ModelMetadata(settings.model[0], settings.max_context)
-        checkpoint = Checkpoint(metadata)
+        checkpoint = Checkpoint(metadata, hardware)
         backend = choose_backend(checkpoint, hardware, settings)
         default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
         budget = settings.prefill_tokens or default_budget
         decoder = CausalDecoder(backend, metadata.sampling_defaults, budget)
-        context = min(metadata.context, backend.pages * PAGE) if backend.pages else metadata.context
+        context = min(metadata.context, backend.pages * PAGE)
     return _Loaded(
         decoder=decoder,
         metadata=checkpoint.metadata,
