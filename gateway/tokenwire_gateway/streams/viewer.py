@@ -5,8 +5,9 @@ import time
 from collections import deque
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
-from tokenwire.bus.log import Entry
+from tokenwire.bus.failures import RedisUnavailable
+from tokenwire.bus.gateway import GatewayBus, Progress
+from tokenwire.bus.log import Entry, follows
 from tokenwire.protocol import encode, is_done, is_draft
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.
@@ -30,6 +31,9 @@ class Viewer:
         self._queued_frame: str | None = None  # an unsent place in the queue
         self._draft: Entry | None = None  # the newest, under the seq that it follows
         self._stale = False
+        self._ahead_since: float | None = None  # of the log, which has lost its tail
+        self._unwatched_since: float | None = None
+        self._failure: RedisUnavailable | None = None
         self._reported_seq = -1
         self._queue_position = 0
         self._wake = asyncio.Event()
@@ -56,8 +60,11 @@ class Viewer:
 
     def report(self, progress: Progress) -> None:
         """Take what the record says, a few times a second."""
+        self._unwatched_since = self._failure = None
         # An event that was written before the previous report should have come by now.
-        if progress.state == "missing" or (self.seq < self._reported_seq and not self._inbox):
+        is_behind = self.seq < self._reported_seq and not self._inbox
+        is_ahead = self._ahead_since or (progress.state == "done" and progress.seq <= self.seq)
+        if progress.state == "missing" or is_behind or is_ahead:
             self.mark_stale()
         self._reported_seq = progress.seq
         if (
@@ -69,6 +76,13 @@ class Viewer:
             self._queued_frame = encode(
                 "queued", id=keys.id_of(self.address), position=self._queue_position
             )
+            self._wake.set()
+
+    def report_failure(self, failure: RedisUnavailable) -> None:
+        """The watch was refused. A Redis that can still be read would never end the wait."""
+        self._unwatched_since = self._unwatched_since or time.monotonic()
+        if time.monotonic() - self._unwatched_since > self._outage_timeout:
+            self._failure = failure
             self._wake.set()
 
     async def read(self) -> list[str]:
@@ -83,6 +97,8 @@ class Viewer:
                 return frames
             if queued:
                 return [queued]
+            if self._failure:
+                raise self._failure
             if not self._stale and not self._draft_is_due():
                 await self._wake.wait()
 
@@ -90,8 +106,8 @@ class Viewer:
         frames = self._read_draft()
         while self._inbox and not self._stale:
             entry = self._inbox.popleft()
-            if entry.seq == self.seq + 1:
-                self._last = entry
+            if follows(self._last, entry) if self._last else entry.seq == 0:
+                self._last, self._ahead_since = entry, None
                 frames += [entry.event, *self._read_draft()]
             elif entry.seq > self.seq:
                 self.mark_stale()
@@ -110,8 +126,12 @@ class Viewer:
     async def _read_log(self) -> list[str]:
         self._stale = False
         page = await self._page()
-        # The page starts with the entry last relayed, unless Redis has lost or replaced it.
-        if not page or (self._last and page[0] != self._last):
+        if page is None:
+            self._ahead_since = self._ahead_since or time.monotonic()
+            is_overdue = time.monotonic() - self._ahead_since > self._outage_timeout
+            return [self._lost_frame()] if is_overdue else []
+        self._ahead_since = None
+        if not page or not self._continues(page):
             return [self._lost_frame()]
         if self._last:
             page = page[1:]
@@ -121,11 +141,21 @@ class Viewer:
             self._stale = True
         return [entry.event for entry in page]
 
-    async def _page(self) -> list[Entry]:
-        deadline = time.monotonic() + self._outage_timeout
+    def _continues(self, page: list[Entry]) -> bool:
+        """A page starts with the entry last relayed, unless Redis has lost or replaced it."""
+        starts = page[0] == self._last if self._last else page[0].seq == 0
+        return starts and page[-1].seq - page[0].seq == len(page) - 1
+
+    async def _page(self) -> list[Entry] | None:
+        """None if the log ends before the reader's place, and a worker may yet get there again."""
+        deadline, first = time.monotonic() + self._outage_timeout, max(self.seq, 0)
         while True:
             try:
-                return await self._bus.page(self.address, max(self.seq, 0))
+                if (page := await self._bus.page(self.address, first)) or not self._last:
+                    return page
+                if (await self._bus.record(self.address, "state")).get("state", "done") != "done":
+                    return None
+                return await self._bus.page(self.address, first)  # it may have ended just now
             except RedisUnavailable:
                 if time.monotonic() > deadline:
                     raise

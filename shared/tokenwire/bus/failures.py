@@ -2,9 +2,9 @@
 
 import logging
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Callable
 from types import TracebackType
-from typing import Any
+from typing import Any, TypeVar
 
 import redis
 
@@ -12,6 +12,8 @@ from tokenwire.errors import TokenwireError, unavailable
 
 FAILURES = (redis.RedisError, OSError)
 
+Result = TypeVar("Result")
+_RETRY_INTERVAL = 0.1
 _QUIET_SECONDS = 60  # a cause that has been away for this long is news again
 _CAUSES: dict[type[BaseException], str] = {
     redis.OutOfMemoryError: "Redis is out of memory",
@@ -96,3 +98,17 @@ class Outage:
             return False
         self.error = error
         return True
+
+
+def persist(
+    call: Callable[[], Result], patience: float, is_leaving: Callable[[], bool]
+) -> Result | None:
+    """Wait out an outage. After `patience` seconds, a refusal or a wish to leave gives None."""
+    outage = Outage("a generation")
+    while True:
+        with outage:
+            return call()
+        is_refusal = isinstance(outage.error, redis.ResponseError)
+        if outage.seconds > patience and (is_refusal or is_leaving()):
+            return None
+        time.sleep(_RETRY_INTERVAL)

@@ -7,12 +7,13 @@ from typing import Any
 from pydantic_core import to_json
 
 from tokenwire.bus import keys, scripts
-from tokenwire.bus.connection import connect
+from tokenwire.bus.connection import connect, database_of
 from tokenwire.bus.messages import Claim, Update, WorkerInfo
+from tokenwire.bus.writer import LogWriter
 from tokenwire.logs import about
 from tokenwire.request import Request
 
-_SCRIPTS = ("claim", "append", "stop", "heartbeat", "workers")
+_SCRIPTS = ("claim", "stop", "heartbeat", "workers")
 
 log = logging.getLogger(__name__)
 
@@ -22,9 +23,11 @@ class WorkerBus:
 
     def __init__(self, url: str) -> None:
         self._redis = connect(url)
+        database = database_of(url)
         self._scripts = {
-            name: self._redis.register_script(scripts.source(name)) for name in _SCRIPTS
+            name: self._redis.register_script(scripts.source(name, database)) for name in _SCRIPTS
         }
+        self._writer = LogWriter(self._redis, database)
 
     def _run(self, script: str, **arguments: Any) -> Any:
         return self._scripts[script](args=[to_json(arguments)])
@@ -39,21 +42,22 @@ class WorkerBus:
             )
             return None
         seq, (request, prompt_ids, strikes) = answer
-        entries: Any = self._redis.xrange(keys.LOG + address, 1, seq) if seq else []
+        events = self._writer.open(address, fence, seq)
+        if events is None:
+            return None
         return Claim(
             address=address,
             fence=fence,
             seq=seq,
             request=Request.model_validate_json(request),
             prompt_ids=json.loads(prompt_ids) if prompt_ids else None,
-            events=[fields["event"] for _, fields in entries],
+            events=events,
             strikes=int(strikes or 0),
         )
 
     def append(self, updates: list[Update]) -> list[str]:
         """One outcome each: running, paused, queued, lost, or the finish reason."""
-        outcomes: list[str] = self._run("append", updates=updates)
-        return outcomes
+        return self._writer.append(updates)
 
     def stop(self, address: str) -> None:
         self._run("stop", address=address)
@@ -67,4 +71,5 @@ class WorkerBus:
         return [WorkerInfo.parse(*found) for found in self._run("workers")]
 
     def close(self) -> None:
+        self._writer.close()
         self._redis.close()

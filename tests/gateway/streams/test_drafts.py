@@ -1,12 +1,13 @@
 import asyncio
 
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry, entry_after
 from tokenwire.protocol import encode
 from tokenwire_gateway.streams.viewer import Viewer
 
 
 def token(seq):
-    return Entry(seq, 0, encode("token", seq=seq))
+    event = encode("token", seq=seq)
+    return entry_after(token(seq - 1), event, 0) if seq else Entry(0, 0, event)
 
 
 def draft(follows, nfe):

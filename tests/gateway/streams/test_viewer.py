@@ -7,7 +7,7 @@ import pytest
 
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus, Progress
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.streams.viewer import INBOX_LIMIT, Viewer
 

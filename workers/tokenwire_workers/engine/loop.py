@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from queue import SimpleQueue
 
 from tokenwire.bus.messages import Update
@@ -12,6 +12,9 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.engine.generation import Generation
+
+# One that only waits has nothing to publish, but must hear of its stop.
+_POLL_INTERVAL = 0.1
 
 log = logging.getLogger(__name__)
 
@@ -24,14 +27,20 @@ class Engine:
         decoder: Decoder,
         publish: Callable[[list[Update]], list[str]],
         is_sound: Callable[[], bool] = lambda: True,
+        overlap: bool = False,
     ) -> None:
         """`publish` answers each update with an outcome. All but `running` end its attempt.
 
-        `is_sound` says, after the model has raised, whether it can still be used.
+        `is_sound` says, after the model has raised, whether it can still be used. With
+        `overlap`, a step is published while the next is computed.
         """
         self._decoder = decoder
         self._publish = publish
         self._is_sound = is_sound
+        self._publisher = ThreadPoolExecutor(1, "publisher") if overlap else None
+        # One batch at most: two could swap. It gives the outcomes that end running generations.
+        self._in_flight: Future[dict[Generation, str]] | None = None
+        self._polled_at = 0.0
         self._inbox: SimpleQueue[tuple[Generation, Future[str]]] = SimpleQueue()
         self._running: dict[Generation, Future[str]] = {}
         # Those that run alone until their next token, each with the tokens that it had before.
@@ -57,7 +66,7 @@ class Engine:
 
     def release(self, fences: Iterable[str]) -> None:
         """From the next step on, hand the generations with these fences back to the queue."""
-        self._to_release = self._to_release | set(fences)
+        self._to_release.update(fences)
 
     def is_healthy(self, longest_step: float) -> bool:
         since = self._stepping_since
@@ -69,9 +78,15 @@ class Engine:
         while self._running or not self._inbox.empty():
             while not self._inbox.empty():
                 self._admit(*self._inbox.get())
+            was_isolated = bool(self._isolated)
             if not self._releasing:
                 self._step()
-            self._flush()
+            self._await_outcomes()
+            made_tokens = self._flush()
+            # With no token, a step was a prompt's: long enough that a stop should spare the next.
+            # One that ran alone must be cleared of its strikes before another can kill the worker.
+            if was_isolated or not made_tokens or not self._running:
+                self._await_outcomes()
 
     def _loop(self) -> None:
         while True:
@@ -114,15 +129,56 @@ class Engine:
                 reason = f"the model failed with {type(error).__name__}; see the worker's log"
                 generation.fail(TokenwireError("engine_error", reason))
 
-    def _flush(self) -> None:
-        """Publish the step's events, and learn who was stopped before another is computed."""
-        generations = list(self._running)
-        updates = [generation.take_update() for generation in generations]
-        for update in updates:
+    def _flush(self) -> bool:
+        """Have the step's events published, and say whether there are tokens among them."""
+        polled = set() if self._releasing else set(self._decoder.in_step)
+        if time.monotonic() - self._polled_at >= _POLL_INTERVAL:
+            polled, self._polled_at = set(self._running), time.monotonic()
+        updates: dict[Generation, Update] = {}
+        leaving: dict[Generation, Future[str]] = {}
+        for generation in list(self._running):
+            update = generation.take_update()
             if self._releasing or update["fence"] in self._to_release:
                 update["release"] = True
-        for generation, outcome in zip(generations, self._publish(updates), strict=True):
-            if outcome != "running":
-                self._decoder.forget(generation)
-                self._isolated.pop(generation, None)
-                self._running.pop(generation).set_result(outcome)
+            if generation.finished or "release" in update:
+                leaving[generation] = self._remove(generation)  # or it would run past its end
+            elif not (generation in polled or _has_news(update)):
+                continue
+            updates[generation] = update
+        if updates and self._publisher:
+            self._in_flight = self._publisher.submit(self._send, updates, leaving)
+        elif updates:
+            self._end(self._send(updates, leaving))
+        return any(update["tokens"] for update in updates.values())
+
+    def _send(
+        self, updates: dict[Generation, Update], leaving: dict[Generation, Future[str]]
+    ) -> dict[Generation, str]:
+        """The task of one that has left keeps its lease until here, when its last is written."""
+        ended = {}
+        for generation, outcome in zip(updates, self._publish(list(updates.values())), strict=True):
+            if generation in leaving:
+                leaving[generation].set_result(outcome)
+            elif outcome != "running":
+                ended[generation] = outcome
+        return ended
+
+    def _await_outcomes(self) -> None:
+        """What was computed meanwhile for one that has ended is dropped with it."""
+        if self._in_flight:
+            in_flight, self._in_flight = self._in_flight, None
+            self._end(in_flight.result())
+
+    def _end(self, outcomes: dict[Generation, str]) -> None:
+        for generation, outcome in outcomes.items():
+            self._remove(generation).set_result(outcome)
+
+    def _remove(self, generation: Generation) -> Future[str]:
+        self._decoder.forget(generation)
+        self._isolated.pop(generation, None)
+        self._to_release.discard(generation.claim.fence)
+        return self._running.pop(generation)
+
+
+def _has_news(update: Update) -> bool:
+    return bool(update["events"] or update["record"]) or "draft" in update

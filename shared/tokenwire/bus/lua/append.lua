@@ -1,37 +1,40 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
--- Arguments: updates (each an Update of messages.py).
--- Answer: for each update 'running', 'paused', 'queued', 'lost' or the finish reason.
+-- Arguments: updates (each an Update of messages.py, with {entry id, event} for events, and `first`
+--   until the claim has written a token), gaps ({ms, how many} between the batch's tokens). Then
+--   the rows of the short path: address, fence, the log's length, and a token's entry id and
+--   event, which are empty if there is none.
+-- Answer: for each update and then each row 'running', 'paused', 'queued', 'lost', the finish
+--   reason, 'short <the log's last entry id>' or 'failed: <why>'.
 local EARLY_RESEND_MS = 100
+local ROW = 5
+local ROWS_PER_READ = 1000 -- Lua can unpack only so many
+local written, writer = 0, nil -- tokens, and the address of one that got some
 
-local function count_tokens(g, tokens)
+-- Only the record knows how long a claim's first token was waited for.
+local function time_first_token(g)
   if g.last_token then
     observe(g.model, 'between_tokens', math.max(0, now - g.last_token))
   else
     observe(g.model, 'first_token', now - g.created)
     set(g, 'first_token', now)
   end
-  if tokens > 1 then observe(g.model, 'between_tokens', 0, tokens - 1) end
-  g.tokens, g.last_token = g.tokens + tokens, now
-  tally(g.model, 'tokens', 'completion', tokens)
 end
 
-local function apply(update)
+local function long_path(update)
   local g = load(update.address)
-  if not g or g.fence ~= update.fence then return 'lost' end
-  if update.after > g.seq then
-    finish(g, 'error', failure('stream_lost', 'Redis lost the end of the log'))
-    return 'error'
-  end
+  if not g or g.state == 'done' then return 'lost' end
+  local length = redis.call('XLEN', LOG .. g.address)
+  if length <= update.after then return 'short ' .. (last_entry_id(g) or '') end
+  if g.fence ~= update.fence then return 'lost' end
 
   -- Behind the log's end, this is a retry of an update that was written.
-  if update.after == g.seq then
+  if length == update.after + 1 then
     if update.draft then publish_draft(g, update.draft) end
-    for _, event in ipairs(update.events) do emit(g, event) end
-    if update.tokens > 0 then count_tokens(g, update.tokens) end
-    if #update.events + #update.record > 0 then
-      set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens),
-        'last_token', digits(g.last_token) or '', unpack(update.record))
+    if update.tokens > 0 then
+      if update.first then time_first_token(g) end
+      written, writer = written + update.tokens, g.address
     end
+    write(g, update.events, update.tokens, update.record)
   end
 
   if update.finish then
@@ -41,23 +44,51 @@ local function apply(update)
     enqueue(g, EARLY_RESEND_MS)
     tally(g.model, 'failovers', 'drain')
   end
-  return g.state == 'done' and get(g, 'finish_reason') or g.state
+  if g.state == 'running' then open_gate(g) end
+  return outcome_of(g)
 end
 
--- A write that failed half way may have left the log ahead, and nothing could be added after it.
-local function catch_up(address)
-  local g, last = load(address), redis.call('XREVRANGE', LOG .. address, '+', '-', 'COUNT', 1)[1]
-  if g and last then set(g, 'seq', string.match(last[1], '%d+')) end
+-- The log's length tells a retry, and a tail that Redis has lost, from the next token.
+local function short_path(at, is_open)
+  local address, length, id, event = ARGV[at], tonumber(ARGV[at + 2]), ARGV[at + 3], ARGV[at + 4]
+  if is_open and redis.call('XLEN', LOG .. address) == length then
+    if id ~= '' then
+      add_entry(address, id, event)
+      written, writer = written + 1, address
+    end
+    return 'running'
+  end
+  local events = id ~= '' and { { id, event } } or {}
+  return long_path({
+    address = address, fence = ARGV[at + 1], after = length - 1, events = events,
+    tokens = #events, record = {},
+  })
 end
 
 -- Lua doesn't roll back, so one request's failure must not hide what the others wrote.
 local outcomes = {}
-for i, update in ipairs(args.updates) do
-  local ok, outcome = pcall(apply, update)
-  outcomes[i] = ok and outcome or 'lost'
-  if not ok then
-    pcall(catch_up, update.address)
-    redis.log(redis.LOG_WARNING, 'tokenwire append: ' .. tostring(outcome.err or outcome))
+local function answer(ok, outcome)
+  outcomes[#outcomes + 1] = ok and outcome or 'failed: ' .. tostring(outcome.err or outcome)
+end
+
+for _, update in ipairs(args.updates) do answer(pcall(long_path, update)) end
+
+for first = 2, #ARGV, ROW * ROWS_PER_READ do
+  local names, count = {}, 0
+  for at = first, math.min(#ARGV, first + ROW * ROWS_PER_READ - 1), ROW do
+    names[count + 1], names[count + 2], count = GATE .. ARGV[at], STOP .. ARGV[at], count + 2
   end
+  local values = redis.call('MGET', unpack(names))
+  for row = 0, count / 2 - 1 do
+    local at = first + row * ROW
+    answer(pcall(short_path, at, values[2 * row + 1] == ARGV[at + 1] and not values[2 * row + 2]))
+  end
+end
+
+-- A worker serves one model.
+local model = writer and redis.call('HGET', RECORD .. writer, 'model')
+if model then
+  tally(model, 'tokens', 'completion', written)
+  for _, gap in ipairs(args.gaps) do observe(model, 'between_tokens', gap[1], gap[2]) end
 end
 return outcomes

@@ -16,11 +16,14 @@ local function load(address)
     last_token = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
     'unwatched', 'model', 'rank', 'created', 'retention', 'completion_tokens', 'last_token')
   if not state then return nil end
+  -- The short path of append.lua writes only tokens, and only to the log.
+  local unrecorded = state == 'running' and redis.call('XLEN', LOG .. address) - 1 - seq or 0
+  unrecorded = math.max(unrecorded, 0)
   return {
-    address = address, state = state, seq = tonumber(seq), fence = fence,
+    address = address, state = state, seq = seq + unrecorded, fence = fence,
     deadline = tonumber(deadline), watched = tonumber(watched), unwatched = unwatched,
     model = model, rank = tonumber(rank), created = tonumber(created),
-    retention = tonumber(retention), tokens = tonumber(tokens) or 0,
+    retention = tonumber(retention), tokens = (tonumber(tokens) or 0) + unrecorded,
     last_token = tonumber(last_token),
   }
 end
@@ -28,6 +31,14 @@ end
 local function get(g, field) return redis.call('HGET', RECORD .. g.address, field) end
 local function set(g, ...) redis.call('HSET', RECORD .. g.address, ...) end
 local function id_of(g) return (string.match(g.address, '%.(.*)')) end
+
+-- Until its gate lapses, a claim may append tokens without a look at its record.
+local GATE_MS = 1000
+
+local function open_gate(g)
+  local ends = math.min(now + GATE_MS, g.deadline, g.unwatched == 'run' and g.deadline or g.watched)
+  if ends > now then redis.call('SET', GATE .. g.address, g.fence, 'PXAT', digits(ends)) end
+end
 
 -- Whatever ends a claim calls this, so that its worker's next append looks at the record.
 local function close_gate(g)

@@ -1,16 +1,38 @@
 -- Events as viewers get them. Events and requests pass through the scripts as strings:
 -- cjson would round 64-bit seeds and turn [] into {}.
 
--- The time in the entry id tells an event from one written in its place after Redis lost data.
-local STAMP = '-' .. digits(now)
-
--- The caller stores the new seq.
-local function emit(g, event)
-  local entry = digits(g.seq + 1) .. STAMP
-  redis.call('XADD', LOG .. g.address, entry, 'event', event)
-  g.seq = g.seq + 1
-  redis.call('PUBLISH', CHANNEL .. g.address, entry .. ' ' .. event)
+-- log.py describes an entry, and puts back the start that a token's is stored without.
+local function add_entry(address, id, event)
+  local _, start_ends = string.find(event, '^{"type":"token","id":"[^"]*","seq":%d+,')
+  redis.call('XADD', LOG .. address, id, 'event',
+    start_ends and string.sub(event, start_ends + 1) or event)
+  redis.call('PUBLISH', CHANNEL .. address, id .. ' ' .. event)
 end
+
+local function last_entry_id(g)
+  local last = redis.call('XREVRANGE', LOG .. g.address, '+', '-', 'COUNT', 1)[1]
+  return last and last[1]
+end
+
+-- An event of the scripts' own, under the stamp before it. The caller stores the new seq.
+local function emit(g, event)
+  local stamp = g.seq >= 0 and string.match(last_entry_id(g) or '', '%-(%d+)') or digits(now)
+  add_entry(g.address, digits(g.seq + 1) .. '-' .. stamp, event)
+  g.seq = g.seq + 1
+end
+
+-- A worker's entries, {id, event} each, and its fields for the record.
+local function write(g, entries, tokens, fields)
+  for _, entry in ipairs(entries) do add_entry(g.address, entry[1], entry[2]) end
+  g.seq, g.tokens = g.seq + #entries, g.tokens + tokens
+  if tokens > 0 then g.last_token = now end
+  if #entries + #fields > 0 then
+    set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens),
+      'last_token', digits(g.last_token) or '', unpack(fields))
+  end
+end
+
+local function outcome_of(g) return g.state == 'done' and get(g, 'finish_reason') or g.state end
 
 -- A draft goes out under the seq that it follows, so a viewer can tell when it is stale.
 local function publish_draft(g, draft)
@@ -23,6 +45,8 @@ end
 
 -- `done` is made from the record alone, so a generation can end without a worker.
 local function done_event(g, reason, error, prompt_tokens, cached_tokens)
+  -- The length of a log that has been trimmed is less than its last seq.
+  g.seq = math.max(g.seq, tonumber(string.match(last_entry_id(g) or '0', '%d+')))
   local tail, claimed, first_token = read_fields(RECORD .. g.address, 'tail', 'claimed',
     'first_token')
   local queue_ms = (claimed or now) - g.created

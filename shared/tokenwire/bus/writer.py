@@ -1,0 +1,160 @@
+"""Appends to the logs of a worker's claims, and writes again what a failover has lost."""
+
+import logging
+import threading
+import time
+from collections import Counter
+from typing import Any
+
+import redis
+from pydantic_core import to_json
+
+from tokenwire.bus import keys, scripts
+from tokenwire.bus.failures import Outage
+from tokenwire.bus.journal import Journal
+from tokenwire.bus.log import Entry, entries_of
+from tokenwire.bus.messages import Update
+from tokenwire.logs import about
+
+# A claim that has ended has no next append to notice a loss, so its log is looked at for a while.
+_REVIEW_INTERVAL = 1.0
+_REVIEW_SECONDS = 30
+_FORGOTTEN_SECONDS = 3600  # a claim this silent was dropped without a last update
+_INHERITED_FIELDS = ("prompt_ids", "prompt_tokens", "weights", "cached_tokens", "tail")
+
+log = logging.getLogger(__name__)
+
+
+class LogWriter:
+    """Turns updates into stamped entries, and keeps each claim's journal. Calls block."""
+
+    def __init__(self, client: redis.Redis, database: int) -> None:
+        self._redis = client
+        self._scripts = {
+            name: client.register_script(scripts.source(name, database))
+            for name in ("append", "restore", "review")
+        }
+        self._journals: dict[tuple[str, str], Journal] = {}  # by address and fence
+        self._closed = threading.Event()
+        threading.Thread(target=self._review_forever, name="review", daemon=True).start()
+
+    def open(self, address: str, fence: str, seq: int) -> list[str] | None:
+        """A new claim's events after `accepted`. None if some are gone, which ends it."""
+        with self._redis.pipeline(transaction=False) as calls:
+            calls.xrange(keys.LOG + address, 0, seq)
+            calls.hmget(keys.RECORD + address, _INHERITED_FIELDS)
+            stored, values = calls.execute()
+        entries = entries_of(address, stored)
+        if len(entries) != seq + 1:
+            self._run("restore", address=address, fence=fence)
+            return None
+        record = {name: v for name, v in zip(_INHERITED_FIELDS, values, strict=True) if v}
+        self._journals[address, fence] = Journal(entries, record)
+        return [entry.event for entry in entries[1:]]
+
+    def append(self, updates: list[Update]) -> list[str]:
+        """One outcome each: running, paused, queued, lost, or the finish reason."""
+        now = time.monotonic()
+        journals = [self._journals.get((each["address"], each["fence"])) for each in updates]
+        batch = [
+            (update, journal, journal.stamp(update))
+            for update, journal in zip(updates, journals, strict=True)
+            if journal
+        ]
+        outcomes = self._write(batch, now)
+        for index, item in enumerate(batch):
+            while outcomes[index].startswith("short"):
+                outcomes[index] = self._restore_and_write(item, outcomes[index], now)
+        for (update, journal, entries), outcome in zip(batch, outcomes, strict=True):
+            journal.acknowledge(update, entries, outcome, now)
+        answers = iter(outcomes)
+        return [next(answers) if journal else "lost" for journal in journals]
+
+    def close(self) -> None:
+        self._closed.set()
+
+    def _run(self, script: str, *rows: str | int, **arguments: Any) -> Any:
+        return self._scripts[script](args=[to_json(arguments), *rows])
+
+    def _write(self, batch: list[tuple[Update, Journal, list[Entry]]], now: float) -> list[str]:
+        """Plain tokens and polls go as rows of the short path, and all else as JSON."""
+        rows: list[str | int] = []
+        long: list[dict[str, Any]] = []
+        order: tuple[list[int], list[int]] = ([], [])
+        gaps: Counter[int] = Counter()
+        for index, (update, journal, entries) in enumerate(batch):
+            is_first = journal.last_token_at is None
+            if journal.last_token_at is not None and update["tokens"]:
+                gaps[round((now - journal.last_token_at) * 1000)] += 1
+            if update["tokens"] > 1:
+                gaps[0] += update["tokens"] - 1
+            if _is_plain(update, entries) and not (is_first and entries):
+                entry = (entries[0].id, entries[0].event) if entries else ("", "")
+                rows += (update["address"], update["fence"], update["after"] + 1, *entry)
+                order[1].append(index)
+            else:
+                stamped = [(entry.id, entry.event) for entry in entries]
+                long.append({**update, "events": stamped, "first": is_first})
+                order[0].append(index)
+        answers = self._run("append", *rows, updates=long, gaps=list(gaps.items()))
+        outcomes = ["lost"] * len(batch)
+        for index, answer in zip(order[0] + order[1], answers, strict=True):
+            if answer.startswith("failed"):
+                id = keys.id_of(batch[index][0]["address"])
+                log.error("the append %s", answer, extra=about(id))
+            else:
+                outcomes[index] = answer
+        return outcomes
+
+    def _restore_and_write(
+        self, item: tuple[Update, Journal, list[Entry]], answer: str, now: float
+    ) -> str:
+        update, journal, _ = item
+        last_id = answer.partition(" ")[2]
+        if not journal.after(last_id):
+            return str(self._run("restore", address=update["address"], fence=update["fence"]))
+        outcome = self._restore(update["address"], update["fence"], journal, last_id)
+        return self._write([item], now)[0] if outcome == "running" else outcome
+
+    def _restore(self, address: str, fence: str, journal: Journal, last_id: str) -> str:
+        missing = journal.after(last_id) or []
+        ending = {"finish": journal.finish, "error": journal.error, "release": journal.ended}
+        outcome: str = self._run(
+            "restore",
+            address=address,
+            fence=fence,
+            onto=last_id,
+            events=[(entry.id, entry.event) for entry in missing],
+            record=[part for field in journal.record.items() for part in field],
+            **{name: value for name, value in ending.items() if value},
+        )
+        log.warning("Redis had lost %d events", len(missing), extra=about(keys.id_of(address)))
+        return outcome
+
+    def _review_forever(self) -> None:
+        outage = Outage("reviewing logs")
+        while not self._closed.wait(_REVIEW_INTERVAL):
+            with outage:
+                self._review()
+
+    def _review(self) -> None:
+        now, journals = time.monotonic(), self._journals.copy()
+        ended = [(claim, journal) for claim, journal in journals.items() if journal.ended]
+        lengths = [(address, journal.length) for (address, _), journal in ended]
+        for position, last_id in self._run("review", lengths=lengths) if ended else ():
+            claim, journal = ended[position - 1]
+            if journal.after(last_id) is not None:
+                self._restore(*claim, journal, last_id)
+        for claim, journal in journals.items():
+            patience = _REVIEW_SECONDS if journal.ended else _FORGOTTEN_SECONDS
+            if now - journal.written_at > patience:
+                del self._journals[claim]
+
+
+def _is_plain(update: Update, entries: list[Entry]) -> bool:
+    """It has one token or none, and nothing else."""
+    return (
+        len(entries) == len(update["events"]) == update["tokens"] <= 1
+        and not update["record"]
+        and not ("finish" in update or "draft" in update or update.get("release"))
+    )
