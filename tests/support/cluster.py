@@ -98,9 +98,9 @@ class Process:
 
 
 class RedisServer(Process):
-    def __init__(self, folder, *options):
+    def __init__(self, folder, *options, password=None):
         self.port, self.folder = free_port(), Path(folder)
-        self.password = secrets.token_hex(8)
+        self.password = password or secrets.token_hex(8)
         self.url = f"redis://:{self.password}@127.0.0.1:{self.port}/0"
         self.client = redis.Redis.from_url(self.url, decode_responses=True, protocol=2, retry=None)
         command = [find_server(), "--bind", "127.0.0.1", "--port", str(self.port), "--save", ""]
@@ -158,9 +158,9 @@ def _worker_main(*arguments):
 
 
 class Cluster:
-    def __init__(self, folder, model, *redis_options):
+    def __init__(self, folder, model, *redis_options, redis=None):
         self.folder, self.model = Path(folder), model
-        self.redis = RedisServer(folder, *redis_options)
+        self.redis = redis or RedisServer(folder, *redis_options)
         self.bus = WorkerBus(self.redis.url)
         self.processes = [self.redis]
         self._scripts = []

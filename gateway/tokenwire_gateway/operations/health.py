@@ -16,14 +16,17 @@ class Health(BaseModel):
 
 
 @router.get("/health")
+@router.head("/health", include_in_schema=False)
 async def health() -> Health:
     """The process is alive."""
     return Health()
 
 
 @router.get("/ready")
+@router.head("/ready", include_in_schema=False)
 async def ready(generations: GenerationsDep) -> Health:
-    """Redis answers and a worker serves a model."""
+    """Redis would take a request, and a worker serves a model."""
+    await generations.relay.check()
     if not any(worker.serving for worker in await generations.pool.refresh()):
         raise unavailable("no worker is serving a model")
     return Health()

@@ -3,12 +3,15 @@
 import asyncio
 from contextlib import suppress
 
+import redis
 from redis.asyncio.connection import AbstractConnection
 
 from tokenwire.bus import keys
-from tokenwire.bus.connection import FAILURES, TIMEOUT, subscriber
-from tokenwire.bus.gateway import GatewayBus, RedisUnavailable
+from tokenwire.bus.connection import connect_async, database_of, subscriber
+from tokenwire.bus.failures import FAILURES, Outage, RedisUnavailable, answer, report
+from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.log import Entry
+from tokenwire.bus.primary import TIMEOUT
 from tokenwire.bus.scripts import WATCH_MS
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.viewer import Viewer
@@ -17,6 +20,8 @@ _WATCH_INTERVAL = WATCH_MS / 1000 / 4  # a watch is renewed four times in its li
 _WATCH_BATCH = 50  # a longer script would hold up the workers' appends
 _PING_INTERVAL = 1.0
 _RECONNECT_INTERVAL = 0.1
+# With no flags, Redis runs this only where it would run create.lua: on a primary that has room.
+_PROBE = "#!lua\nreturn redis.call('PUBLISH', ARGV[1], '')"
 
 
 class Relay:
@@ -26,6 +31,9 @@ class Relay:
         self._bus = bus
         self._pool = pool
         self._redis_url = redis_url
+        self._prefix = keys.channels(database_of(redis_url))
+        self._prober = connect_async(redis_url)
+        self._connecting = Outage("the relay")
         self._viewers: dict[str, set[Viewer]] = {}  # by channel
         self._subscribed: set[str] = set()
         self._changed: set[str] = set()  # channels that may need subscribing or unsubscribing
@@ -33,7 +41,7 @@ class Relay:
         self._received_since_ping = False
 
     def add(self, viewer: Viewer) -> None:
-        channel = keys.CHANNEL + viewer.address
+        channel = self._prefix + viewer.address
         self._viewers.setdefault(channel, set()).add(viewer)
         if channel in self._subscribed:
             viewer.mark_stale()
@@ -41,7 +49,7 @@ class Relay:
             self._mark_changed(channel)
 
     def remove(self, viewer: Viewer) -> None:
-        channel = keys.CHANNEL + viewer.address
+        channel = self._prefix + viewer.address
         viewers = self._viewers.get(channel, set())
         viewers.discard(viewer)
         if not viewers:
@@ -52,23 +60,53 @@ class Relay:
         self._changed.add(channel)
         self._wake.set()
 
+    async def check(self) -> None:
+        """Raise `RedisUnavailable` unless a new generation could be accepted and relayed."""
+        await answer(self._prober.eval(_PROBE, 0, self._prefix + "check"))
+        if isinstance(self._connecting.error, redis.ResponseError):
+            raise RedisUnavailable(self._connecting.error)
+
+    async def has_room(self) -> bool:
+        try:
+            await self.check()
+        except RedisUnavailable as error:
+            return not isinstance(error.cause, redis.OutOfMemoryError)
+        return True
+
     async def listen_forever(self) -> None:
         # redis-py's PubSub would reconnect without a word, and viewers must know of a gap.
-        while True:
-            connection = subscriber(self._redis_url)
-            self._subscribed, self._changed = set(), set(self._viewers)
-            try:
-                await connection.connect()
-                async with asyncio.TaskGroup() as group:
-                    group.create_task(self._receive(connection))
-                    group.create_task(self._subscribe(connection))
-            except* FAILURES:
+        async with self._prober:
+            while True:
+                connection = subscriber(self._redis_url)
+                self._subscribed, self._changed = set(), set(self._viewers)
+                try:
+                    with self._connecting:
+                        await asyncio.wait_for(self._connect(connection), 2 * TIMEOUT)
+                    if not self._connecting.error:
+                        await self._listen(connection)
+                finally:
+                    await connection.disconnect(nowait=True)
                 for viewers in self._viewers.values():
                     for viewer in viewers:
                         viewer.mark_stale()
-            finally:
-                await connection.disconnect(nowait=True)
-            await asyncio.sleep(_RECONNECT_INTERVAL)
+                await asyncio.sleep(_RECONNECT_INTERVAL)
+
+    async def _connect(self, connection: AbstractConnection) -> None:
+        """A subscription is tried at once, so that a refusal is known before a viewer meets it."""
+        await connection.connect()
+        for command in ("SUBSCRIBE", "UNSUBSCRIBE"):
+            await connection.send_command(command, self._prefix + "check")
+            await connection.read_response()
+
+    async def _listen(self, connection: AbstractConnection) -> None:
+        try:
+            async with asyncio.TaskGroup() as group:
+                group.create_task(self._receive(connection))
+                group.create_task(self._subscribe(connection))
+        except* redis.ResponseError as refusals:
+            report(refusals.exceptions[0], "the relay")
+        except* FAILURES:
+            pass  # if it lasts, connecting again will say so
 
     async def _receive(self, connection: AbstractConnection) -> None:
         while True:
@@ -136,8 +174,12 @@ class Relay:
         await asyncio.sleep(delay)
         channels = [channel for channel in channels if channel in self._viewers]
         try:
-            tasks, reports = await self._bus.watch([c.removeprefix(keys.CHANNEL) for c in channels])
-        except RedisUnavailable:  # the sweep logs an outage
+            tasks, reports = await self._bus.watch([c.removeprefix(self._prefix) for c in channels])
+        except RedisUnavailable as failure:
+            report(failure.cause, "watching")
+            for channel in channels:
+                for viewer in self._viewers.get(channel, ()):
+                    viewer.report_failure(failure)
             return
         self._pool.send(tasks)
         for channel, progress in zip(channels, reports, strict=True):

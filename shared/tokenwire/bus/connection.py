@@ -1,7 +1,8 @@
 """Every connection to Redis is made here: blocking, async, subscribed, and Celery's."""
 
+import asyncio
 from typing import Any
-from urllib.parse import parse_qsl, urlencode, urlsplit
+from urllib.parse import quote
 
 import redis
 import redis.asyncio
@@ -11,57 +12,76 @@ from redis.backoff import NoBackoff
 from redis.retry import Retry
 
 from tokenwire.bus import keys
+from tokenwire.bus.checks import check_server
+from tokenwire.bus.failures import FAILURES as FAILURES
+from tokenwire.bus.primary import TIMEOUT, Primary
 from tokenwire.errors import SetupError
+from tokenwire.settings.redis_url import RedisUrl
 
-OLDEST_VERSION = 7  # the first whose scripts can carry on when memory is full
-TIMEOUT = 2.0
-OPTIONS: dict[str, Any] = {
-    "decode_responses": True,
-    "protocol": 2,
-    "socket_timeout": TIMEOUT,
-    "socket_connect_timeout": TIMEOUT,
-    "socket_keepalive": True,
-}
-FAILURES = (redis.RedisError, OSError)
+_CONCURRENT_CALLS = 16  # more answers at once would only keep an event loop from its tokens
 
 
 def database_of(url: str) -> int:
-    return int(redis.ConnectionPool.from_url(url).connection_kwargs.get("db", 0))
+    return RedisUrl.parse(url).database
 
 
 def connect(url: str) -> redis.Redis:
     # One retry replaces a connection that went stale in the pool. Every script can be repeated.
     retry = Retry(NoBackoff(), 1, (redis.ConnectionError,))
-    pool = redis.BlockingConnectionPool.from_url(url, max_connections=64, retry=retry, **OPTIONS)
-    return redis.Redis.from_pool(pool)
+    options = {"max_connections": 64, "retry": retry} | Primary.at(url).pool_options()
+    return redis.Redis.from_pool(redis.BlockingConnectionPool(decode_responses=True, **options))
+
+
+class _QueueingClient(redis.asyncio.Redis):
+    """Calls wait their turn, however many they are, for as long as Redis keeps answering."""
+
+    def __init__(self, **options: Any) -> None:
+        super().__init__(**options)
+        self._turns = asyncio.Semaphore(_CONCURRENT_CALLS)
+        self._timeouts = 0
+
+    async def execute_command(self, *arguments: Any, **options: Any) -> Any:
+        timeouts = self._timeouts
+        async with self._turns:
+            if self._timeouts != timeouts:
+                raise redis.TimeoutError("Redis did not answer the calls ahead of this one")
+            try:
+                return await super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
+            except redis.TimeoutError:
+                self._timeouts += 1
+                raise
 
 
 def connect_async(url: str) -> redis.asyncio.Redis:
     retry = AsyncRetry(NoBackoff(), 1, (redis.ConnectionError,))
-    # redis-py's default pool raises when it is full; this one waits.
-    pool = redis.asyncio.BlockingConnectionPool.from_url(
-        url, max_connections=32, timeout=TIMEOUT, retry=retry, **OPTIONS
-    )
-    return redis.asyncio.Redis.from_pool(pool)
+    options = {"max_connections": 2 * _CONCURRENT_CALLS, "timeout": TIMEOUT, "retry": retry}
+    options |= Primary.at(url).pool_options(is_async=True)
+    pool = redis.asyncio.BlockingConnectionPool(decode_responses=True, **options)
+    return _QueueingClient.from_pool(pool)
 
 
 def subscriber(url: str) -> AbstractConnection:
     """A pub/sub connection, not yet connected. Reads never time out: a channel may be quiet."""
-    pool = redis.asyncio.ConnectionPool.from_url(url, **OPTIONS | {"socket_timeout": None})
+    options = Primary.at(url).pool_options(is_async=True) | {"socket_timeout": None}
+    pool = redis.asyncio.ConnectionPool(decode_responses=True, **options)
     connection: AbstractConnection = pool.make_connection()
     return connection
 
 
 def broker_settings(url: str) -> dict[str, Any]:
-    """The Celery settings by which kombu makes its own connections."""
+    """The Celery settings that have kombu connect as the bus does."""
+    # The transport gets the real URL as a password, the one part that Celery never shows or sends.
+    broker = f"redis://:{quote(url, safe='')}@redis/{database_of(url)}"
     return {
-        "broker_url": _with_certificate_checks(url),
+        "broker_url": broker,
+        # Unlike the above, these hold against another program's CELERY_BROKER_URL.
+        "broker_read_url": broker,
+        "broker_write_url": broker,
+        "broker_transport": "tokenwire.bus.broker:Transport",
         "broker_transport_options": {
             "ack_emulation": False,
             "global_keyprefix": keys.CELERY,
             "socket_timeout": 5,
-            "socket_connect_timeout": TIMEOUT,
-            "socket_keepalive": True,
             "health_check_interval": 5,
         },
         "broker_connection_max_retries": None,
@@ -70,25 +90,11 @@ def broker_settings(url: str) -> dict[str, Any]:
     }
 
 
-def _with_certificate_checks(url: str) -> str:
-    """Unlike redis-py, kombu trusts any certificate unless the URL says otherwise."""
-    parts = urlsplit(url)
-    if parts.scheme != "rediss":
-        return url
-    query = {"ssl_cert_reqs": "required"} | dict(parse_qsl(parts.query))
-    query.setdefault("ssl_check_hostname", str(query["ssl_cert_reqs"] != "none").lower())
-    return parts._replace(query=urlencode(query)).geturl()
-
-
 def check_redis(url: str) -> None:
-    """Refuse to start against a Redis that can't be reached or is too old."""
-    place = urlsplit(url).netloc.rpartition("@")[2]
+    """Refuse to start against a Redis that can't be reached, or can't do what is needed."""
+    parsed = RedisUrl.parse(url)
     try:
         with connect(url) as client:
-            version = str(client.info("server")["redis_version"])
-    except (*FAILURES, ValueError, TypeError) as error:
-        raise SetupError(f"can't use Redis at {place} (see --redis-url): {error}") from None
-    if int(version.partition(".")[0]) < OLDEST_VERSION:
-        raise SetupError(
-            f"Redis at {place} is version {version}; {OLDEST_VERSION} or newer is needed"
-        )
+            check_server(client, parsed.database)
+    except (*FAILURES, SetupError, ValueError, TypeError) as error:
+        raise SetupError(f"can't use Redis at {parsed.place} (see --redis-url): {error}") from None

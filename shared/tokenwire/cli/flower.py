@@ -4,7 +4,7 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from tokenwire.bus.connection import check_redis
+from tokenwire.bus.connection import check_redis, connect_async
 from tokenwire.bus.tasks import celery_app
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.listening import is_loopback, listen
@@ -20,11 +20,12 @@ def check_flower(settings: FlowerSettings) -> None:
 
 def serve(settings: FlowerSettings) -> None:
     check_flower(settings)
-    check_redis(settings.redis)
     configure_logging(settings, "flower")
+    check_redis(settings.redis)
     # Only this process needs these, and `up` may be installed without them.
-    from flower import command
+    from flower import command, views
     from flower.app import Flower
+    from flower.utils.broker import RedisBase
     from tornado.web import ErrorHandler
 
     class Guarded(Flower):  # type: ignore[misc]
@@ -38,6 +39,14 @@ def serve(settings: FlowerSettings) -> None:
                 return super().find_handler(request, **more)
             return self.get_handler_delegate(request, ErrorHandler, {"status_code": 403})
 
+    class Queues(RedisBase):  # type: ignore[misc]
+        """Measures queues over the bus's connections. Flower's own know only plain URLs."""
+
+        def __init__(self, *arguments: Any, **options: Any) -> None:
+            super().__init__(*arguments, **options)
+            self.redis = connect_async(settings.redis)
+
+    views.Broker = Queues  # Flower has no setting for it
     if settings.flower_auth:
         os.environ["FLOWER_BASIC_AUTH"] = settings.flower_auth
     else:

@@ -3,12 +3,12 @@
 import os
 import re
 from typing import Annotated, Any, Literal
-from urllib.parse import urlsplit
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenwire import limits
+from tokenwire.settings.redis_url import RedisUrl
 
 PREFIX = "TOKENWIRE_"
 
@@ -78,13 +78,7 @@ class ServiceSettings(Settings):
     @classmethod
     def _is_redis_url(cls, url: str | None) -> str | None:
         if url is not None:
-            try:
-                parts = urlsplit(url)
-                valid = parts.scheme in ("redis", "rediss") and parts.hostname and parts.port != 0
-            except ValueError:
-                valid = False
-            if not valid:
-                raise ValueError("must look like redis://[:password@]host:port/0, or rediss://")
+            RedisUrl.parse(url)
         return url
 
     @property
