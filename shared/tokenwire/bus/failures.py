@@ -1,5 +1,6 @@
 """What a failure of Redis is called: to a client, and once in the operator's log."""
 
+import asyncio
 import logging
 import time
 from collections.abc import Awaitable, Callable
@@ -57,12 +58,18 @@ class RedisUnavailable(TokenwireError):
 
 
 async def answer(call: Awaitable[Any]) -> Any:
+    task = asyncio.current_task()
+    cancellations = task.cancelling() if task else 0
     try:
         return await call
     except FAILURES as error:
         if isinstance(error, redis.ResponseError):  # no loop may ever make this same call
             report(error, "a request")
         raise RedisUnavailable(error) from error
+    finally:
+        # On Python 3.11, the `wait_for` in redis-py can swallow a cancellation.
+        if task and task.cancelling() > cancellations:
+            raise asyncio.CancelledError
 
 
 class Outage:
