@@ -60,7 +60,12 @@ class UpstreamDecoder:
         """It keeps none."""
 
     def step(self, generations: list[Generation]) -> None:
-        self.in_step = generations
+        self.in_step = generations  # all are suspects, should this raise
+        before = [_mark(generation) for generation in generations]
+        self._exchange(generations)
+        self.in_step = [g for g, mark in zip(generations, before, strict=True) if _mark(g) != mark]
+
+    def _exchange(self, generations: list[Generation]) -> None:
         for set_aside in self._states.keys() - generations:  # while another must run alone
             self.forget(set_aside)
         for generation in generations:
@@ -122,3 +127,8 @@ class UpstreamDecoder:
             state.call.cancel()
             state.call, state.calls = None, state.calls + 1
             state.continuation.end_call()
+
+
+def _mark(generation: Generation) -> tuple[int, bool]:
+    """Changes when a generation has something new to publish."""
+    return generation.outbox.seq, generation.finished
