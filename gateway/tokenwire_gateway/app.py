@@ -1,5 +1,6 @@
 """Puts the gateway together."""
 
+import asyncio
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from importlib.metadata import version
@@ -9,6 +10,10 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.ledger import Ledger
+from tokenwire.settings import GatewaySettings
+from tokenwire.tracing import exporting_spans
 from tokenwire_gateway import playground
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
@@ -17,9 +22,10 @@ from tokenwire_gateway.api import models, tokens
 from tokenwire_gateway.api.openai import chat, completions, responses
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
-from tokenwire_gateway.operations import health, metrics, status
+from tokenwire_gateway.operations import health, metrics, status, usage
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
+from tokenwire_gateway.web.request_log import logged
 
 _ROUTERS = (
     health.router,
@@ -31,6 +37,7 @@ _ROUTERS = (
     responses.router,
     ui_chat.router,
     status.router,
+    usage.router,
     metrics.router,
     playground.router,
 )
@@ -45,15 +52,25 @@ _EXPOSED_HEADERS = (
 def create_app(generations: Generations) -> ASGIApp:
     settings = generations.settings
     authenticator = Authenticator(settings)
+    bus = GatewayBus(settings)  # of its own, so that no report or webhook holds up a stream
+    ledger = Ledger(bus)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
-        async with generations.running():
-            yield
+        with exporting_spans("gateway"):
+            async with generations.running(), _following_keys_file(settings, authenticator, ledger):
+                yield
+            await bus.close()
 
     api = FastAPI(
-        title="Tokenwire", version=version("tokenwire"), lifespan=lifespan, redoc_url=None
+        title="Tokenwire",
+        version=version("tokenwire"),
+        lifespan=lifespan,
+        redoc_url=None,
+        # FastAPI's own would record queries, which may hold a token, and exceptions' texts.
+        telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
+    api.state.ledger = ledger
     api.state.generations = generations
     api.state.authenticator = authenticator
     for router in _ROUTERS:
@@ -78,4 +95,21 @@ def create_app(generations: Generations) -> ASGIApp:
         else:
             await api(scope, receive, send)
 
-    return app
+    return logged(app, socket_routes=("/v1/ws", "/v1/responses"))
+
+
+@asynccontextmanager
+async def _following_keys_file(
+    settings: GatewaySettings, authenticator: Authenticator, ledger: Ledger
+) -> AsyncIterator[None]:
+    """Reload the keys file, and send the webhooks that it asks for."""
+    async with asyncio.TaskGroup() as group:
+        loops = []
+        if settings.keys_file:
+            from tokenwire_gateway.operations.webhooks import WebhookSender  # slow to import
+
+            loops.append(group.create_task(authenticator.reload_forever(settings.keys_file)))
+            loops.append(group.create_task(WebhookSender(ledger, authenticator).send_forever()))
+        yield
+        for loop in loops:
+            loop.cancel()

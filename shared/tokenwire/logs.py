@@ -2,7 +2,9 @@
 
 import json
 import logging
+import re
 from datetime import UTC, datetime
+from typing import Any
 
 from tokenwire.settings import ServiceSettings, misspelt_variables
 
@@ -21,9 +23,10 @@ _TALKATIVE = (
 )
 
 
-def about(generation_id: str) -> dict[str, str]:
-    """The `extra` of a line that concerns one generation."""
-    return {"generation": generation_id}
+def about(generation_id: str | None, **details: str | int | None) -> dict[str, Any]:
+    """The `extra` of a line: the generation that it concerns, and further named values."""
+    given = {name: value for name, value in details.items() if value is not None}
+    return {"generation": generation_id, "details": given}
 
 
 class _Formatter(logging.Formatter):
@@ -42,7 +45,16 @@ class _Formatter(logging.Formatter):
             "message": super().format(record),
         }
         present = {name: value for name, value in fields.items() if value is not None}
-        return json.dumps(present) if self._as_json else " ".join(present.values())
+        details = getattr(record, "details", {})
+        if self._as_json:
+            return json.dumps(present | details)
+        pairs = (f"{name}={_quoted(str(value))}" for name, value in details.items())
+        return " ".join([*present.values(), *pairs])
+
+
+def _quoted(text: str) -> str:
+    """A caller's text can neither start a line nor pass for another value."""
+    return text if re.fullmatch(r"[\w./{}:@-]+", text, re.ASCII) else json.dumps(text)
 
 
 def configure_logging(settings: ServiceSettings, role: str) -> None:

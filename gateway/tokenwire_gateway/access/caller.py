@@ -1,13 +1,16 @@
 """Who is calling, how a request says so, and what that caller may do."""
 
 import asyncio
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
 from tokenwire.bus.account import Account, Limits
 from tokenwire.bus.messages import RANKS
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Request
+from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.calls import current_call
 from tokenwire_gateway.access.policy import (
     Claims,
@@ -25,10 +28,10 @@ SUBJECT_LENGTH = 256
 class ApiKey:
     """One configured key. A reload changes its policy in place, so open sockets follow."""
 
+    settings: GatewaySettings = field(repr=False)
     name: str = ""
     signing_key: bytes | None = field(default=None, repr=False)  # None with keys off
     policy: Policy = field(default_factory=Policy)
-    usage_days: int | None = None
     revoked: asyncio.Event = field(default_factory=asyncio.Event)
 
 
@@ -36,7 +39,7 @@ class ApiKey:
 class Caller:
     """A program with an API key, or an end user with a token minted from one."""
 
-    api_key: ApiKey = field(default_factory=ApiKey)
+    api_key: ApiKey
     subject: str | None = None
     expires_at: int | None = None  # only a token expires
     claims: Claims = field(default_factory=Claims)
@@ -102,6 +105,8 @@ class Caller:
 
     def check_generation(self, id: str | None) -> None:
         """Before watching, reading or stopping `id`. None stands for any other act."""
+        if id and (call := current_call.get()) and re.fullmatch(ID_PATTERN, id):
+            call.generation = id
         if self.revoked.is_set():
             raise key_removed()
         if self.claims.generation not in (None, id):
@@ -127,10 +132,12 @@ class Caller:
         """The account of a new generation, whose end is counted and announced."""
         if request.count_only:
             return self.account
-        webhook = None
-        if self.api_key.policy.webhook:
-            webhook = request.model_dump_json(include={"chat", "metadata", "background"})
-        return replace(self.account, usage_days=self.api_key.usage_days, webhook=webhook)
+        settings = self.api_key.settings
+        account = replace(self.account, usage_days=settings.usage_days)
+        if not self.api_key.policy.webhook:
+            return account
+        repeated = request.model_dump_json(include={"chat", "metadata"})
+        return replace(account, webhook=repeated, webhook_ms=round(settings.webhook_timeout * 1000))
 
 
 def bearer(headers: Mapping[str, str]) -> str | None:

@@ -9,10 +9,16 @@ class Call:
     """An HTTP request, a socket, or one generation's command on a socket."""
 
     request_id: str
-    route: str
+    method: str  # HTTP's, or a command's name
+    route: str | None = None
     traceparent: str | None = None
     key: str | None = None  # its name, once the caller is known
     subject: str | None = None
+    generation: str | None = None
+    status: int | None = None
+    error: str | None = None
+    close_code: int | None = None
+    routine: bool = False  # a probe or a static file, which is logged only for debugging
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)

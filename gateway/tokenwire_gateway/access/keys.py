@@ -1,24 +1,47 @@
-"""The configured API keys."""
+"""The configured API keys: those of `api_keys`, and those of a file that may change."""
 
+import asyncio
 import hashlib
+import logging
+import time
+from pathlib import Path
+from typing import NamedTuple
 
+from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
-from tokenwire_gateway.access import tokens
+from tokenwire_gateway.access import keys_file, tokens
 from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
+from tokenwire_gateway.access.policy import Policy, Webhook
+
+RELOAD_INTERVAL = 1.0
+
+log = logging.getLogger(__name__)
+
+
+class _Entry(NamedTuple):
+    name: str
+    key: str
+    policy: Policy
 
 
 class Authenticator:
     """Finds the caller behind an API key, or behind a token minted from one."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self.requires_keys = bool(settings.api_keys)
-        self._anonymous = Caller(ApiKey(usage_days=settings.usage_days))
+        self.requires_keys = settings.requires_keys
+        self.file_error: str | None = None  # why the keys file's content is not in force
+        self.webhooks: dict[str, Webhook] = {}  # by key's name
+        self._settings = settings
+        self._anonymous = Caller(ApiKey(settings))
         # By digest, so that the time of a look-up says nothing about a key.
         self._keys: dict[bytes, ApiKey] = {}
-        for entry in settings.api_keys:
-            name, key = entry.split(":", 1)
-            signing_key = tokens.signing_key(name, key)
-            self._keys[_digest(key)] = ApiKey(name, signing_key, usage_days=settings.usage_days)
+        self._waiting: list[_Entry] = []  # new keys, whose signing keys are yet to be derived
+        path = settings.keys_file
+        self._in_force = keys_file.read(path) if path else ""
+        self._apply(self._entries(keys_file.parse(path, self._in_force) if path else {}))
+        while self._waiting:
+            entry = self._waiting.pop()
+            self._admit(entry, tokens.signing_key(entry.name, entry.key))
 
     def identify(self, credential: str | None) -> Caller:
         if not self.requires_keys:
@@ -28,6 +51,61 @@ class Authenticator:
         if key := self._keys.get(_digest(credential)):
             return Caller(key).noted()
         return tokens.verify(credential, self._keys.values()).noted()
+
+    async def reload_forever(self, path: Path) -> None:
+        """Follow the file by its content, which also sees a symlink being swapped."""
+        previous = None
+        while True:
+            try:
+                text = await asyncio.to_thread(keys_file.read, path)
+                # The start of a file that is being written may well parse, so it must hold still.
+                settled, previous = text == previous, text
+                if settled:
+                    await self._reload(path, text)
+            except SetupError as error:
+                if str(error) != self.file_error:
+                    log.error("keeping the last good keys: %s", error)
+                self.file_error = str(error)
+            # Hundreds of new keys take seconds, for which a removal should not wait.
+            next_look = time.monotonic() + RELOAD_INTERVAL
+            while self._waiting and time.monotonic() < next_look:
+                entry = self._waiting.pop()
+                derived = await asyncio.to_thread(tokens.signing_key, entry.name, entry.key)
+                self._admit(entry, derived)
+            await asyncio.sleep(next_look - time.monotonic())
+
+    async def _reload(self, path: Path, text: str) -> None:
+        if text != self._in_force:
+            tables = await asyncio.to_thread(keys_file.parse, path, text)
+            self._apply(self._entries(tables))
+            log.info("read %s: %d names", path, len(tables))
+        self._in_force, self.file_error = text, None
+
+    def _entries(self, tables: dict[str, keys_file.Table]) -> dict[bytes, _Entry]:
+        entries, path = {}, self._settings.keys_file
+        for name, key in (entry.split(":", 1) for entry in self._settings.api_keys):
+            if name in tables:
+                raise SetupError(f"{path}: [{name}] is also a name in TOKENWIRE_API_KEYS")
+            entries[_digest(key)] = _Entry(name, key, Policy())
+        for name, table in tables.items():
+            for key in table.keys:
+                if other := entries.get(_digest(key)):
+                    raise SetupError(f"{path}: [{name}] repeats a key of {other.name}")
+                entries[_digest(key)] = _Entry(name, key, table)
+        return entries
+
+    def _apply(self, entries: dict[bytes, _Entry]) -> None:
+        for digest, key in list(self._keys.items()):
+            if digest in entries and entries[digest].name == key.name:
+                key.policy = entries[digest].policy
+            else:
+                self._keys.pop(digest).revoked.set()
+        self._waiting = [entry for digest, entry in entries.items() if digest not in self._keys]
+        self.webhooks = {e.name: e.policy.webhook for e in entries.values() if e.policy.webhook}
+
+    def _admit(self, entry: _Entry, signing_key: bytes) -> None:
+        key = ApiKey(self._settings, entry.name, signing_key, entry.policy)
+        self._keys[_digest(entry.key)] = key
 
 
 def _digest(key: str) -> bytes:

@@ -31,7 +31,7 @@ def origin_error(scope: Scope, settings: GatewaySettings) -> TokenwireError | No
 def _is_allowed_host(host: str, settings: GatewaySettings) -> bool:
     """A page can point its own DNS name at this machine, and so pass as being of its origin."""
     allowed = {each.lower() for each in settings.allowed_hosts}
-    if settings.api_keys and not allowed:
+    if settings.requires_keys and not allowed:
         return True  # such a page has no key
     name = re.sub(r":\d+$", "", host).strip("[]")
     if not host or is_loopback(name) or allowed & {name, host, "*"}:

@@ -24,7 +24,7 @@ def signing_key(name: str, api_key: str) -> bytes:
 
 def mint(issuer: ApiKey, subject: str, expires_at: int, claims: Claims) -> str:
     if issuer.signing_key is None:
-        raise invalid("tokens are minted from API keys, and TOKENWIRE_API_KEYS is not set")
+        raise invalid("tokens are minted from API keys: set TOKENWIRE_API_KEYS or a keys file")
     payload = {"iss": issuer.name, "sub": subject, "exp": expires_at}
     if limits := claims.model_dump(include=set(Claims.model_fields), exclude_none=True):
         payload |= {"aud": _AUDIENCE, **limits}

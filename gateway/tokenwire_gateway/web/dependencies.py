@@ -6,6 +6,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
+from tokenwire.bus.ledger import Ledger
 from tokenwire.errors import TokenwireError
 from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
@@ -15,6 +16,16 @@ from tokenwire_gateway.streams.generations import Generations
 async def _generations(request: Request) -> Generations:
     generations: Generations = request.app.state.generations
     return generations
+
+
+async def _ledger(request: Request) -> Ledger:
+    ledger: Ledger = request.app.state.ledger
+    return ledger
+
+
+async def _authenticator(request: Request) -> Authenticator:
+    authenticator: Authenticator = request.app.state.authenticator
+    return authenticator
 
 
 def caller_of(connection: HTTPConnection) -> Caller:
@@ -45,5 +56,7 @@ async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller
 
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]
+LedgerDep = Annotated[Ledger, Depends(_ledger)]
+AuthenticatorDep = Annotated[Authenticator, Depends(_authenticator)]
 CallerDep = Annotated[Caller, Depends(_caller)]
 ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

@@ -35,6 +35,7 @@ class Account:
     user_limits: Limits | None = None
     usage_days: int | None = None  # how long usage is kept; None if this call uses nothing
     webhook: str | None = None  # JSON that the webhook repeats; None if none is owed
+    webhook_ms: int | None = None  # how long it is tried
     request_id: str | None = None
     traceparent: str | None = None
 

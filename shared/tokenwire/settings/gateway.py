@@ -1,12 +1,15 @@
 """The settings of `tokenwire gateway`."""
 
 import re
+from pathlib import Path
 
 from pydantic import Field, field_validator
 
 from tokenwire.errors import SetupError
 from tokenwire.listening import is_loopback
 from tokenwire.settings.base import CommaList, Count, Port, Seconds, ServiceSettings
+
+KEY_PATTERN = r"[!-~]+"
 
 
 class GatewaySettings(ServiceSettings):
@@ -19,6 +22,7 @@ class GatewaySettings(ServiceSettings):
     send_timeout: Seconds = 30
     drain_timeout: Seconds = 25
     api_keys: CommaList = Field([], repr=False)
+    keys_file: Path | None = None
     allow_anonymous: bool = False
     allowed_hosts: CommaList = Field([])
     cors_origins: CommaList = Field([])
@@ -27,6 +31,7 @@ class GatewaySettings(ServiceSettings):
     requests_per_minute: Count | None = None
     expected_models: CommaList = Field([])
     usage_days: int = Field(90, ge=1, le=3660)
+    webhook_timeout: Seconds = 3600
 
     @field_validator("allowed_hosts")
     @classmethod
@@ -40,7 +45,7 @@ class GatewaySettings(ServiceSettings):
     def _are_named_keys(cls, entries: list[str]) -> list[str]:
         pairs = [[part.strip() for part in entry.split(":", 1)] for entry in entries]
         for number, pair in enumerate(pairs, 1):
-            if len(pair) < 2 or not pair[0] or not re.fullmatch(r"[!-~]+", pair[1]):
+            if len(pair) < 2 or not pair[0] or not re.fullmatch(KEY_PATTERN, pair[1]):
                 raise ValueError(f"entry {number} must be name:key, the key in ASCII with no space")
             if re.search(r";\S+:", pair[1]):
                 raise ValueError("separate entries with commas")
@@ -57,8 +62,12 @@ class GatewaySettings(ServiceSettings):
         # A browser leaves the default port out.
         return [re.sub(r"^(https://.*):443$|^(http://.*):80$", r"\1\2", each) for each in origins]
 
+    @property
+    def requires_keys(self) -> bool:
+        return bool(self.api_keys or self.keys_file)
+
     def check_exposure(self) -> None:
-        if not (self.api_keys or self.allow_anonymous or is_loopback(self.host)):
+        if not (self.requires_keys or self.allow_anonymous or is_loopback(self.host)):
             raise SetupError(
                 f"--host {self.host} would let anyone in: set TOKENWIRE_API_KEYS=name:key, "
                 "or give --allow-anonymous"

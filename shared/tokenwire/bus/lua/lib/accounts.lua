@@ -1,7 +1,9 @@
 -- Whose a generation is, and what its end leaves behind: usage, and a webhook to send.
 local DAY_MS = 24 * 3600 * 1000
-local WEBHOOK_MS = DAY_MS -- how long a webhook is tried
-local ACCOUNT_FIELDS = { 'key', 'subject', 'usage_days', 'webhook', 'request_id', 'traceparent' }
+local LAST_TRY_MS = 60000 -- what a webhook's last try may take
+local ACCOUNT_FIELDS = {
+  'key', 'subject', 'usage_days', 'webhook', 'webhook_ms', 'request_id', 'traceparent',
+}
 
 local function today() return math.floor(now / DAY_MS) end
 local function key_tag(address) return string.sub(address, 1, 16) end
@@ -16,6 +18,12 @@ local function open_account(g, account)
     end
   end
   if #fields > 0 then set(g, unpack(fields)) end
+end
+
+-- `series` is a metric's name, a key's name and any further labels.
+local function add_total(series, amount)
+  redis.call('HINCRBY', TOTALS, cjson.encode(series), digits(amount))
+  redis.call('PEXPIRE', TOTALS, METRICS_MS)
 end
 
 local function count_usage(g, key, subject, days, usage)
@@ -33,25 +41,25 @@ local function count_usage(g, key, subject, days, usage)
   if subject then redis.call('HINCRBY', SPENT .. day, owner_of(g.address), spent) end
   keep(SPENT .. day, (day + 1) * DAY_MS)
 
-  for kind, tokens in pairs(usage) do
-    redis.call('HINCRBY', TOTALS, cjson.encode({ key, g.model, kind }), digits(tokens))
-  end
-  redis.call('PEXPIRE', TOTALS, METRICS_MS)
+  for kind, tokens in pairs(usage) do add_total({ 'key_tokens', key, g.model, kind }, tokens) end
 end
 
--- The webhook holds all that it says, so that it outlives a generation that is deleted.
-local function owe_webhook(g, subject, repeated, reason, error, usage)
-  local name, last_try = g.address .. ' ' .. digits(g.created), now + WEBHOOK_MS
-  redis.call('HSET', WEBHOOK .. name, 'ended', now, 'retention', g.retention, 'about',
-    cjson.encode({
-      id = id_of(g), model = g.model, subject = subject or nil, repeated = repeated,
-      finish_reason = reason, error = error or nil, usage = usage,
-      has_note = redis.call('HEXISTS', RECORD .. g.address, METADATA) == 1,
-    }))
-  redis.call('ZADD', WEBHOOKS .. key_tag(g.address), now, name)
-  for _, key in ipairs({
-    WEBHOOK .. name, WEBHOOKS .. key_tag(g.address), RECORD .. g.address, LOG .. g.address,
-  }) do keep(key, last_try + g.retention) end
+-- A webhook holds all that it says, so that it outlives a generation that is deleted.
+local function owe_webhooks(g, about)
+  local pending, last_try = WEBHOOKS .. key_tag(g.address), now + get(g, 'webhook_ms')
+  local is_background_response = g.unwatched == 'run' and string.find(about.id, '^resp_')
+    and redis.call('HEXISTS', RECORD .. g.address, METADATA) == 1
+  for _, kind in ipairs({ 'generation', is_background_response and 'response' or nil }) do
+    local name = g.address .. ' ' .. digits(g.created) .. ' ' .. kind
+    about.kind = kind
+    redis.call('HSET', WEBHOOK .. name, 'about', cjson.encode(about), 'last_try', last_try,
+      'retention', g.retention)
+    keep(WEBHOOK .. name, last_try + LAST_TRY_MS)
+    redis.call('ZADD', pending, now, name)
+  end
+  keep(pending, last_try + LAST_TRY_MS)
+  keep(RECORD .. g.address, last_try + LAST_TRY_MS + g.retention)
+  keep(LOG .. g.address, last_try + LAST_TRY_MS + g.retention)
 end
 
 -- The last thing that the end of a generation does. That happens once, so this counts once.
@@ -62,5 +70,10 @@ local function close_account(g, reason, error, prompt_tokens, cached_tokens)
     prompt = tonumber(prompt_tokens), cached = tonumber(cached_tokens), completion = g.tokens,
   }
   if days then count_usage(g, key, subject, days, usage) end
-  if webhook then owe_webhook(g, subject, webhook, reason, error, usage) end
+  if webhook then
+    owe_webhooks(g, {
+      id = id_of(g), model = g.model, subject = subject or nil, repeated = webhook, usage = usage,
+      finish_reason = reason, error = error or nil, time = math.floor(now / 1000),
+    })
+  end
 end

@@ -1,0 +1,66 @@
+"""Reads the keys file: TOML, with a table for each key's name. No error repeats a value."""
+
+import difflib
+import re
+import tomllib
+from pathlib import Path
+
+from pydantic import Field, ValidationError, field_validator
+from pydantic_core import ErrorDetails
+
+from tokenwire.bus.account import Limits
+from tokenwire.errors import SetupError
+from tokenwire.settings.gateway import KEY_PATTERN
+from tokenwire_gateway.access.policy import Policy, Webhook
+
+
+class Table(Policy):
+    keys: list[str] = Field(repr=False)
+
+    @field_validator("keys")
+    @classmethod
+    def _fit_a_header(cls, keys: list[str]) -> list[str]:
+        if not all(re.fullmatch(KEY_PATTERN, key) for key in keys):
+            raise ValueError("each must be ASCII with no space, and not empty")
+        return keys
+
+
+def read(path: Path) -> str:
+    try:
+        return path.read_text(encoding="utf-8-sig")
+    except OSError as error:
+        raise SetupError(f"{path}: {error.strerror}") from None
+    except UnicodeDecodeError:
+        raise SetupError(f"{path}: not UTF-8 text; save it as UTF-8") from None
+
+
+def parse(path: Path, text: str) -> dict[str, Table]:
+    try:
+        tables = tomllib.loads(text)
+    except tomllib.TOMLDecodeError as error:
+        raise SetupError(f"{path}: not valid TOML: {error}") from None
+    parsed = {}
+    for number, (name, table) in enumerate(tables.items(), 1):
+        if not isinstance(table, dict):
+            raise SetupError(f"{path}: entry {number} is no table; begin each name with [NAME]")
+        if not re.fullmatch(r"[^:\s]([^:]*[^:\s])?", name):
+            message = "a name may not be empty, hold a colon, or begin or end with a space"
+            raise SetupError(f"{path}: table {number}: {message}")
+        try:
+            parsed[name] = Table.model_validate(table)
+        except ValidationError as error:
+            # A misspelt field is the cause of a missing one.
+            first = min(error.errors(), key=lambda each: each["type"] != "extra_forbidden")
+            raise SetupError(f"{path}: [{name}] {_describe(first)}") from None
+    return parsed
+
+
+def _describe(error: ErrorDetails) -> str:
+    *parents, field = map(str, error["loc"])
+    place = ".".join([*parents, field])
+    if error["type"] == "extra_forbidden":
+        model = Table if not parents else Webhook if parents == ["webhook"] else Limits
+        close = difflib.get_close_matches(field, model.model_fields, n=1)
+        return f"{place}: unknown field" + (f"; did you mean {close[0]}?" if close else "")
+    reason = "must be a table" if error["type"] == "model_type" else error["msg"]
+    return f"{place}: {reason.removeprefix('Value error, ')}"
