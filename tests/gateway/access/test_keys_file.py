@@ -8,6 +8,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed
 
 from tests.support.cluster import TOKENWIRE, environment, wait_for
+from tests.support.ports import free_port
 from tests.support.teams import SECRET, complete, log_lines, metric, mint, start, using
 from tests.support.wire import seqs_of
 from tokenwire.errors import SetupError
@@ -83,10 +84,7 @@ def test_a_wrong_file_is_refused_by_its_place(tmp_path, content, message):
 
 def test_a_gateway_does_not_start_on_a_wrong_file(teams, tmp_path):
     (tmp_path / "keys.toml").write_text(SHOP.replace("weight", "wieght"))
-    port = teams.gateway.port
-    env = environment(
-        keys_file=tmp_path / "keys.toml", redis_url=teams.redis.url, host="127.0.0.2", port=port
-    )
+    env = environment(keys_file=tmp_path / "keys.toml", redis_url=teams.redis.url, port=free_port())
     result = subprocess.run(
         [*TOKENWIRE, "gateway"], env=env, capture_output=True, text=True, timeout=60
     )

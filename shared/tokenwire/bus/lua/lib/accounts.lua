@@ -20,6 +20,15 @@ local function open_account(g, account)
   if #fields > 0 then set(g, unpack(fields)) end
 end
 
+-- A worker that is gone can't write its attempt's spans, so this is left for the next one.
+local function note_lost_attempt(g)
+  local traceparent, earlier, number, worker, waited, began = read_fields(RECORD .. g.address,
+    'traceparent', 'lost_attempts', 'attempts', 'worker', 'waited', 'claimed_at')
+  if not traceparent then return end
+  local attempt = { tonumber(number), worker, tonumber(waited), tonumber(began), now }
+  set(g, 'lost_attempts', (earlier or '') .. cjson.encode(attempt) .. '\n')
+end
+
 -- `series` is a metric's name, a key's name and any further labels.
 local function add_total(series, amount)
   redis.call('HINCRBY', TOTALS, cjson.encode(series), digits(amount))
