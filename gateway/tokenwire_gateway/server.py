@@ -6,6 +6,7 @@ import logging
 import math
 import resource
 import socket
+import sys
 from contextlib import suppress
 
 import uvicorn
@@ -67,6 +68,7 @@ def serve(settings: GatewaySettings) -> None:
     # A full collection stalls every stream: make them rare, and spare them the libraries.
     gc.freeze()
     gc.set_threshold(5000, 10, 100)
+    sys.set_int_max_str_digits(640)  # the least allowed; parsing a number is quadratic in them
     log.info("listening on %s", http_url(settings.host, settings.port))
     with suppress(KeyboardInterrupt):
         Server(config).run([listener])

@@ -14,6 +14,7 @@ from tokenwire.protocol import CLOSE_UNAUTHORIZED
 from tokenwire.validation import parse_object
 from tokenwire_gateway.access.caller import Caller, bearer, key_removed, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.streams.events import in_a_turn
 from tokenwire_gateway.streams.generations import Generations
 
 _AUTH_SECONDS = 10
@@ -123,7 +124,7 @@ class Socket(ABC):
                 raise invalid("binary frames are not accepted; send JSON in a text frame")
             if self._caller is None and len(text) > _AUTH_FRAME_LENGTH:
                 raise unauthorized(_NO_CREDENTIAL)
-            frame = parse_object(text)
+            frame = await in_a_turn(parse_object, text)
             if self._caller is None and frame.get("type") != "auth":
                 raise unauthorized(_NO_CREDENTIAL)
             await self.handle(frame)

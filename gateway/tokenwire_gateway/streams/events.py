@@ -1,16 +1,19 @@
-"""Parses a generation's frames without holding up the gateway's other streams."""
+"""Parses a generation's frames, and does other long work, without holding up other streams."""
 
 import asyncio
 import json
 import time
-from collections.abc import AsyncIterator, Iterable, Iterator
-from typing import Any
+from collections.abc import AsyncIterator, Callable, Iterable, Iterator
+from typing import Any, TypeVar, TypeVarTuple
 
 Event = dict[str, Any]
 
 _TURN_SECONDS = 0.002
+_ROUNDS_PER_TOKEN = 6  # of the loop, which take a waiting token from Redis to its client
 _SCORES_AT_ONCE = 64
 _SCORES = ',"scores":['
+_Result = TypeVar("_Result")
+_Arguments = TypeVarTuple("_Arguments")
 _decoder = json.JSONDecoder()
 
 
@@ -21,9 +24,18 @@ class Turns:
         self._began = time.perf_counter()
 
     async def give_way(self) -> None:
-        if time.perf_counter() - self._began > _TURN_SECONDS:
-            await asyncio.sleep(0)
+        if taken := int((time.perf_counter() - self._began) / _TURN_SECONDS):
+            for _ in range(min(taken, _ROUNDS_PER_TOKEN)):
+                await asyncio.sleep(0)
             self._began = time.perf_counter()
+
+
+async def in_a_turn(work: Callable[[*_Arguments], _Result], *arguments: *_Arguments) -> _Result:
+    """Do what can't be cut up, and then let the streams catch up if it took long."""
+    turns = Turns()
+    result = work(*arguments)
+    await turns.give_way()
+    return result
 
 
 async def parsed(frames: Iterable[str]) -> AsyncIterator[Event]:

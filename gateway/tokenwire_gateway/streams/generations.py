@@ -1,7 +1,6 @@
 """Start, stop, read and watch generations. Every route is a translation of these."""
 
 import asyncio
-import hashlib
 import json
 import re
 import secrets
@@ -22,6 +21,7 @@ from tokenwire.protocol import ID_PATTERN, Usage, is_done
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.streams.digest import digest_of
 from tokenwire_gateway.streams.events import Event, has_prompt_scores, parsed
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
@@ -79,7 +79,7 @@ class Generations:
         caller.check_generation(None)
         addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
         first = requests[0]
-        digest, wanted = _digest(requests), caller.choose_model(first.model)
+        wanted, digest = caller.choose_model(first.model), await digest_of(requests)
         try:
             model = await self.pool.resolve(wanted)
         except RedisUnavailable:
@@ -239,12 +239,3 @@ def _record_fields(request: Request, note: str | None, store: bool) -> dict[str,
         "unstored": "count" if request.count_only else None if store else "1",
     }
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _digest(requests: Sequence[Request]) -> str:
-    """The same for a repeat of the call alone. A prompt's choices are one object."""
-    digest = hashlib.sha256(b"" if len(requests) == 1 else b"%d" % len(requests))
-    for request in {id(each): each for each in requests}.values():
-        as_sent = request.model_dump(exclude_unset=True, exclude={"id"})
-        digest.update(json.dumps(as_sent, sort_keys=True).encode())
-    return digest.hexdigest()

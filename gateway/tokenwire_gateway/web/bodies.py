@@ -14,14 +14,14 @@ from starlette.requests import ClientDisconnect
 from tokenwire import limits
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.validation import Model, parse_object, validate
-from tokenwire_gateway.streams.events import Turns
+from tokenwire_gateway.streams.events import Turns, in_a_turn
 
 _SCHEMAS = "#/components/schemas/"
 _referenced: list[type[BaseModel]] = []
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
-    return await validate_body(model, await read_fields(request))
+    return await in_a_turn(validate, model, await read_fields(request))
 
 
 async def read_fields(request: Request, optional: bool = False) -> dict[str, Any]:
@@ -29,11 +29,7 @@ async def read_fields(request: Request, optional: bool = False) -> dict[str, Any
     body = await _read_bytes(request)
     if optional and not body.lstrip().startswith(b"{"):
         return {}
-    return parse_object(body)
-
-
-async def validate_body(model: type[Model], fields: dict[str, Any]) -> Model:
-    return validate(model, fields)
+    return await in_a_turn(parse_object, body)
 
 
 async def _read_bytes(request: Request) -> bytes:
