@@ -4,7 +4,7 @@ import asyncio
 import json
 import logging
 import secrets
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from typing import Any, NamedTuple
 
 from starlette.websockets import WebSocket
@@ -28,6 +28,7 @@ from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.api.sockets import Socket, SocketClosed
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.request_log import logged_command
 
 _REF_LENGTH = 256
 
@@ -56,6 +57,11 @@ class Connection(Socket):
                 self._detach(id)
 
     async def handle(self, frame: dict[str, Any]) -> None:
+        is_generate = frame.get("type") == "generate"
+        with logged_command("generate", self.caller) if is_generate else nullcontext():
+            await self._carry_out(frame)
+
+    async def _carry_out(self, frame: dict[str, Any]) -> None:
         ref = _ref_of(frame)
         match parse_command(frame):
             case Auth(token=token):

@@ -6,6 +6,7 @@ import re
 import secrets
 from collections.abc import AsyncIterator, Iterator, Sequence
 from contextlib import asynccontextmanager, contextmanager, suppress
+from functools import partial
 from typing import NamedTuple
 
 from pydantic_core import to_json
@@ -23,6 +24,7 @@ from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams.digest import digest_of
 from tokenwire_gateway.streams.events import Event, has_prompt_scores, parsed
+from tokenwire_gateway.streams.orders import Orders
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.resume import find_place
@@ -47,12 +49,18 @@ class Generations:
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self._bus = GatewayBus(settings)
         self._history = History(self._bus)
+        self._orders = Orders(self._bus)
         self.pool = Pool(self._bus, settings.redis)
         self.relay = Relay(self._bus, self.pool, settings.redis)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        loops = (self.pool.sweep_forever, self.relay.listen_forever, self.relay.watch_forever)
+        loops = (
+            self.pool.sweep_forever,
+            self.relay.listen_forever,
+            self.relay.watch_forever,
+            self._orders.review_forever,
+        )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
             yield
@@ -119,24 +127,28 @@ class Generations:
         return int(done["usage"]["prompt_tokens"])
 
     async def stop(self, caller: Caller, id: str) -> str:
-        state = await self._bus.stop(_address(caller, id))
+        state = await self._orders.give(self._bus.stop, _address(caller, id))
         if state is None:
             raise _not_found(id)
         return state
 
     async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
         """End as a failure what nobody asked to stop, but can't be delivered."""
-        await self._history.fail(keys.address(caller.owner, id), error)
+        fail = partial(self._history.fail, error=error)
+        await self._orders.give(fail, keys.address(caller.owner, id))
 
     async def discard(self, caller: Caller, id: str) -> None:
         """Erase what was not to be stored. If Redis is away, it expires unread."""
         with suppress(RedisUnavailable):
-            await self._history.erase(keys.address(caller.owner, id))
+            await self._erase(keys.address(caller.owner, id))
 
     async def delete(self, caller: Caller, id: str) -> None:
         caller.check_generation(None)
-        if not await self._history.erase(_address(caller, id)):
+        if not await self._erase(_address(caller, id)):
             raise _not_found(id)
+
+    async def _erase(self, address: str) -> bool:
+        return await self._orders.give(self._history.erase, address, deletes=True)
 
     async def list(
         self,
