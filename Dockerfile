@@ -8,14 +8,14 @@ WORKDIR /home/tokenwire
 
 FROM base AS gateway
 COPY . /src
-RUN pip install "/src[gateway,flower]"
+RUN pip install "/src[gateway,flower,otel]"
 USER tokenwire
 EXPOSE 8000
 CMD ["tokenwire", "gateway", "--host", "0.0.0.0"]
 
 FROM base AS upstream
 COPY . /src
-RUN pip install "/src[upstream]"
+RUN pip install "/src[upstream,otel]"
 USER tokenwire
 CMD ["tokenwire", "worker"]
 
@@ -27,6 +27,6 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
 ARG TORCH_INDEX=
 RUN pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
 COPY . /src
-RUN pip install "/src[worker]"
+RUN pip install "/src[worker,otel]"
 USER tokenwire
 CMD ["tokenwire", "worker"]

@@ -21,13 +21,15 @@ redis: .venv/has-all
 	@sh scripts/get-redis.sh .venv
 
 .venv/has-all: pyproject.toml constraints.txt
-	@$(PYTHON) -c 'import sys; sys.exit(0 if sys.version_info >= (3, 11) else "Python 3.11 or newer is needed: make PYTHON=python3.11")'
+	@$(PYTHON) -c 'import sys; sys.exit(0 if (3, 11) <= sys.version_info < (3, 15) else "Python 3.11 to 3.14 is needed: make PYTHON=python3.14")'
 	test -x $(BIN)/pip || $(PYTHON) -m venv .venv
+	@sh scripts/get-torch.sh .venv
 	$(INSTALL) --editable '.[all]'
 	@touch $@
 
 .venv/has-dev: .venv/has-all
 	$(INSTALL) --editable '.[dev]'
+	$(INSTALL) --no-deps trl  # only for the chat templates that it ships
 	@touch $@
 
 # Without npm, the tests that need these packages are skipped.

@@ -44,11 +44,16 @@ services:
 
   worker:
     <<: *role
-    build: {context: ., target: worker}
+    build:
+      context: .
+      target: worker
+      args: {TORCH_INDEX: "${TORCH_INDEX:-}"}
     command: [tokenwire, worker]
     environment:
       <<: *environment
       HF_TOKEN: "${HF_TOKEN:-}"
+      # Not auto, which would serve from the CPU, and look healthy, if torch found no GPU.
+      TOKENWIRE_DEVICE: "${TOKENWIRE_DEVICE:-cuda}"
       TRITON_CACHE_DIR: /home/tokenwire/.cache/triton
       TOKENWIRE_HEALTH_FILE: /tmp/healthy
       # Every replica sees all GPUs, and takes the first that has no worker.

@@ -34,7 +34,7 @@ def dot_env(**more):
 
 @pytest.mark.skipif(not all(map(shutil.which, ("nginx", "curl", "redis-server"))), reason="needs nginx, curl and Redis")  # fmt: skip
 def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_folder):
-    variables = dot_env(TOKENWIRE_MODEL=model_folder())
+    variables = dot_env(TOKENWIRE_MODEL=model_folder(), TOKENWIRE_DEVICE="cpu")
     ports = {port: str(free_port()) for port in ("6379", "8000", "8080", "5555")}
     moves = {"@redis:": "@127.0.0.1:", " gateway:8000": " 127.0.0.1:8000", "0.0.0.0": "127.0.0.1"}
     moves |= {
@@ -93,7 +93,7 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
 
 
 @pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
-@pytest.mark.parametrize("variant", [None, "cpu.yml", "share-redis.yml"])
+@pytest.mark.parametrize("variant", [None, "cpu.yml", "share-redis.yml", "vllm.yml"])
 def test_compose_accepts_the_files(tmp_path, variant):
     shutil.copy(ROOT / "docker-compose.yml", tmp_path)
     (tmp_path / ".env").write_text(
@@ -105,6 +105,11 @@ def test_compose_accepts_the_files(tmp_path, variant):
     )
     assert result.returncode == 0, result.stderr
     assert ("nvidia" in result.stdout) == (variant != "cpu.yml")
+    if variant != "vllm.yml":
+        device = yaml.safe_load(result.stdout)["services"]["worker"]["environment"][
+            "TOKENWIRE_DEVICE"
+        ]
+        assert device == ("cpu" if variant == "cpu.yml" else "cuda")
 
 
 def test_replicas_take_one_gpu_each(tmp_path):

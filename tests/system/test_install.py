@@ -105,3 +105,28 @@ def test_with_no_extra_the_client_works_and_other_commands_name_their_install_li
     for command, extra in (("up", "all"), ("gateway", "gateway"), ("worker", "worker")):
         line = f'pip install "tokenwire[{extra}] @ {sources["wheel"]}"'
         assert run(program, command, check=False).stderr.strip().endswith(line)
+
+
+FALSE_PYTHON = """#!/bin/sh
+case "$*" in
+  *"pip show"*) exit 1 ;;
+  *"pip config"*) echo "$PIP_CONFIG" ;;
+  *) echo "$*"; case "$*" in "-m uv"*) exit "$UV_STATUS" ;; esac ;;
+esac
+"""
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, pip's torch has no CUDA")
+@pytest.mark.parametrize(
+    ("pip_config", "uv_status", "asks_uv", "warns"),
+    [("", "0", True, False), ("", "1", True, True), ("global.index-url='x'", "0", False, False)],
+)
+def test_make_picks_the_torch_for_the_machine(tmp_path, pip_config, uv_status, asks_uv, warns):
+    python = tmp_path / "bin/python"
+    python.parent.mkdir()
+    python.write_text(FALSE_PYTHON)
+    python.chmod(0o755)
+    variables = [f"PIP_CONFIG={pip_config}", f"UV_STATUS={uv_status}"]
+    result = run("env", *variables, "sh", ROOT / "scripts/get-torch.sh", tmp_path)
+    assert ("--torch-backend auto" in result.stdout) == asks_uv
+    assert ("its default one" in result.stderr) == warns
