@@ -11,13 +11,12 @@ from fastapi import Request as HttpRequest
 from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
-from tokenwire.validation import Model, validate
+from tokenwire.validation import Model
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Translator
-from tokenwire_gateway.streams.events import in_a_turn
 from tokenwire_gateway.streams.generations import Generations, member_ids
-from tokenwire_gateway.web.bodies import read_fields
+from tokenwire_gateway.web.bodies import read_fields, validate_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 
@@ -45,7 +44,7 @@ class HttpCall:
         """The body without its `subject`, whom the call acts as from then on."""
         fields = await read_fields(self._http, optional)
         self.caller = self.caller.acting_as(fields.pop("subject", None))
-        return await in_a_turn(validate, model, fields)
+        return await validate_body(model, fields)
 
     def name(self, prefix: str) -> str:
         """An id for the call's generation: the same for each retry under an Idempotency-Key."""

@@ -21,7 +21,7 @@ _referenced: list[type[BaseModel]] = []
 
 
 async def read_body(request: Request, model: type[Model]) -> Model:
-    return await in_a_turn(validate, model, await read_fields(request))
+    return await validate_body(model, await read_fields(request))
 
 
 async def read_fields(request: Request, optional: bool = False) -> dict[str, Any]:
@@ -30,6 +30,10 @@ async def read_fields(request: Request, optional: bool = False) -> dict[str, Any
     if optional and not body.lstrip().startswith(b"{"):
         return {}
     return await in_a_turn(parse_object, body)
+
+
+async def validate_body(model: type[Model], fields: dict[str, Any]) -> Model:
+    return await in_a_turn(validate, model, fields)
 
 
 async def _read_bytes(request: Request) -> bytes:
