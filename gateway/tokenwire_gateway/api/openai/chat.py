@@ -1,37 +1,109 @@
 """POST /v1/chat/completions."""
 
-from typing import Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from fastapi import APIRouter
-from fastapi import Request as HttpRequest
-from pydantic import Field
+from pydantic import Discriminator, Field, Tag
 
 from tokenwire import limits
+from tokenwire.errors import invalid
 from tokenwire.parts import Parts
 from tokenwire.protocol import Score
-from tokenwire.request import ChatOptions, Message, Refused
+from tokenwire.request import (
+    ChatOptions,
+    Function,
+    Lenient,
+    Message,
+    Refused,
+    Request,
+    Tool,
+    ToolMode,
+)
 from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.openai import shapes
-from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
-from tokenwire_gateway.api.openai.requests import ChoicesCall
-from tokenwire_gateway.web.bodies import read_body, request_body
-from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
+from tokenwire_gateway.api.openai.choices import Choices, token_name
+from tokenwire_gateway.api.openai.requests import NEVER_REFUSED, ChoicesCall, Effort
+from tokenwire_gateway.web.bodies import request_body
 
 router = APIRouter()
 
 _DELTA_NAMES = {"text": "content", "reasoning": "reasoning_content", "tool_calls": "tool_calls"}
 
 
-class ChatRequest(ChoicesCall, ChatOptions):
+class ChatFunction(Function):
+    strict: Annotated[bool | None, NEVER_REFUSED] = None
+
+
+class ChatTool(Tool):
+    function: ChatFunction
+
+
+class Allowed(Lenient):
+    mode: ToolMode = "auto"
+    tools: list[Tool]
+
+
+class AllowedTools(Lenient):
+    type: Literal["allowed_tools"]
+    allowed_tools: Allowed
+
+
+def _tag_choice(choice: Any) -> str:
+    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
+        return "allowed"
+    return "mode" if isinstance(choice, str) else "tool"
+
+
+class ChatRequest(ChoicesCall):
+    """A call to answer a conversation."""
+
+    unsupported: ClassVar = ChoicesCall.unsupported | {
+        "add_special_tokens": (False,),
+        "echo": (False,),
+    }
+
     messages: list[Message] = Field(min_length=1, max_length=limits.MESSAGES)
     max_completion_tokens: int | None = Field(None, ge=1)
     logprobs: bool = False
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    tools: list[ChatTool] = Field([], max_length=limits.TOOLS)
+    tool_choice: Annotated[
+        Annotated[ToolMode, Tag("mode")]
+        | Annotated[Tool, Tag("tool")]
+        | Annotated[AllowedTools, Tag("allowed")],
+        Discriminator(_tag_choice),
+    ] = "auto"
+    parallel_tool_calls: bool = True
+    chat_template_kwargs: dict[str, Any] | None = None
+    reasoning_effort: Effort = None
+    continue_final_message: bool = False
+    add_generation_prompt: bool | None = None
     modalities: list[Literal["text"]] = Field(["text"])
     audio: Refused = None
     functions: Refused = None
     function_call: Refused = None
     web_search_options: Refused = None
+
+    def chat_request(self) -> Request:
+        if self.add_generation_prompt is False and not self.continue_final_message:
+            message = "add_generation_prompt: may be false only with continue_final_message"
+            raise invalid(message, "add_generation_prompt")
+        shared = {*ChatOptions.model_fields, "messages", "logprobs", "top_logprobs"}
+        fields = self.model_dump(include=shared - {"tool_choice"}, exclude_unset=True)
+        if isinstance(self.tool_choice, AllowedTools):
+            fields |= self._only(self.tool_choice.allowed_tools)
+        else:
+            choice = self.tool_choice
+            fields["tool_choice"] = choice if isinstance(choice, str) else choice.model_dump()
+        return self.request(**fields, max_tokens=self.max_completion_tokens or self.max_tokens)
+
+    def _only(self, allowed: Allowed) -> Event:
+        names = {tool.function.name for tool in allowed.tools}
+        if missing := names - {tool.function.name for tool in self.tools}:
+            raise invalid(f"tool_choice: needs the tool {min(missing)!r} in tools", "tool_choice")
+        tools = [tool.model_dump() for tool in self.tools if tool.function.name in names]
+        return {"tools": tools, "tool_choice": allowed.mode}
 
 
 def chat_score(score: Score) -> Event:
@@ -52,12 +124,6 @@ class _Choice:
     def __init__(self) -> None:
         self.parts = Parts()
         self.scores: list[Event] = []
-        self.has_tool_calls = False
-
-    def finish_reason(self, done: Event) -> str:
-        reason = finish_reason(done)
-        complete = reason == "stop" and done["finish_reason"] != "user_stopped"
-        return "tool_calls" if self.has_tool_calls and complete else reason
 
 
 class _Chat(Choices):
@@ -68,12 +134,7 @@ class _Chat(Choices):
     chunk_object = "chat.completion.chunk"
 
     def __init__(self, call: ChatRequest) -> None:
-        shared = {*ChatOptions.model_fields, "messages", "logprobs", "top_logprobs"}
-        request = call.request(
-            **call.model_dump(include=shared, exclude_unset=True),
-            max_tokens=call.max_completion_tokens or call.max_tokens,
-        )
-        super().__init__(call, [request])
+        super().__init__(call, [call.chat_request()])
         self._choices = [_Choice() for _ in self.requests]
         self._opened = False
 
@@ -87,7 +148,6 @@ class _Chat(Choices):
             chunks += [opening | {"index": each} for each in range(len(self._choices))]
         if event["type"] not in ("token", "done"):
             return chunks
-        choice.has_tool_calls |= "tool_calls" in event
         scores = chat_scores(event)
         if not self.streamed:
             choice.parts.add(event)
@@ -97,7 +157,7 @@ class _Chat(Choices):
         if delta or scores:
             chunks.append({"delta": delta, "logprobs": {"content": scores} if scores else None})
         if event["type"] == "done":
-            chunks.append({"delta": {}, "finish_reason": choice.finish_reason(event)})
+            chunks.append({"delta": {}} | self.ending(index, event))
         return chunks
 
     def whole(self, index: int, done: Event) -> Event:
@@ -105,8 +165,7 @@ class _Chat(Choices):
         return {
             "message": choice.parts.message(),
             "logprobs": {"content": choice.scores} if self.requests[0].wants_logprobs else None,
-            "finish_reason": choice.finish_reason(done),
-        }
+        } | self.ending(index, done)
 
 
 @router.post(
@@ -114,8 +173,6 @@ class _Chat(Choices):
     openapi_extra=request_body(ChatRequest),
     responses=shapes.responses(shapes.ChatCompletion, shapes.ChatChunk),
 )
-async def create_chat_completion(
-    http: HttpRequest, generations: GenerationsDep, caller: CallerDep
-) -> Answer:
+async def create_chat_completion(http: CallDep) -> Answer:
     """Answer a conversation."""
-    return await _Chat(await read_body(http, ChatRequest)).answer(generations, caller)
+    return await _Chat(await http.read(ChatRequest)).answer(http)

@@ -1,6 +1,5 @@
 """What completions and chat share: several choices, their usage, and the chunks around them."""
 
-import secrets
 import time
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -8,15 +7,16 @@ from typing import ClassVar
 
 from tokenwire.protocol import Score
 from tokenwire.request import Request
-from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Event, failure_of
+from tokenwire_gateway.api.call import HttpCall
 from tokenwire_gateway.api.openai.errors import OpenAIErrors
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.api.openai.snapshots import Snapshots
-from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.streams.endings import CUT_SHORT, response_status
 
-_LENGTH = {"max_length", "max_nfe", "repetition"}
+# The API has no word for these ends, so they go under their own name too.
+_UNNAMED = {"user_stopped", "max_nfe", "repetition"}
 
 
 def token_name(score: Score) -> str:
@@ -27,14 +27,14 @@ def token_name(score: Score) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def finish_reason(done: Event) -> str:
-    return "length" if done["finish_reason"] in _LENGTH else "stop"
+def native_reason(done: Event) -> Event:
+    reason = done["finish_reason"]
+    return {"native_finish_reason": reason} if reason in _UNNAMED else {}
 
 
 class Choices(OpenAIErrors, ABC):
     """Translates a call with several choices. A subclass says what one choice looks like."""
 
-    field_names: ClassVar = {"json_schema": "response_format"}
     prefix: ClassVar[str]
     whole_object: ClassVar[str]
     chunk_object: ClassVar[str]
@@ -43,20 +43,22 @@ class Choices(OpenAIErrors, ABC):
         """`requests` has one for each prompt."""
         self.streamed = call.stream
         self.requests = [request for request in requests for _ in range(call.n)]
+        self.field_names = call.field_names()
         self._call = call
         self._head: Event = {
-            "id": self.prefix + secrets.token_hex(16),
+            "id": None,
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
         }
         self._ends: dict[int, Event] = {}
+        self._with_calls: set[int] = set()
         self._snapshots = [Snapshots() for _ in self.requests if call.denoises]
 
-    async def answer(self, generations: Generations, caller: Caller) -> Answer:
-        id, count = self._head["id"], len(self.requests)
-        await generations.start(caller, id, self.requests, "stop")
-        first_of_each_prompt = range(0, count, self._call.n)
-        return Answer(generations, caller, id, self, count, await_start=first_of_each_prompt)
+    async def answer(self, http: HttpCall) -> Answer:
+        id = self._head["id"] = http.name(self.prefix)
+        await http.start(id, self.requests)
+        first_of_each_prompt = range(0, len(self.requests), self._call.n)
+        return http.answer(id, self, await_start=first_of_each_prompt)
 
     @abstractmethod
     def deltas(self, index: int, event: Event) -> list[Event]:
@@ -66,7 +68,16 @@ class Choices(OpenAIErrors, ABC):
     def whole(self, index: int, done: Event) -> Event:
         """A finished choice, without its index."""
 
+    def ending(self, index: int, done: Event) -> Event:
+        """The fields that say why a choice ended."""
+        reason = "length" if done["finish_reason"] in CUT_SHORT else "stop"
+        if index in self._with_calls and response_status(done["finish_reason"]) == "completed":
+            reason = "tool_calls"
+        return {"finish_reason": reason} | native_reason(done)
+
     def add(self, index: int, event: Event) -> bytes:
+        if "tool_calls" in event:
+            self._with_calls.add(index)
         if event["type"] == "accepted":
             self._head["model"] = event["model"]
         elif event["type"] == "done":
@@ -92,7 +103,7 @@ class Choices(OpenAIErrors, ABC):
     def _denoised(self, index: int, event: Event) -> list[Event]:
         payloads = self._snapshots[index].add(event)
         if event["type"] == "done":
-            payloads.append(self._snapshots[index].final(finish_reason(event)))
+            payloads.append(self._snapshots[index].final() | self.ending(index, event))
         return [payload | {"index": index} for payload in payloads]
 
     def body(self) -> Event:

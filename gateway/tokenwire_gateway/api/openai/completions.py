@@ -1,10 +1,9 @@
 """POST /v1/completions."""
 
 import codecs
-from typing import Any
+from typing import Any, ClassVar
 
 from fastapi import APIRouter
-from fastapi import Request as HttpRequest
 from pydantic import Field, field_validator
 
 from tokenwire import limits
@@ -12,11 +11,11 @@ from tokenwire.errors import invalid
 from tokenwire.protocol import Score
 from tokenwire.request import Refused, Request
 from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.openai import shapes
-from tokenwire_gateway.api.openai.choices import Choices, finish_reason, token_name
+from tokenwire_gateway.api.openai.choices import Choices, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
-from tokenwire_gateway.web.bodies import read_body, request_body
-from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
+from tokenwire_gateway.web.bodies import request_body
 
 router = APIRouter()
 
@@ -24,11 +23,12 @@ router = APIRouter()
 class CompletionRequest(ChoicesCall):
     """A call to continue one prompt or several."""
 
+    unsupported: ClassVar = ChoicesCall.unsupported | {"add_special_tokens": (True,)}
+
     prompt: list[Any]
     max_tokens: int = Field(16, ge=0)
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
-    best_of: int = 1
     suffix: Refused = None
 
     @field_validator(
@@ -42,8 +42,6 @@ class CompletionRequest(ChoicesCall):
         return prompt if several else [prompt]
 
     def requests(self) -> list[Request]:
-        if self.best_of > self.n:
-            raise invalid(f"best_of: above n is not supported, got {self.best_of}", "best_of")
         if (count := len(self.prompt) * self.n) > limits.CHOICES:
             message = f"prompt: prompts times n may be at most {limits.CHOICES}, got {count}"
             raise invalid(message, "prompt")
@@ -57,26 +55,24 @@ class _Choice:
 
     def __init__(self, request: Request) -> None:
         self.text: list[str] = []
-        self.scores: list[Score] = []
+        self.logprobs: dict[str, list[Any]] = _no_logprobs()
         continues = isinstance(request.prompt, str) and not request.echo
         self._offset = len(request.prompt or "") if continues else 0
         self._echoed = request.prompt if isinstance(request.prompt, str) else ""
         self._scored = request.wants_logprobs
         self._utf8 = codecs.getincrementaldecoder("utf-8")("replace")
 
+    def add_score(self, score: Score) -> None:
+        self.logprobs["tokens"].append(token_name(score))
+        self.logprobs["token_logprobs"].append(score["logprob"])
+        self.logprobs["top_logprobs"].append(_alternatives(score))
+        self.logprobs["text_offset"].append(self._advance(score))
+
     def take(self) -> Event:
         """All since the last call."""
-        text, scores = "".join(self.text), self.scores
-        self.text, self.scores = [], []
-        if not self._scored:
-            return {"text": text, "logprobs": None}
-        logprobs = {
-            "tokens": [token_name(score) for score in scores],
-            "token_logprobs": [score["logprob"] for score in scores],
-            "top_logprobs": [_alternatives(score) for score in scores],
-            "text_offset": [self._advance(score) for score in scores],
-        }
-        return {"text": text, "logprobs": logprobs}
+        taken = {"text": "".join(self.text), "logprobs": self.logprobs if self._scored else None}
+        self.text, self.logprobs = [], _no_logprobs()
+        return taken
 
     def _advance(self, score: Score) -> int:
         offset = self._offset
@@ -84,6 +80,10 @@ class _Choice:
         if not score.get("special") or self._echoed.startswith(token_name(score), offset):
             self._offset += len(self._utf8.decode(bytes(score["bytes"])))
         return offset
+
+
+def _no_logprobs() -> dict[str, list[Any]]:
+    return {"tokens": [], "token_logprobs": [], "top_logprobs": [], "text_offset": []}
 
 
 def _alternatives(score: Score) -> dict[str, float | None] | None:
@@ -108,17 +108,19 @@ class _Completions(Choices):
     def deltas(self, index: int, event: Event) -> list[Event]:
         choice, kind = self._choices[index], event["type"]
         if kind == "prompt_scores":
-            choice.scores += event["scores"]
+            for score in event["scores"]:
+                choice.add_score(score)
         elif "logprob" in event:
-            choice.scores.append(event)  # type: ignore[arg-type]
+            choice.add_score(event)  # type: ignore[arg-type]
         if text := event.get("prompt" if kind == "started" else "text"):
             choice.text.append(text)
         if self.streamed and kind == "done":
             return [self.whole(index, event)]
-        return [choice.take()] if self.streamed and (choice.text or choice.scores) else []
+        has_news = choice.text or choice.logprobs["tokens"]
+        return [choice.take()] if self.streamed and has_news else []
 
     def whole(self, index: int, done: Event) -> Event:
-        return self._choices[index].take() | {"finish_reason": finish_reason(done)}
+        return self._choices[index].take() | self.ending(index, done)
 
 
 @router.post(
@@ -126,8 +128,6 @@ class _Completions(Choices):
     openapi_extra=request_body(CompletionRequest),
     responses=shapes.responses(shapes.Completion, shapes.Completion),
 )
-async def create_completion(
-    http: HttpRequest, generations: GenerationsDep, caller: CallerDep
-) -> Answer:
+async def create_completion(http: CallDep) -> Answer:
     """Continue one prompt or several."""
-    return await _Completions(await read_body(http, CompletionRequest)).answer(generations, caller)
+    return await _Completions(await http.read(CompletionRequest)).answer(http)

@@ -1,64 +1,85 @@
 """What the OpenAI routes take. docs/openai.md lists each parameter's fate."""
 
-from typing import Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import Field
+from pydantic import (
+    Field,
+    ValidationError,
+    ValidatorFunctionWrapHandler,
+    WrapValidator,
+    model_validator,
+)
 
 from tokenwire import limits
 from tokenwire.errors import invalid
-from tokenwire.request import Lenient, Options, Request, Schema
+from tokenwire.request import ChatId, Lenient, Metadata, Options, Request, Truncation
 from tokenwire.validation import validate
+from tokenwire_gateway.api.openai import foreign
+from tokenwire_gateway.api.openai.constraints import Constraints
 
 
-class SchemaFormat(Lenient):
-    name: str | None = None
-    schema_: Schema | None = Field(None, alias="schema")
+def _or_none(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
+    try:
+        return check(value)
+    except ValidationError:
+        return None
 
 
-class ResponseFormat(Lenient):
-    """The form that a reply must have: any text, any JSON object, or JSON that fits a schema."""
-
-    type: Literal["text", "json_object", "json_schema"]
-    json_schema: SchemaFormat | None = None
-
-    def constraint(self, field: str = "response_format") -> dict[str, Any] | None:
-        if self.type != "json_schema":
-            return {"type": "object"} if self.type == "json_object" else None
-        if self.json_schema is None or self.json_schema.schema_ is None:
-            raise invalid(f"{field}: the type json_schema needs a schema", field)
-        return self.json_schema.schema_
+# For a field that clients send unasked: a value that makes no sense here counts as absent.
+NEVER_REFUSED = WrapValidator(_or_none)
+Effort = Annotated[str | None, Field(max_length=32), NEVER_REFUSED]
 
 
 class StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class Call(Options):
+class Call(Options, Constraints):
     """The options that every OpenAI route takes."""
 
+    unsupported: ClassVar = foreign.UNSUPPORTED
+
     stream: bool = False
+    chat: ChatId | None = None
+    truncation: Truncation = "disabled"
+    prompt_cache_key: Annotated[str | None, NEVER_REFUSED] = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _from_other_servers(cls, fields: Any) -> Any:
+        return foreign.translated(fields, cls.unsupported) if isinstance(fields, dict) else fields
 
     def request(self, **fields: Any) -> Request:
         """The generation that this call asks for, given the fields that its route translates."""
-        common = self.model_dump(include=set(Options.model_fields), exclude_unset=True)
+        names = {*Options.model_fields, "chat", "truncation", "prompt_cache_key"}
+        common = self.model_dump(include=names, exclude_unset=True)
+        if constraint := self.constraint():
+            common[constraint.option] = constraint.value
         return validate(Request, common | fields)
+
+    def field_names(self) -> dict[str, str]:
+        """This call's names for the options that a worker may find fault with."""
+        constraint = self.constraint()
+        return {constraint.option: constraint.source} if constraint else {}
 
 
 class ChoicesCall(Call):
     """What completions and chat have in common."""
 
     n: int = Field(1, ge=1, le=limits.CHOICES)
+    best_of: int = 1
+    metadata: Annotated[Metadata | None, NEVER_REFUSED] = None
     stream_options: StreamOptions = StreamOptions()
     stream_mode: Literal["block_append", "denoise"] = "block_append"
-    response_format: ResponseFormat = ResponseFormat(type="text")
 
     @property
     def denoises(self) -> bool:
         return self.stream and self.stream_mode == "denoise"
 
     def request(self, **fields: Any) -> Request:
-        schema = self.response_format.constraint()
-        request = super().request(json_schema=schema, drafts=self.denoises, **fields)
+        if self.best_of > self.n:
+            raise invalid(f"best_of: above n is not supported, got {self.best_of}", "best_of")
+        request = super().request(drafts=self.denoises, metadata=self.metadata, **fields)
         if self.denoises and (request.echo or request.wants_logprobs):
             name = "echo" if request.echo else "logprobs"
             raise invalid(f"{name}: not supported with a stream_mode of denoise", name)

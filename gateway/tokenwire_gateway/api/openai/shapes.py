@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, ConfigDict
 
+from tokenwire.protocol import FinishReason
 from tokenwire.request import ToolCall
 from tokenwire_gateway.web.bodies import schema_reference
 
@@ -55,6 +56,7 @@ class CompletionChoice(_Shape):
     text: str
     logprobs: CompletionLogprobs | None
     finish_reason: Finish | None
+    native_finish_reason: FinishReason | None = None
 
 
 class Completion(_Head):
@@ -98,6 +100,7 @@ class _ChatChoice(_Shape):
     index: int
     logprobs: ChatLogprobs | None
     finish_reason: Finish | None
+    native_finish_reason: FinishReason | None = None
 
 
 class ChatChoice(_ChatChoice):
@@ -119,7 +122,7 @@ class ChatChunk(_Head):
 
 
 class OutputPart(_Shape):
-    type: Literal["output_text", "reasoning_text"]
+    type: Literal["output_text", "reasoning_text", "summary_text"]
     text: str
     annotations: list[Any] = []
     logprobs: list[TokenLogprob] = []
@@ -127,14 +130,16 @@ class OutputPart(_Shape):
 
 class OutputItem(_Shape):
     id: str
-    type: Literal["message", "reasoning", "function_call"]
+    type: Literal["message", "reasoning", "function_call", "custom_tool_call"]
     status: Literal["in_progress", "completed", "incomplete"]
     role: Literal["assistant"] | None = None
     content: list[OutputPart] = []
-    summary: list[Any] = []
+    summary: list[OutputPart] = []
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
     arguments: str | None = None
+    input: str | None = None
 
 
 class ResponseUsage(_Shape):
@@ -155,7 +160,7 @@ class Response(BaseModel):
     status: Literal["queued", "in_progress", "completed", "incomplete", "failed", "cancelled"]
     output: list[OutputItem]
     error: dict[Literal["code", "message"], str] | None
-    incomplete_details: dict[Literal["reason"], str] | None
+    incomplete_details: dict[Literal["reason", "native_finish_reason"], str] | None
     usage: ResponseUsage | None
 
 
@@ -166,6 +171,18 @@ class ResponseEvent(BaseModel):
     item: OutputItem | None = None
     part: OutputPart | None = None
     delta: str | None = None
+    error: Error | None = None
+
+
+class DeletedResponse(_Shape):
+    id: str
+    object: Literal["response"] = "response"
+    deleted: Literal[True] = True
+
+
+class InputTokens(_Shape):
+    object: Literal["response.input_tokens"] = "response.input_tokens"
+    input_tokens: int
 
 
 def responses(

@@ -43,14 +43,13 @@ class Snapshots:
         # A block's tokens come together, and the draft before them has shown them already.
         return [] if by_blocks else self._show_final()
 
-    def final(self, finish_reason: str) -> Event:
+    def final(self) -> Event:
         more = {"reasoning_content": self._parts.reasoning, "tool_calls": self._parts.tool_calls}
         return {
             "event": "final",
             "text": self._parts.text,
             "token_ids": self._ids,
             "nfe": self._nfe,
-            "finish_reason": finish_reason,
         } | {name: value for name, value in more.items() if value}
 
     def _close_range(self) -> None:

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import shutil
 from itertools import groupby
 from typing import Literal
 
@@ -125,7 +127,9 @@ def test_incomplete_failed_and_empty(system, sdk):
         "ab",
     )
     failing = system.script("abc", fault="raise", fault_at=2)
-    last = stream(system.gateway, "responses", {"input": failing.prompt})[-1]
+    *before, error, last = stream(system.gateway, "responses", {"input": failing.prompt})
+    assert (error["type"], error["sequence_number"]) == ("error", len(before))
+    assert error["code"] == error["error"]["code"] == "engine_error"
     assert (last["type"], last["response"]["status"]) == ("response.failed", "failed")
     assert "engine_error" in last["response"]["error"]["message"]
     with sdk.responses.stream(model="tiny", input=system.script().prompt) as events:
@@ -144,14 +148,95 @@ def test_a_call_cut_short_while_text_is_held_back(system):
     assert response["output"][1]["arguments"] == '{"city": "\ufffd'
 
 
+# What Open Responses requires of a response. The first may be null.
+NULLABLE = {"completed_at", "incomplete_details", "previous_response_id", "instructions", "error"}
+NULLABLE |= {"reasoning", "usage", "max_output_tokens", "max_tool_calls", "safety_identifier"}
+NULLABLE |= {"prompt_cache_key"}
+NOT_NULL = {"id", "object", "created_at", "status", "model", "output", "tools", "tool_choice"}
+NOT_NULL |= {"truncation", "parallel_tool_calls", "text", "top_p", "presence_penalty", "store"}
+NOT_NULL |= {"frequency_penalty", "top_logprobs", "temperature", "background", "service_tier"}
+NOT_NULL |= {"metadata"}
+
+
+def test_every_response_object_has_what_open_responses_requires(system):
+    form = {"type": "json_schema", "name": "a", "schema": {"const": 1}}
+    body = {"input": system.script(CALL).prompt, "tools": TOOLS, "text": {"format": form}}
+    body |= {"background": True, "reasoning": {"effort": "minimal"}, "top_p": 0.5}
+    responses = [
+        e["response"] for e in stream(system.gateway, "responses", body) if "response" in e
+    ]
+    assert [each["completed_at"] is None for each in responses] == [True, True, True, False]
+    for response in responses:
+        assert set(response) >= NULLABLE | NOT_NULL
+        assert [name for name in NOT_NULL if response[name] is None] == []
+        assert set(response["tools"][0]) == {"type", "name", "description", "parameters", "strict"}
+        assert response["text"]["format"] == form | {"description": None, "strict": True}
+        assert response["reasoning"] == {"effort": "low", "summary": None}
+        assert (response["temperature"], response["top_p"]) == (1, 0.5)
+
+
+def test_temperature_and_top_p_are_those_that_the_model_sampled_with(cluster, tmp_path):
+    model = shutil.copytree(cluster.model, tmp_path / "model")
+    config = model / "generation_config.json"
+    defaults = {"do_sample": True, "temperature": 0.6, "top_p": 0.8}
+    config.write_text(json.dumps(json.loads(config.read_text()) | defaults))
+    cluster.add_worker(model=str(model))
+    events = stream(cluster.add_gateway(), "responses", {"input": "Hi", "max_output_tokens": 1})
+    responses = [event["response"] for event in events if "response" in event]
+    assert [(each["temperature"], each["top_p"]) for each in responses] == [(0.6, 0.8)] * 3
+
+
+def test_thinking_is_streamed_as_a_summary_if_one_is_asked_for(system, sdk):
+    prompt = system.script("<think>Hm</think>Well").prompt
+    with sdk.responses.stream(model="tiny", input=prompt, reasoning={"summary": "auto"}) as events:
+        deltas = [e.delta for e in events if e.type == "response.reasoning_summary_text.delta"]
+        thought = events.get_final_response().output[0]
+    assert "".join(deltas) == thought.summary[0].text == thought.content[0].text == "Hm"
+
+
+def test_input_tokens_are_counted_exactly_and_nothing_is_computed(system, sdk):
+    script = system.script("red")
+    first = sdk.responses.create(input=system.script("blue").prompt)
+    call = {"input": script.prompt, "instructions": "Be brief.", "previous_response_id": first.id}
+    count = sdk.responses.input_tokens.count(**call, tools=TOOLS)
+    assert (count.object, script.entered) == ("response.input_tokens", 0)
+    assert count.input_tokens == sdk.responses.create(**call, tools=TOOLS).usage.input_tokens
+
+
+def test_delete_stops_and_erases(system, sdk, other_sdk):
+    script = system.script("a", endless=True)
+    id = sdk.responses.create(input=script.prompt, background=True).id
+    wait_for(lambda: script.computed)
+    other_sdk.responses.delete(id)
+    system.wait_until_idle()
+    assert script.computed < 2000
+    for act in (sdk.responses.retrieve, sdk.responses.delete):
+        with pytest.raises(openai.NotFoundError):
+            act(id)
+
+
+@pytest.mark.parametrize("store", [True, False])
+def test_a_retry_under_an_idempotency_key_gets_the_same_reply(system, sdk, other_sdk, store):
+    script = system.script("red")
+    call = {"input": script.prompt, "store": store}
+    key = {"extra_headers": {"Idempotency-Key": script.prompt}}
+    first = sdk.responses.create(**call, **key)
+    again = other_sdk.responses.create(**call, **key)
+    assert (again.id, again.output, script.computed) == (first.id, first.output, 2)
+    for id in (first.id, sdk.responses.create(**call).id):
+        assert system.gateway.http.get(f"/v1/generations/{id}").is_success == store
+
+
 def test_refusals(sdk):
     unstored = sdk.responses.create(model="tiny", input="Hi", max_output_tokens=1, store=False)
     for id in (unstored.id, "resp_none"):
         with pytest.raises(openai.NotFoundError):
             sdk.responses.retrieve(id)
     for options, named in (
-        ({"tools": [{"type": "web_search"}]}, "web_search"),
-        ({"input": [{"type": "item_reference", "id": "x"}]}, "item_reference"),
+        ({"tools": [{"type": "telepathy"}]}, "telepathy"),
+        ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
+        ({"tools": TOOLS, "tool_choice": {"type": "custom", "name": "f"}}, "needs the tool 'f'"),
+        ({"input": [{"type": "compaction", "id": "x"}]}, "compaction"),
         ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
         ({"conversation": "c"}, "conversation: not supported"),
     ):

@@ -1,0 +1,141 @@
+"""Earlier responses: reading one, and what a new call that refers to them amounts to."""
+
+import json
+from collections.abc import Mapping, Sequence
+from typing import NamedTuple
+
+from pydantic import TypeAdapter
+from pydantic_core import to_json
+
+from tokenwire import limits
+from tokenwire.bus.messages import Entry
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.request import Request
+from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.api.answer import Event
+from tokenwire_gateway.api.openai.responses.events import ResponseEvents
+from tokenwire_gateway.api.openai.responses.items import InputItem, ItemReference, as_messages
+from tokenwire_gateway.api.openai.responses.note import FIELD, Note
+from tokenwire_gateway.api.openai.responses.request import ResponseRequest
+from tokenwire_gateway.streams.events import parsed
+from tokenwire_gateway.streams.generations import Generations
+
+PREFIX = "resp_"
+_ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
+
+
+class Past(NamedTuple):
+    """A response that has ended."""
+
+    conversation: list[Event]  # all that led to it, and the reply
+    output: list[Event]
+
+
+class Turn(NamedTuple):
+    """A response that is about to start."""
+
+    request: Request
+    note: Note
+    conversation: list[Event]
+
+
+def note_of(id: str, record: Mapping[str, str], unstored: bool = False) -> Note:
+    if id.startswith(PREFIX) and FIELD in record:
+        note = Note.loads(record[FIELD])
+        if unstored or note.description["store"]:
+            return note
+    raise TokenwireError("not_found", f"{id} is no stored response")
+
+
+async def replay(id: str, note: Note, log: Sequence[Entry]) -> ResponseEvents:
+    events = ResponseEvents(id, note)
+    async for event in parsed(entry.event for entry in log):
+        events.add(event)
+    return events
+
+
+class History:
+    """One caller's earlier responses: those in Redis, and those that its socket has `kept`."""
+
+    def __init__(
+        self, generations: Generations, caller: Caller, kept: Mapping[str, Past] | None = None
+    ) -> None:
+        self._generations, self._caller = generations, caller
+        self._kept = kept or {}
+        self._outputs = {id: past.output for id, past in self._kept.items()}
+
+    async def turn(self, call: ResponseRequest, generates: bool = True) -> Turn:
+        if call.background and not call.store:
+            raise invalid("store: must be true for a background response", "store")
+        previous = call.previous_response_id
+        conversation = await self._conversation(previous) if previous else []
+        conversation = conversation + as_messages(await self._spelt_out(call.input))
+        if generates and not conversation:
+            raise invalid("input: required", "input")
+        # Instructions and tools can be cached alone, but some templates need a user's message.
+        request = call.chat_request(conversation or [{"role": "user"}])
+        if not generates:  # a prompt is computed only for the sake of a token
+            request = request.model_copy(update={"max_tokens": 1})
+        model = self._caller.choose_model(call.model)
+        description = call.description(await self._generations.pool.sampling_defaults(model))
+        note = Note(description, len(conversation), generates, call.field_names())
+        return Turn(request, note, conversation)
+
+    async def _conversation(self, id: str) -> list[Event]:
+        if id in self._kept:
+            return self._kept[id].conversation
+        try:
+            reply = await self._generations.reply(self._caller, id, FIELD, "request")
+            note = note_of(id, reply.record)
+        except TokenwireError as error:
+            error.param = "previous_response_id"
+            raise
+        if not reply.done:
+            raise invalid(f"previous_response_id: {id} has not ended", "previous_response_id")
+        if "request" not in reply.record:
+            raise invalid(f"previous_response_id: {id} never began", "previous_response_id")
+        messages = note.conversation(json.loads(reply.record["request"])["messages"])
+        return note.followed_by(messages, reply.parts)
+
+    async def _spelt_out(self, items: list[InputItem]) -> list[InputItem]:
+        spelt, size = [], 0
+        for item in items:
+            if not isinstance(item, ItemReference):
+                spelt.append(item)
+                continue
+            found = await self._item(item.id)
+            size += len(to_json(found))
+            if size > limits.MESSAGE_BYTES:
+                most = limits.MESSAGE_BYTES
+                raise invalid(f"input: references may stand for at most {most} bytes", "input")
+            spelt.append(_ITEM.validate_python(found))
+        return spelt
+
+    async def _item(self, id: str) -> Event:
+        """An item's id is its kind, its response's id and its index."""
+        response_id = PREFIX + id.partition("_")[2].rpartition("_")[0]
+        if response_id not in self._outputs:
+            self._outputs[response_id] = await self._output(response_id)
+        for item in self._outputs[response_id]:
+            if item["id"] == id and item["status"] == "in_progress":
+                raise invalid(f"input: the item {id} has not ended", "input")
+            if item["id"] == id:
+                return item
+        message = (
+            f"input: the item {id[:80]!r} is not stored, or has expired. Set `store: false`, so "
+            "that your client sends each item whole, or raise the server's `retention`"
+        )
+        raise TokenwireError("not_found", message, param="input")
+
+    async def _output(self, id: str) -> list[Event]:
+        try:
+            record, log = await self._generations.read(self._caller, id, FIELD)
+            items: list[Event] = (await replay(id, note_of(id, record), log)).response["output"]
+        except TokenwireError as error:
+            if error.code != "not_found":
+                raise
+            return []
+        for item in items:  # scores are most of an item's size, and no part of a message
+            for part in item.get("content", ()):
+                part.pop("logprobs", None)
+        return items

@@ -1,0 +1,40 @@
+"""What is stored beside a Response's generation."""
+
+import json
+from dataclasses import dataclass, field
+
+from tokenwire.parts import Parts
+from tokenwire_gateway.api.answer import Event
+
+FIELD = "note"  # of the record
+_OWN = "_tokenwire"
+
+
+@dataclass(frozen=True)
+class Note:
+    """All that a gateway needs, beside the log, to give a Response or to go on from it."""
+
+    description: Event  # what the response object repeats of its call
+    # How many of the request's last messages are the conversation. Those before them, the
+    # instructions and a token's system prompt, don't carry over. None: all but the instructions.
+    messages: int | None = None
+    generates: bool = True  # False if it only warms the cache
+    field_names: dict[str, str] = field(default_factory=lambda: {"messages": "input"})
+
+    def dumps(self) -> str:
+        own = {name: value for name, value in vars(self).items() if name != "description"}
+        return json.dumps(self.description | {_OWN: own})
+
+    @classmethod
+    def loads(cls, text: str) -> "Note":
+        description = json.loads(text)
+        own = description.pop(_OWN, {})
+        return cls(description, **own)
+
+    def conversation(self, messages: list[Event]) -> list[Event]:
+        if self.messages is None:
+            return messages[1:] if self.description["instructions"] else messages
+        return messages[len(messages) - self.messages :]
+
+    def followed_by(self, conversation: list[Event], reply: Parts) -> list[Event]:
+        return [*conversation, reply.message()] if self.generates else conversation

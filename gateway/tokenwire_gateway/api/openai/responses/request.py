@@ -1,0 +1,137 @@
+"""What a call for a Response holds, and the chat request that it amounts to."""
+
+import time
+from collections.abc import Mapping
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field, field_validator
+from pydantic_core import to_json
+
+from tokenwire import limits
+from tokenwire.request import METADATA_BYTES, Lenient, Refused, Request
+from tokenwire.validation import without_nulls
+from tokenwire_gateway.api.answer import Event
+from tokenwire_gateway.api.openai.constraints import Constraint, Format
+from tokenwire_gateway.api.openai.requests import NEVER_REFUSED, Call, Effort
+from tokenwire_gateway.api.openai.responses.items import InputItem
+from tokenwire_gateway.api.openai.responses.tools import (
+    ResponseToolChoice,
+    ResponseTools,
+    chat_options,
+    listed,
+)
+
+_ECHOED = {
+    "background",
+    "frequency_penalty",
+    "instructions",
+    "max_output_tokens",
+    "max_tool_calls",
+    "metadata",
+    "parallel_tool_calls",
+    "presence_penalty",
+    "previous_response_id",
+    "prompt_cache_key",
+    "safety_identifier",
+    "store",
+    "top_logprobs",
+    "truncation",
+}
+# Open Responses knows five efforts.
+_EFFORTS = {each: each for each in ("none", "low", "medium", "high", "xhigh")}
+_EFFORTS |= {"minimal": "low", "max": "xhigh"}
+
+
+class TextFormat(Format):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    name: str = "response"
+    description: Annotated[str | None, NEVER_REFUSED] = None
+
+    def listed(self) -> Event:
+        if self.type != "json_schema":
+            return {"type": self.type}
+        schema = self.constraint("text.format").value
+        named = self.model_dump(include={"type", "name", "description"})
+        return named | {"schema": schema, "strict": True}  # a format is always enforced
+
+
+class TextOptions(Lenient):
+    format: TextFormat = TextFormat()
+
+
+class Reasoning(Lenient):
+    effort: Effort = None
+    summary: Annotated[Literal["auto", "concise", "detailed"] | None, NEVER_REFUSED] = None
+
+
+class ResponseRequest(Call):
+    """A call to create a response."""
+
+    input: list[InputItem] = Field([], max_length=limits.MESSAGES)
+    instructions: str | None = None
+    previous_response_id: str | None = None
+    max_output_tokens: int | None = Field(None, ge=1)
+    tools: ResponseTools = Field([])
+    tool_choice: ResponseToolChoice = "auto"
+    parallel_tool_calls: bool = True
+    text: TextOptions = TextOptions()
+    reasoning: Annotated[Reasoning | None, NEVER_REFUSED] = None
+    top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
+    include: list[str] = Field([])
+    background: bool = False
+    store: bool = True
+    metadata: Annotated[dict[str, str], BeforeValidator(without_nulls)] = Field({}, max_length=16)
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
+    max_tool_calls: Annotated[int | None, NEVER_REFUSED] = None
+    safety_identifier: Annotated[str | None, NEVER_REFUSED] = None
+    conversation: Refused = None
+    prompt: Refused = None
+
+    @field_validator("input", mode="before", json_schema_input_type=str | list[InputItem])
+    @classmethod
+    def _text_or_items(cls, items: Any) -> Any:
+        return [{"role": "user", "content": items}] if isinstance(items, str) else items
+
+    def spellings(self) -> list[Constraint]:
+        return [self.text.format.constraint("text.format"), *super().spellings()]
+
+    def field_names(self) -> dict[str, str]:
+        return super().field_names() | {"messages": "input"}
+
+    def chat_request(self, conversation: list[Event]) -> Request:
+        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+        # The Response repeats metadata of any size; the generation takes it only if it is small.
+        small = len(to_json(self.metadata)) <= METADATA_BYTES
+        return self.request(
+            messages=[*system, *conversation],
+            max_tokens=self.max_output_tokens or self.max_tokens,
+            **chat_options(self._listed_tools(), self.tool_choice),
+            parallel_tool_calls=self.parallel_tool_calls,
+            logprobs="message.output_text.logprobs" in self.include,
+            top_logprobs=self.top_logprobs,
+            chat_template_kwargs=self.chat_template_kwargs,
+            continue_final_message=self.continue_final_message,
+            reasoning_effort=self.reasoning and self.reasoning.effort,
+            metadata=self.metadata if self.metadata and small else None,
+        )
+
+    def description(self, model_defaults: Mapping[str, float]) -> Event:
+        """What the response object repeats of this call."""
+        asked = self.model_dump(include={"temperature", "top_p"})
+        choice, reasoning = self.tool_choice, self.reasoning or Reasoning()
+        effort = _EFFORTS.get(reasoning.effort or "")
+        return self.model_dump(include=_ECHOED) | {
+            "created_at": int(time.time()),
+            **{k: model_defaults.get(k, 1.0) if v is None else v for k, v in asked.items()},
+            "tools": self._listed_tools(),
+            "tool_choice": choice
+            if isinstance(choice, str)
+            else choice.model_dump(exclude_none=True),
+            "text": {"format": self.text.format.listed()},
+            "reasoning": {"effort": effort, "summary": reasoning.summary},
+            "service_tier": "default",
+        }
+
+    def _listed_tools(self) -> list[Event]:
+        return [listed(tool) for tool in self.tools]

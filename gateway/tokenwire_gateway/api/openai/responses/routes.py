@@ -1,0 +1,104 @@
+"""The Responses API over HTTP: create, count, retrieve, resume, cancel and delete."""
+
+import asyncio
+import json
+from contextlib import suppress
+
+from fastapi import APIRouter
+from fastapi.responses import JSONResponse, Response
+
+from tokenwire.bus.messages import Unwatched
+from tokenwire.errors import TokenwireError
+from tokenwire.request import Lenient
+from tokenwire_gateway.api.call import CallDep, HttpCall
+from tokenwire_gateway.api.openai import shapes
+from tokenwire_gateway.api.openai.responses.events import ResponseTranslator
+from tokenwire_gateway.api.openai.responses.history import PREFIX, History, note_of, replay
+from tokenwire_gateway.api.openai.responses.note import FIELD, Note
+from tokenwire_gateway.api.openai.responses.request import ResponseRequest
+from tokenwire_gateway.web.bodies import request_body
+
+router = APIRouter(prefix="/v1/responses")
+
+_RESPONSES = shapes.responses(shapes.Response, shapes.ResponseEvent)
+_CANCEL_WAIT = 2.0
+
+
+@router.post("", openapi_extra=request_body(ResponseRequest), responses=_RESPONSES)
+async def create_response(http: CallDep) -> Response:
+    """Answer an input. With `background`, it runs on when the connection ends."""
+    call = await http.read(ResponseRequest)
+    request, note, _ = await History(http.generations, http.caller).turn(call)
+    id = http.name(PREFIX)
+    unwatched: Unwatched = "run" if call.background else "stop"
+    new = await http.start(id, [request], unwatched, note=note.dumps(), store=call.store)
+    if not new and call.store:  # a retry gets the very same object
+        note = await _note(http, id)
+    if call.background and not call.stream:
+        _, log = await http.generations.read(http.caller, id)
+        return JSONResponse((await replay(id, note, log[:1] if new else log)).response)
+    # A background response's id is wanted at once, to resume and to cancel by.
+    await_start = () if call.background else (0,)
+    return http.answer(id, ResponseTranslator(id, note, call.stream), await_start=await_start)
+
+
+@router.post(
+    "/input_tokens",
+    openapi_extra=request_body(ResponseRequest),
+    responses=shapes.responses(shapes.InputTokens),
+)
+async def count_input_tokens(http: CallDep) -> shapes.InputTokens:
+    """The `input_tokens` that a response to this call would have."""
+    call = await http.read(ResponseRequest)
+    turn = await History(http.generations, http.caller).turn(call)
+    count = await http.generations.count_tokens(http.caller, turn.request)
+    return shapes.InputTokens(input_tokens=count)
+
+
+@router.get("/{id}", responses=_RESPONSES)
+async def retrieve_response(
+    id: str, http: CallDep, stream: bool = False, starting_after: int = -1
+) -> Response:
+    """A response as it stands or, with `stream`, its events after `starting_after`."""
+    if stream:
+        translator = ResponseTranslator(id, await _note(http, id), True, starting_after)
+        await http.generations.attach(http.caller, id)
+        return http.answer(id, translator, await_start=())
+    record, log = await http.generations.read(http.caller, id, FIELD)
+    return JSONResponse((await replay(id, note_of(id, record), log)).response)
+
+
+@router.post("/{id}/cancel", responses=shapes.responses(shapes.Response))
+async def cancel_response(id: str, http: CallDep) -> Response:
+    """Stop a response. One that has ended stays as it is."""
+    await http.read(Lenient, optional=True)
+    generations, caller = http.generations, http.caller
+    record, log = await generations.read(caller, id, FIELD)
+    running = record["state"] != "done"
+    events = await replay(id, note_of(id, record, unstored=running), log)
+    if running:
+        await generations.stop(caller, id)
+        # Its last token is worth a short wait. One that is not stored may be erased meanwhile.
+        with (
+            suppress(TimeoutError, TokenwireError),
+            generations.view(caller, id, log[-1]) as viewer,
+        ):
+            async with asyncio.timeout(_CANCEL_WAIT):
+                while not viewer.finished:
+                    for event in await viewer.read():
+                        events.add(json.loads(event))
+    pending = {"status": "cancelled"} if events.response["usage"] is None else {}
+    return JSONResponse(events.response | pending)
+
+
+@router.delete("/{id}", responses=shapes.responses(shapes.DeletedResponse))
+async def delete_response(id: str, http: CallDep) -> shapes.DeletedResponse:
+    """Stop a response, and erase it."""
+    await http.read(Lenient, optional=True)
+    await _note(http, id)
+    await http.generations.delete(http.caller, id)
+    return shapes.DeletedResponse(id=id)
+
+
+async def _note(http: HttpCall, id: str) -> Note:
+    return note_of(id, await http.generations.record(http.caller, id, FIELD))

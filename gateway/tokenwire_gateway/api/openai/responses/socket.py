@@ -1,0 +1,206 @@
+"""Responses over a WebSocket, as OpenAI's SDK speaks it."""
+
+import asyncio
+import secrets
+from collections import OrderedDict
+from contextlib import suppress
+from typing import Any
+
+from pydantic import Field
+from pydantic_core import to_json
+from starlette.websockets import WebSocket
+
+from tokenwire import limits
+from tokenwire.bus.messages import Unwatched
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.parts import Parts
+from tokenwire.protocol import Auth, encode, parse_command
+from tokenwire.request import Lenient
+from tokenwire.validation import validate
+from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.api.answer import Event, failure_of
+from tokenwire_gateway.api.openai.responses.events import ResponseEvents, error_event
+from tokenwire_gateway.api.openai.responses.history import PREFIX, History, Past, Turn
+from tokenwire_gateway.api.openai.responses.request import ResponseRequest
+from tokenwire_gateway.api.sockets import Socket, SocketClosed
+from tokenwire_gateway.streams.events import in_a_turn, parsed
+from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.errors import headers_of, status_of
+from tokenwire_gateway.web.request_log import logged_command
+
+OPEN_RESPONSES = 64  # on one socket: those that run, and those that wait in a lane
+KEPT_RESPONSES = 256
+
+
+class _Envelope(Lenient):
+    stream_id: str | None = Field(None, max_length=256)
+
+
+class _Create(ResponseRequest):
+    generate: bool = True
+
+
+class Kept:
+    """The latest of a socket's responses with `store: false`, which nothing else holds."""
+
+    def __init__(self) -> None:
+        self._responses: OrderedDict[tuple[str, str], tuple[Past, int]] = OrderedDict()
+        self._bytes = 0
+
+    def of(self, caller: Caller) -> dict[str, Past]:
+        responses = self._responses.items()
+        return {id: past for (owner, id), (past, _) in responses if owner == caller.owner}
+
+    def add(self, caller: Caller, id: str, past: Past) -> None:
+        size = len(to_json(past))
+        while self._responses and (
+            len(self._responses) == KEPT_RESPONSES or self._bytes + size > limits.CALL_BYTES
+        ):
+            _, (_, freed) = self._responses.popitem(last=False)
+            self._bytes -= freed
+        self._responses[caller.owner, id] = past, size
+        self._bytes += size
+
+
+class ResponseSocket(Socket):
+    """Runs one socket's responses: in order within a lane, and side by side across lanes."""
+
+    def __init__(
+        self, socket: WebSocket, generations: Generations, authenticator: Authenticator
+    ) -> None:
+        super().__init__(socket, generations, authenticator)
+        self._group = asyncio.TaskGroup()
+        self._open: dict[asyncio.Task[None], str | None] = {}  # each with its lane, oldest first
+        self._kept = Kept()
+
+    async def serve(self) -> None:
+        async with self._group:
+            await super().serve()
+            for task in self._open:
+                task.cancel()
+
+    async def handle(self, frame: dict[str, Any]) -> None:
+        kind = frame.get("type")
+        if kind == "response.create":
+            self._enqueue(frame)
+        elif kind == "response.steer":
+            await self.send([_steering_refused(frame)])
+        elif kind == "auth" and isinstance(command := parse_command(frame), Auth):
+            caller = self.authenticate(command.token)
+            await self.send([encode("authenticated", expires_at=caller.expires_at)])
+        else:
+            raise invalid(f"type: must be response.create, got {ascii(kind)[:40]}", "type")
+
+    def error_frame(self, error: TokenwireError, frame: dict[str, Any]) -> str:
+        return _encode(_socket_error(error) | {"sequence_number": 0}, _lane_of(frame))
+
+    def _enqueue(self, frame: dict[str, Any]) -> None:
+        lane = validate(_Envelope, {"stream_id": frame.get("stream_id")}).stream_id
+        if len(self._open) >= OPEN_RESPONSES:
+            message = f"one socket may have at most {OPEN_RESPONSES} responses running or waiting"
+            raise TokenwireError("rate_limited", message, retry_after=1)
+        ahead = [task for task, its_lane in self._open.items() if its_lane == lane]
+        task = self._group.create_task(self._take_turn(frame, ahead))
+        self._open[task] = lane
+        task.add_done_callback(self._open.pop)
+
+    async def _take_turn(self, frame: dict[str, Any], ahead: list[asyncio.Task[None]]) -> None:
+        if ahead:
+            await asyncio.wait(ahead)
+        with suppress(SocketClosed):
+            try:
+                await self._create(frame)
+            except TokenwireError as error:
+                await self.send([self.error_frame(error, frame)])
+
+    async def _create(self, frame: dict[str, Any]) -> None:
+        caller, id = self.caller.acting_as(frame.get("subject")), PREFIX + secrets.token_hex(16)
+        with logged_command("response.create", caller):
+            call = await in_a_turn(validate, _Create, frame)
+            turn = await self._start(caller, id, call)
+        try:
+            await self._relay(caller, id, turn, _lane_of(frame))
+        finally:
+            if not call.store:
+                await self.generations.discard(caller, id)
+
+    async def _start(self, caller: Caller, id: str, call: _Create) -> Turn:
+        history = History(self.generations, caller, self._kept.of(caller))
+        try:
+            turn = await history.turn(call, call.generate)
+        except TokenwireError as error:
+            if (error.code, error.param) == ("not_found", "previous_response_id"):
+                error.code = "previous_response_not_found"
+            raise
+        # A stored response outlives its socket, to be resumed over HTTP.
+        unwatched: Unwatched = "run" if call.background else "pause" if call.store else "stop"
+        note = turn.note.dumps()
+        await self.generations.start(caller, id, [turn.request], unwatched, note, call.store)
+        return turn
+
+    async def _relay(self, caller: Caller, id: str, turn: Turn, lane: str | None) -> None:
+        frames: list[str] = []
+
+        def keep(event: Event) -> None:
+            if event["type"] == "error" and events.failure:
+                event = event | _socket_error(events.failure)
+            frames.append(_encode(event, lane))
+
+        events, reply = ResponseEvents(id, turn.note, keep), Parts()
+        # As over HTTP, a prompt that its worker refuses at once gets the error alone.
+        announced = False
+        try:
+            with self.generations.view(caller, id) as viewer:
+                while not viewer.finished:
+                    async for event in parsed(await viewer.read()):
+                        if "error" in event and not announced:
+                            raise failure_of(event, turn.note.field_names)
+                        announced |= event["type"] != "accepted"
+                        events.add(event)
+                        reply.add(event)
+                    if viewer.finished and not turn.note.description["store"]:
+                        conversation = turn.note.followed_by(turn.conversation, reply)
+                        self._kept.add(caller, id, Past(conversation, events.response["output"]))
+                    if announced:
+                        await self.send(frames)
+                        frames.clear()
+        except TokenwireError as error:
+            if not turn.note.description["store"]:
+                with suppress(TokenwireError):  # then the lack of a viewer ends it
+                    await self.generations.abandon(caller, id, error)
+            if not announced:
+                raise
+            number = {"sequence_number": events.number_of_interruption()}
+            await self.send([*frames, _encode(_socket_error(error) | number, lane)])
+
+
+def _lane_of(frame: dict[str, Any]) -> str | None:
+    with suppress(TokenwireError):
+        return validate(_Envelope, {"stream_id": frame.get("stream_id")}).stream_id
+    return None
+
+
+def _encode(event: Event, lane: str | None) -> str:
+    return to_json(event if lane is None else event | {"stream_id": lane}).decode()
+
+
+def _socket_error(error: TokenwireError) -> Event:
+    event = error_event(error) | {"status": status_of(error)}
+    if headers := headers_of(error):
+        event["error"]["headers"] = headers
+    return event
+
+
+class _Steer(Lenient):
+    previous_response_id: str
+    input: Any
+
+
+def _steering_refused(frame: dict[str, Any]) -> str:
+    """The input goes back, so that the client can send it as a turn of its own."""
+    message = "a running response can't be steered; cancel it, or send the input as the next turn"
+    error = {"type": "invalid_request_error", "code": "steering_not_supported", "message": message}
+    steer = validate(_Steer, frame).model_dump()
+    event = {"type": "response.steer.failed", "sequence_number": 0, "steer": steer, "error": error}
+    return _encode(event, _lane_of(frame))
