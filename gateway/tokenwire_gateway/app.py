@@ -19,7 +19,10 @@ from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
 from tokenwire_gateway.api import generations as generation_routes
 from tokenwire_gateway.api import models, tokens
+from tokenwire_gateway.api.anthropic import errors as anthropic_errors
+from tokenwire_gateway.api.anthropic import messages
 from tokenwire_gateway.api.openai import chat, completions, responses
+from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
 from tokenwire_gateway.operations import health, metrics, status, usage
@@ -36,11 +39,17 @@ _ROUTERS = (
     chat.router,
     responses.router,
     ui_chat.router,
+    messages.router,
     status.router,
     usage.router,
     metrics.router,
     playground.router,
 )
+_SOCKETS: dict[str, type[Socket]] = {
+    "/v1/ws": Connection,
+    "/v1/responses": responses.ResponseSocket,
+}
+_ERROR_SHAPES = {messages.router.prefix: anthropic_errors.error_body}
 _EXPOSED_HEADERS = (
     "retry-after",
     "x-should-retry",
@@ -75,7 +84,7 @@ def create_app(generations: Generations) -> ASGIApp:
     api.state.authenticator = authenticator
     for router in _ROUTERS:
         api.include_router(router)
-    errors.add_handlers(api)
+    errors.add_handlers(api, _ERROR_SHAPES)
     bodies.add_schemas(api)
     if settings.cors_origins:
         api.add_middleware(
@@ -88,10 +97,10 @@ def create_app(generations: Generations) -> ASGIApp:
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "lifespan" and (refusal := origin_error(scope, settings)):
-            await errors.error_response(refusal)(scope, receive, send)
+            await errors.refusal(scope["path"], _ERROR_SHAPES, refusal)(scope, receive, send)
         # Sockets skip FastAPI, whose layers would each be crossed once per token.
-        elif scope["type"] == "websocket" and scope["path"] == "/v1/ws":
-            await Connection(WebSocket(scope, receive, send), generations, authenticator).serve()
+        elif scope["type"] == "websocket" and (dialect := _SOCKETS.get(scope["path"])):
+            await dialect(WebSocket(scope, receive, send), generations, authenticator).serve()
         else:
             await api(scope, receive, send)
 
