@@ -32,6 +32,8 @@ class SentinelGroup:
         self.sentinel = Process([find_server(), config, "--sentinel"], Path(folder, "sentinel.log"))
         self._sentinel = redis.Redis("127.0.0.1", self.port, decode_responses=True, protocol=2)
         self.sentinel.wait_until(self._sentinel.ping)
+        # By default it would notice a healed replica only within ten seconds.
+        self._sentinel.execute_command("SENTINEL", "DEBUG", "info-period", 200)
         self._wait_for_replica()
 
     @property
@@ -80,9 +82,6 @@ class SentinelGroup:
         self.replica.wait_until(lambda: info("replication").get("master_link_status") == "up")
 
     def _wait_for_replica(self):
-        # A reset has the sentinel ask for the replicas now, and forget when it last failed over.
-        self._sentinel.sentinel_reset(NAME)
-
         def is_known():
             replicas = self._sentinel.sentinel_slaves(NAME)
             return [(r["flags"], r["master-link-status"]) for r in replicas] == [("slave", "ok")]

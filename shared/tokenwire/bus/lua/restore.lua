@@ -28,6 +28,6 @@ if args.finish then
   finish(g, args.finish, args.error)
 elseif g.state ~= 'paused' and (args.release or not is_claimed) then
   -- Whoever the record names knows nothing of these events, so it needs a new claim.
-  enqueue(g, true)
+  enqueue(g, 0)
 end
 return outcome_of(g)
