@@ -30,10 +30,12 @@ class SentinelGroup:
             f"sentinel auth-pass {NAME} {self.password}\n"
         )
         self.sentinel = Process([find_server(), config, "--sentinel"], Path(folder, "sentinel.log"))
-        self._sentinel = redis.Redis("127.0.0.1", self.port, decode_responses=True, protocol=2)
-        self.sentinel.wait_until(self._sentinel.ping)
+        self.sentinel_client = redis.Redis(
+            "127.0.0.1", self.port, decode_responses=True, protocol=2
+        )
+        self.sentinel.wait_until(self.sentinel_client.ping)
         # By default it would notice a healed replica only within ten seconds.
-        self._sentinel.execute_command("SENTINEL", "DEBUG", "info-period", 200)
+        self.sentinel_client.execute_command("SENTINEL", "DEBUG", "info-period", 200)
         self._wait_for_replica()
 
     @property
@@ -49,14 +51,14 @@ class SentinelGroup:
 
     def kill_primary(self):
         # Only now, so that a loaded machine causes no failover of its own.
-        self._sentinel.sentinel_set(NAME, "down-after-milliseconds", self._down_after_ms)
+        self.sentinel_client.sentinel_set(NAME, "down-after-milliseconds", self._down_after_ms)
         self.primary.kill()
         self._wait_for_switch()
-        self._sentinel.sentinel_set(NAME, "down-after-milliseconds", 30_000)
+        self.sentinel_client.sentinel_set(NAME, "down-after-milliseconds", 30_000)
 
     def fail_over(self):
         """`SENTINEL FAILOVER`. The old primary goes on taking writes until `heal`."""
-        self._sentinel.sentinel_failover(NAME)
+        self.sentinel_client.sentinel_failover(NAME)
         self._wait_for_switch()
 
     def heal(self):
@@ -83,7 +85,7 @@ class SentinelGroup:
 
     def _wait_for_replica(self):
         def is_known():
-            replicas = self._sentinel.sentinel_slaves(NAME)
+            replicas = self.sentinel_client.sentinel_slaves(NAME)
             return [(r["flags"], r["master-link-status"]) for r in replicas] == [("slave", "ok")]
 
         wait_for(is_known)
@@ -91,7 +93,7 @@ class SentinelGroup:
     def _wait_for_switch(self):
         def has_switched():
             with suppress(redis.RedisError):
-                return self._sentinel.sentinel_master(NAME)["port"] == self.replica.port
+                return self.sentinel_client.sentinel_master(NAME)["port"] == self.replica.port
 
         wait_for(has_switched)
         self.primary, self.replica = self.replica, self.primary

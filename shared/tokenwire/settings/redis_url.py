@@ -26,7 +26,7 @@ class RedisUrl:
     @classmethod
     def parse(cls, url: str) -> "RedisUrl":
         """Raises a `ValueError` that doesn't repeat the URL."""
-        match = re.fullmatch(r"(\w+(?:\+\w+)?)://([^/?#]*@)?([^/?#]*)([^?#]*)(?:\?([^#]*))?", url)
+        match = re.fullmatch(r"(\w+(?:\+\w+)?)://([^/?#]*@)?([^/?#@]*)([^?#]*)(?:\?([^#]*))?", url)
         if not match:
             raise ValueError(_FORMS)
         scheme, login, hosts, path, query = match.groups("")
