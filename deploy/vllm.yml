@@ -24,6 +24,7 @@ services:
     build: {target: upstream}
     environment:
       TOKENWIRE_UPSTREAM: http://vllm:8000
+      TOKENWIRE_DEVICE: auto
       TOKENWIRE_GPU_LOCKS: ""
     depends_on:
       vllm: {condition: service_healthy}
