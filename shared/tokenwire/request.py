@@ -118,6 +118,13 @@ class Message(Lenient):
     audio: Refused = None
     images: Refused = None
 
+    @model_validator(mode="before")
+    @classmethod
+    def _reasoning_by_either_name(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and isinstance(thought := fields.get("reasoning"), str):
+            return fields | {"reasoning_content": fields.get("reasoning_content") or thought}
+        return fields
+
 
 def _tag_tool_choice(choice: Any) -> str:
     return "mode" if isinstance(choice, str) else "tool"

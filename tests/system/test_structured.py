@@ -8,7 +8,7 @@ import pytest
 from tests.support import local
 from tests.support.http import ask
 from tests.support.wire import text_of
-from tokenwire_workers.text import grammar
+from tokenwire_workers.text.constraints import compiler
 
 
 def closed(**properties):
@@ -80,12 +80,12 @@ def test_a_dead_end_is_a_constraint_violation(wire):
 def test_compiling_does_not_hold_up_the_engine(model_folder, monkeypatch):
     model, compiling, release = local.load(model_folder()), threading.Event(), threading.Event()
 
-    def slow_matcher(*arguments, real=grammar.LLMatcher, **options):
+    def slow_matcher(*arguments, real=compiler.LLMatcher, **options):
         compiling.set()
         release.wait(60)
         return real(*arguments, **options)
 
-    monkeypatch.setattr(grammar, "LLMatcher", slow_matcher)
+    monkeypatch.setattr(compiler, "LLMatcher", slow_matcher)
     slow = threading.Thread(target=lambda: local.prepare(model, prompt="Hi", grammar='start: "a"'))
     slow.start()
     assert compiling.wait(60)

@@ -64,7 +64,8 @@ def test_joined_pieces_equal_the_one_shot_decode_cut_at_the_first_stop(case, dat
     # The tokens that were used may end inside a character, which the next would complete.
     said = decode(used) if len(used) == len(tokens) else decode(used).rstrip("\ufffd")
     said += "\ufffd" * (len(whole) - len(said) - len(whole[len(said) :].lstrip("\ufffd")))
-    cut = min((said.index(stop) for stop in stops if stop in said), default=None)
+    spans = [(said.index(stop) + len(stop), said.index(stop)) for stop in stops if stop in said]
+    cut = min(spans)[1] if spans else None
     assert "".join(pieces) == said[:cut]
     assert cut is not None or len(used) == len(tokens)
     assert not any(stop in "".join(pieces) for stop in stops)

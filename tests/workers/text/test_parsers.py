@@ -10,7 +10,8 @@ from tests.support.http import CALL, TOOLS, ask
 from tests.support.models import EOS, byte_tokenizer, save_model
 from tokenwire.parts import Parts
 from tokenwire_workers.batch import SampledToken
-from tokenwire_workers.text.tag_parser import TagParser
+from tokenwire_workers.text.forms import FIRST_RELEASE
+from tokenwire_workers.text.parsing.form_parser import FormParser
 
 OSLO = ("weather", '{"city": "Oslo"}')
 TRICKY = '{"a": {"b": "}</tool_call>\\"\\\\"}}'
@@ -41,7 +42,7 @@ def summary(parts):
 )  # fmt: skip
 @given(cuts=st.lists(st.integers(0, 160), max_size=30))
 def test_tags_read_the_same_however_the_text_is_cut(said, expected, cuts):
-    parser, parts = TagParser({}, {"weather"}, "call_", "start"), Parts()
+    parser, parts = FormParser(FIRST_RELEASE, {"weather": {}}), Parts()
     edges = sorted({0, *cuts, len(said)})
     for start, end in itertools.pairwise(edges):
         parts.add(parser.add(said[start:end]).fields())
@@ -97,7 +98,9 @@ def test_tags_that_are_tokens_and_thinking_that_the_template_opens(tmp_path, spe
     )
     model = local.load(save_model(tmp_path, tokenizer=tokenizer))
     assert say(model, tokenizer, f"Hm</think>Yes{CALL}", tools=TOOLS) == ("Hm", "Yes", [OSLO])
-    (forced,) = local.run(model, {"messages": ask("Hi"), "tools": TOOLS, "tool_choice": TOOLS[1]})
-    assert forced.ids[0] == tokenizer.convert_tokens_to_ids("<tool_call>")
+    closing, opening = tokenizer.convert_tokens_to_ids(["</think>", "<tool_call>"])
+    eager = {"logit_bias": {str(closing): 100, str(opening): 100}, "tool_choice": TOOLS[1]}
+    (forced,) = local.run(model, {"messages": ask("Hi"), "tools": TOOLS} | eager)
+    assert forced.ids[:2] == [closing, opening]
     assert (forced.text, forced.finish) == ("", "eos_token")
     assert any("tool_calls" in token for token in forced.tokens)

@@ -2,24 +2,23 @@ import json
 
 import pytest
 
+from tests.support.families import pipeline_for, prepare, read
 from tests.support.http import CALL, TOOLS
 from tests.support.models import BOS, byte_tokenizer
 from tokenwire import TokenwireError
 from tokenwire.errors import SetupError
-from tokenwire.request import Request
-from tokenwire_workers.text.prompts import PromptEncoder
 
 HI = [{"role": "user", "content": "Hi"}]
 
 
 def render(tokenizer, template_file=None, **fields):
-    prompts = PromptEncoder(tokenizer, len(tokenizer), 2000, template_file)
-    return tokenizer.decode(prompts.encode(Request(**fields)))
+    pipeline = pipeline_for(tokenizer, template_file=template_file)
+    return tokenizer.decode(prepare(pipeline, **fields).prompt_ids)
 
 
 def test_one_bos_when_template_and_tokenizer_both_add_it():
     tokenizer = byte_tokenizer()
-    ids = PromptEncoder(tokenizer, len(tokenizer), 100).encode(Request(messages=HI))
+    ids = prepare(pipeline_for(tokenizer), messages=HI).prompt_ids
     assert ids == tokenizer.apply_chat_template(HI, add_generation_prompt=True)["input_ids"]
     assert ids.count(BOS) == 1
     assert render(tokenizer, prompt="Hi") == render(tokenizer, prompt="<s>Hi") == "<s>Hi"
@@ -43,16 +42,23 @@ def test_a_template_that_refuses_system_messages_gets_their_text_from_the_user()
     )
     system = {"role": "system", "content": "Be brief."}
     assert render(tokenizer, messages=[system, *HI]) == "[Be brief.\n\nHi]"
-    with pytest.raises(TokenwireError, match="refused by the chat template: roles must alternate"):
-        render(tokenizer, messages=[{"role": "assistant", "content": "Hi"}])
+    assert render(tokenizer, messages=[{"role": "assistant", "content": "Hi"}]) == (
+        "[(no message)][Hi]"
+    )
+
+
+def test_a_refusal_by_the_template_is_passed_on():
+    tokenizer = byte_tokenizer("{{ raise_exception('no mood') if mood }}{{ messages[0].content }}")
+    with pytest.raises(TokenwireError, match="refused by the chat template: no mood"):
+        render(tokenizer, messages=HI, chat_template_kwargs={"mood": True})
 
 
 def test_a_model_with_no_template_gets_a_transcript_that_stops_at_the_next_turn():
     tokenizer = byte_tokenizer(None)
     assert render(tokenizer, messages=HI) == "<s>User: Hi\nAssistant:"
-    prompts = PromptEncoder(tokenizer, len(tokenizer), 100)
-    assert "\nUser:" in prompts.stops(Request(messages=HI))
-    assert prompts.stops(Request(prompt="Hi")) == []
+    pipeline, ids = pipeline_for(tokenizer), tokenizer.encode("Yes\nUser:")
+    assert read(prepare(pipeline, messages=HI), ids)[1] == "Yes"
+    assert read(prepare(pipeline, prompt="Hi"), ids)[1] == "Yes\nUser:"
 
 
 def test_a_template_file(tmp_path):
@@ -84,17 +90,19 @@ def test_a_template_that_knows_tools_gets_them_as_they_are():
     tokenizer = byte_tokenizer(
         "{% for t in tools %}{{ t.function.description or t.function.name }};{% endfor %}"
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
-        "{% for c in m.tool_calls %}{{ c.function.arguments.values() | join }}{% endfor %}"
+        "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
         "{% endfor %}{{ mood }}"
     )
     text = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS, chat_template_kwargs={"mood": "!"})
-    assert text == "weather;time;[user]Hi[assistant]Oslo[tool]Sunny!"
+    call = CALL.replace("\n", "")
+    assert text == f"weather;time;[user]Hi[assistant]{call}[tool]Sunny!"
 
 
 def test_ids_are_shortened_for_a_template_that_insists():
     tokenizer = byte_tokenizer(
         "{{ tools }}{% for m in messages %}{{ m.content }}{% for c in m.tool_calls %}"
-        "{{ raise_exception('nine') if c.id | length != 9 }}{{ c.function.arguments }}#{{ c.id }}"
+        "{{ raise_exception('nine') if c.id | length != 9 }}"
+        "<tool_call>{{ c.function | tojson }}</tool_call>#{{ c.id }}"
         "{% endfor %}#{{ m.tool_call_id }}{% endfor %}"
     )
     *_, of_call, _, of_result = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS).split("#")

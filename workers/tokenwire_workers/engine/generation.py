@@ -13,8 +13,8 @@ from tokenwire.protocol import FinishReason, Score
 from tokenwire_workers.batch import Mask, SampledToken
 from tokenwire_workers.engine.outbox import Outbox, reason_for
 from tokenwire_workers.engine.scores import describe_score
+from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.detokenizer import Detokenizer
-from tokenwire_workers.text.grammar import Constraint
 from tokenwire_workers.text.stream import TextStream
 
 
@@ -48,8 +48,9 @@ class Generation:
         self.needs_prompt_scores = request.echo and request.wants_logprobs
         if request.count_only:
             self.max_tokens, self.needs_prompt_scores = 0, False
-        # Nothing can follow the EOS of a grammar.
-        self.eos_ids = () if request.ignore_eos and not constraint else eos_ids
+        self.prompt_scores: list[str] = []  # as JSON, from the prompt's second token on
+        self._grammar_ends_it = bool(constraint and constraint.ends_reply)
+        self.eos_ids = () if request.ignore_eos and not self._grammar_ends_it else eos_ids
         self._constraint = constraint
         self._repeats = 0
         self._replay(claim.events)
@@ -63,16 +64,22 @@ class Generation:
             count = len(self.prompt_ids)
             ids = to_json([] if self.request.count_only else self.prompt_ids).decode()
             echo = {"prompt": self._prompt_text()} if self.request.echo else {}
-            self.outbox.emit("started", prompt_tokens=count, **echo)
+            sampling = self.request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
+            self.outbox.emit("started", prompt_tokens=count, sampling=sampling, **echo)
             self.outbox.record(prompt_tokens=count, prompt_ids=ids, weights=weights)
+            self.outbox.record(reply_format=self.text.format_name)
         if self._is_full():
             self.finish("max_length")
 
     def add_prompt_scores(self, scores: list[SampledToken]) -> None:
-        """`scores` are those of the prompt's tokens from the second on."""
-        first = SampledToken(self.prompt_ids[0])
-        self.outbox.emit("prompt_scores", scores=[self._score(each) for each in (first, *scores)])
-        self.needs_prompt_scores = False
+        """Those of the prompt's next tokens, from its second on. The last sends them all."""
+        self.prompt_scores += [to_json(self._score(each)).decode() for each in scores]
+        if len(self.prompt_scores) < len(self.prompt_ids) - 1:
+            return
+        first = to_json(self._score(SampledToken(self.prompt_ids[0]))).decode()
+        joined = ",".join([first, *self.prompt_scores])
+        self.outbox.emit_encoded("prompt_scores", f'"scores":[{joined}]')
+        self.prompt_scores, self.needs_prompt_scores = [], False
         if self._is_full():
             self.finish("max_length")
 
@@ -134,7 +141,7 @@ class Generation:
         return None
 
     def _has_made_its_one_call(self) -> bool:
-        if self.request.parallel_tool_calls or self._constraint:  # a grammar ends it by itself
+        if self.request.parallel_tool_calls or self._grammar_ends_it:
             return False
         return self.text.closed_calls > 0
 
@@ -153,9 +160,10 @@ class Generation:
         """Advance by a new or a replayed token, and return its delta."""
         self._repeats = self._repeats + 1 if self.token_ids[-1:] == [token] else 1
         self.token_ids.append(token)
+        delta = self.text.add(token)
         if self._constraint:
             self._constraint.accept(token)
-        return self.text.add(token)
+        return delta
 
     def _score(self, sampled: SampledToken) -> Score:
         return describe_score(self.text.vocabulary, sampled, bool(self.request.top_logprobs))

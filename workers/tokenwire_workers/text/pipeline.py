@@ -4,9 +4,16 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from tokenwire.bus.messages import Claim
-from tokenwire_workers.text.grammar import Constraint, GrammarCompiler
-from tokenwire_workers.text.parser_choice import ParserFactory
-from tokenwire_workers.text.prompts import PromptEncoder
+from tokenwire_workers.text.constraints.compiler import GrammarCompiler
+from tokenwire_workers.text.constraints.constraint import Constraint
+from tokenwire_workers.text.format_choice import choose_format, named
+from tokenwire_workers.text.forms import FIRST_RELEASE, ReplyFormat
+from tokenwire_workers.text.parsing.factory import ParserFactory
+from tokenwire_workers.text.parsing.form_parser import FormParser
+from tokenwire_workers.text.prompting.encoder import PromptEncoder
+from tokenwire_workers.text.prompting.renderer import Renderer
+from tokenwire_workers.text.prompting.template import ChatTemplate
+from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 from tokenwire_workers.text.stream import TextStream
 from tokenwire_workers.text.vocabulary import Vocabulary
 
@@ -41,26 +48,49 @@ class TextPipeline:
         reply_format: str = "auto",
     ) -> None:
         tokenizer, eos_ids = model.tokenizer, model.eos_ids
+        template = ChatTemplate(tokenizer, template_file)
+        is_declared = bool(getattr(tokenizer, "response_template", None))
+        self._format, shows_tools = choose_format(template, reply_format, is_declared)
+        calls, thinking = self._format.calls, self._format.thinking
+        self.has_chat_template = not template.is_transcript
+        self.tool_form = calls.name if shows_tools else f"{calls.name} (described)"
+        self.thinking_form = thinking.name
         self.vocabulary = Vocabulary(tokenizer, eos_ids)
+        self._special = special = self.vocabulary.special_tokens()
+        self._special_but_eos = {id: text for id, text in special.items() if id not in eos_ids}
         self._prompts = PromptEncoder(
-            tokenizer, model.vocab_size, context, template_file, model.closing_id
+            BoundedTokenizer(tokenizer, model.closing_id),
+            Renderer(tokenizer, template, thinking, None if shows_tools else calls),
+            model.vocab_size,
+            context,
         )
         self._grammars = GrammarCompiler(tokenizer, model.vocab_size, eos_ids)
-        self._parsers = ParserFactory(tokenizer, self.vocabulary, eos_ids)
-        self.has_chat_template = self._prompts.has_template
-        self.tool_form = "json-tags"
-        self.thinking_form = "<think>"
+        self._parsers = ParserFactory(tokenizer, self._special_but_eos)
 
     def prepare(self, claim: Claim) -> Prepared:
         request = claim.request
         prompt_ids = claim.prompt_ids or self._prompts.encode(request)
         if request.count_only:
             return Prepared(prompt_ids, TextStream(self.vocabulary), None)
-        constraint = self._grammars.compile(request)
+        format = self._format_of(claim)
+        special = self._special if request.ignore_eos else self._special_but_eos
+        opening = self._parsers.opening(request, prompt_ids, format)
+        constraint, used = self._grammars.compile(request, format, opening)
+        parser = self._parsers.make(claim, prompt_ids, used, constrained=constraint is not None)
+        if not constraint and isinstance(parser, FormParser):
+            constraint = self._grammars.strict_calls(request, format, parser)
         text = TextStream(
             self.vocabulary,
-            context=() if request.messages else prompt_ids,
+            context=prompt_ids if request.continue_final_message or request.prompt else (),
             stops=self._prompts.stops(request),
-            parser=self._parsers.choose(claim, prompt_ids, constrained=constraint is not None),
+            parser=parser,
+            special={} if format is FIRST_RELEASE else special,
+            format_name=format.name,
         )
         return Prepared(prompt_ids, text, constraint)
+
+    def _format_of(self, claim: Claim) -> ReplyFormat:
+        """A reply is read to its end as it was begun, whatever this worker would choose."""
+        if not claim.prompt_ids or claim.reply_format is None:
+            return self._format
+        return named(claim.reply_format, self._format) if claim.reply_format else FIRST_RELEASE

@@ -19,13 +19,13 @@ class StopFilter:
         return self.matched is not None
 
     def add(self, text: str) -> str:
-        if not self._stops:
+        if not self._stops or not text:
             return text
         text = self.held + text
         self.held = ""
-        if (end := self._first_stop(text)) is not None:
-            self.matched = next(stop for stop in self._stops if text.startswith(stop, end))
-            return text[:end]
+        if found := self._first_stop(text):
+            self.matched = text[found]
+            return text[: found.start]
         for start, character in enumerate(text):
             if character in self._initials and self._begins_a_stop(text[start:]):
                 self.held = text[start:]
@@ -36,13 +36,16 @@ class StopFilter:
         """What is still to come out, if the reply ends with `text`."""
         if self.stopped:
             return ""
-        return (self.held + text)[: self._first_stop(self.held + text) if text else None]
+        found = self._first_stop(self.held + text) if text else None
+        return (self.held + text)[: found.start if found else None]
 
     def would_stop(self, text: str) -> bool:
         return self._first_stop(self.held + text) is not None
 
-    def _first_stop(self, text: str) -> int | None:
-        return min((at for stop in self._stops if (at := text.find(stop)) >= 0), default=None)
+    def _first_stop(self, text: str) -> slice | None:
+        """The first to be completed, which is the same however the text is cut into tokens."""
+        spans = [(at + len(stop), at) for stop in self._stops if (at := text.find(stop)) >= 0]
+        return slice(*reversed(min(spans))) if spans else None
 
     def _begins_a_stop(self, text: str) -> bool:
         index = bisect_left(self._stops, text)

@@ -3,17 +3,27 @@
 from collections.abc import Callable, Collection
 from typing import Any
 
-from tokenwire_workers.text.parser import MALFORMED, Delta, open_call, read_call
+from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, open_call, read_call
 
 _THINKING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
 
 
-class ResponseTemplateParser:
+class DeclaredParser:
     """transformers' parser for a `response_template`. A call comes whole, when it closes."""
 
+    held_size = 0
+
     def __init__(
-        self, parser: Any, markers: dict[int, str], tools: Collection[str], id_prefix: str
+        self,
+        parser: Any,
+        markers: dict[int, str],
+        tools: Collection[str],
+        id_prefix: str,
+        trims: bool,
     ) -> None:
+        """If it `trims`, line breaks after the thinking or a call are layout."""
+        self._trims = trims
+        self._strip = False
         self.markers = markers
         self.closed_calls = 0
         self._parser = parser
@@ -49,11 +59,15 @@ class ResponseTemplateParser:
 
     def _take(self, event: dict[str, Any], delta: Delta) -> None:
         kind, field = event["type"], event["field"]
+        if kind == "region_close":
+            self._strip = self._trims
         if field != "tool_calls":
             if kind == "region_chunk" and field in _THINKING_FIELDS:
                 delta.reasoning += event["text"]
             elif kind == "region_chunk":
-                delta.text += event["text"]
+                text = event["text"].lstrip("\n") if self._strip else event["text"]
+                self._strip &= not text
+                delta.text += text
         elif kind == "region_open":
             self._call_text = ""
         elif kind == "region_chunk":

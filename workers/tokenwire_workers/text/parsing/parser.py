@@ -3,7 +3,10 @@
 import json
 from collections.abc import Collection
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any, Literal, Protocol
+
+# Where the prompt leaves a reply: before any thinking, within it, past it, or within the answer.
+Opening = Literal["may think", "in thought", "no thought", "continued"]
 
 MALFORMED = (ValueError, LookupError, TypeError, AttributeError, RecursionError)
 
@@ -25,6 +28,10 @@ class Parser(Protocol):
 
     markers: dict[int, str]  # special tokens that it must see, though they have no text
     closed_calls: int
+
+    @property
+    def held_size(self) -> int:
+        """The characters that it holds until it knows what they are."""
 
     def add(self, text: str) -> Delta: ...
 

@@ -1,0 +1,146 @@
+"""Any history that OpenAI accepts, on each real template."""
+
+import re
+
+import pytest
+
+from tests.support.families import FAMILIES, each_family, prepare, read, trl_family
+from tests.support.http import TOOLS, ask
+
+
+def says(role, number, **fields):
+    return {"role": role, "content": f"text{number}", **fields}
+
+
+def calls(*numbers, content=None, arguments='{{"city": "text{}"}}', **fields):
+    made = [
+        {"id": f"call_{n}", "function": {"name": "weather", "arguments": arguments.format(n)}}
+        for n in numbers
+    ]
+    return {"role": "assistant", "content": content, "tool_calls": made, **fields}
+
+
+def result(number):
+    return says("tool", number + 10, tool_call_id=f"call_{number}")
+
+
+USER, AGAIN, REPLY = says("user", "U"), says("user", "V"), says("assistant", "R")
+SYSTEM, LATE = says("system", "S"), says("system", "L")
+AS_OBJECT = {"id": "call_1", "function": {"name": "weather", "arguments": {"city": "textO"}}}
+HISTORIES = {
+    "two user turns": [USER, AGAIN],
+    "two replies": [USER, REPLY, says("assistant", "Q"), AGAIN],
+    "two system messages": [SYSTEM, says("developer", "D"), USER],
+    "a late system message": [SYSTEM, USER, REPLY, LATE, AGAIN],
+    "a developer's message last": [SYSTEM, USER, says("developer", "D")],
+    "a system message before a reply": [USER, LATE, REPLY, AGAIN],
+    "a system message alone": [SYSTEM],
+    "a greeting first": [SYSTEM, REPLY, USER],
+    "a call first": [calls(1), result(1), USER],
+    "empty turns": [USER, {"role": "assistant", "content": ""}, {"role": "user", "content": ""}],
+    "a name": [says("user", "U", name="textN")],
+    "a result last": [SYSTEM, USER, calls(1), result(1)],
+    "two calls": [USER, calls(1, 2), result(2), result(1)],
+    "text with a call": [USER, calls(1, content="textT"), result(1), REPLY, AGAIN],
+    "text and a thought": [USER, calls(1, content="textT", reasoning_content="Hm"), result(1)],
+    "text before a call": [USER, REPLY, calls(1), result(1), says("assistant", "Q"), AGAIN],
+    "the user after a result": [USER, calls(1), result(1), AGAIN],
+    "a system message after a result": [USER, calls(1), result(1), LATE],
+    "broken arguments": [USER, calls(1, arguments="half text{} {{"), result(1)],
+    "arguments as an object": [USER, calls() | {"tool_calls": [AS_OBJECT]}, result(1)],
+    "a result with no call": [USER, REPLY, result(1)],
+}
+ODD = {"n": {"enum": [1, 2], "default": 1}, "any": True, "or": {"type": ["string", "null"]}}
+ODD |= {"list": {"type": "array"}, "ref": {"$ref": "#"}}
+OFFERS = [
+    [],
+    [{"function": {"name": "textF"}}],
+    [{"function": {"name": "textG", "parameters": {"type": "object", "properties": ODD}}}],
+]
+OTHERS = {name: trl_family(name) for name in ("gemma3", "gemma4", "smollm2", "smolvlm", "phi4")}
+
+
+@pytest.mark.parametrize("family", (FAMILIES | OTHERS).values(), ids=FAMILIES | OTHERS)
+def test_nothing_is_refused_and_nothing_dropped(family):
+    dropped = {}
+    for name, history in HISTORIES.items():
+        for tools in OFFERS:
+            prompt = family.prompt(history, tools=tools)
+            texts = re.findall(r"text[A-Z\d]+", str([history, tools]))
+            if missing := [text for text in texts if text not in prompt]:
+                dropped[name, len(tools)] = missing
+    assert not dropped
+
+
+@each_family
+def test_a_late_system_message_stays_where_it_was(family):
+    prompt = family.prompt([SYSTEM, USER, REPLY, LATE, AGAIN])
+    assert prompt.index("textR") < prompt.index("textL") < prompt.index("textV")
+
+
+@each_family
+def test_an_ordinary_chat_is_rendered_as_transformers_renders_it(family):
+    history = [SYSTEM, USER, REPLY, AGAIN]
+    expected = family.tokenizer.apply_chat_template(history, add_generation_prompt=True)
+    assert prepare(family.pipeline, messages=history).prompt_ids == expected["input_ids"]
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "glm4.7", "ministral3", "gemma4", "gpt-oss"])
+@pytest.mark.parametrize("field", ["reasoning_content", "reasoning"])
+def test_earlier_reasoning_reaches_the_templates_that_use_it(name, field):
+    history = [USER, calls(1, **{field: "I wonder"}), result(1)]
+    assert "I wonder" in FAMILIES[name].prompt(history, tools=TOOLS)
+
+
+@pytest.mark.parametrize(
+    ("family", "effort", "expected"),
+    [
+        (FAMILIES["gpt-oss"], "high", "Reasoning: high"),
+        (FAMILIES["gpt-oss"], "minimal", "Reasoning: low"),
+        (FAMILIES["gpt-oss"], "unheard of", "Reasoning: medium"),
+        (FAMILIES["qwen3"], "none", "<think>\n\n</think>"),
+        (FAMILIES["gemma4"], "low", "<|think|>"),
+        (trl_family("mistral_medium_3_5"), "low", '"reasoning_effort": "high"'),
+    ],
+)
+def test_reasoning_effort_becomes_the_nearest_that_the_template_takes(family, effort, expected):
+    assert expected in family.prompt(ask("Hi"), reasoning_effort=effort)
+
+
+@each_family
+def test_a_control_token_that_someone_typed_is_text(family):
+    control = family.tokenizer.get_added_vocab()
+    special = [t.content for t in family.tokenizer.added_tokens_decoder.values() if t.special]
+
+    def control_ids(typed):
+        call = {"id": "c", "function": {"name": "weather", "arguments": {typed: typed}}}
+        history = [
+            {"role": "user", "content": typed, "name": typed},
+            {"role": "assistant", "tool_calls": [call]},
+            {"role": "tool", "tool_call_id": "c", "content": typed},
+        ]
+        tools = [{"function": {"name": "weather", "description": typed}}]
+        ids = prepare(family.pipeline, messages=history, tools=tools).prompt_ids
+        return [id for id in ids if id in control.values()], family.tokenizer.decode(ids)
+
+    typed = "".join(text for text in control if text in special or text in family.template)
+    ids, text = control_ids(typed)
+    assert ids == control_ids("harmless")[0] == control_ids(family.ends[0][:-1])[0]
+    assert typed in text
+    raw = prepare(family.pipeline, prompt=family.ends[0]).prompt_ids
+    assert raw[-1] == family.eos_ids[0]
+
+
+@each_family
+def test_the_final_message_goes_on(family):
+    history = [USER, {"role": "assistant", "content": "Once upon"}]
+    prepared = prepare(family.pipeline, messages=history, continue_final_message=True)
+    assert family.tokenizer.decode(prepared.prompt_ids).endswith("Once upon")
+    assert read(prepared, family.encode(" a time")) == ("", " a time", [])
+
+
+def test_a_thought_that_the_final_message_opens_goes_on():
+    family, history = FAMILIES["smollm3"], [USER, {"role": "assistant", "content": "<think>I"}]
+    prepared = prepare(family.pipeline, messages=history, continue_final_message=True)
+    assert prepared.prompt_ids[-2:] == family.encode("<think>I")
+    assert read(prepared, family.encode("t is</think>Yes")) == ("t is", "Yes", [])

@@ -1,0 +1,1 @@
+"""Which tokens a schema, regex, grammar or tool call allows next."""

@@ -1,0 +1,191 @@
+"""A JSON schema as a grammar of arguments that are not written as JSON.
+
+llguidance does whatever is JSON within them. This adds keys, bare strings and their nesting.
+"""
+
+import json
+from typing import Any
+
+from llguidance import regex_to_lark
+
+from tokenwire_workers.text.constraints.lark import (
+    ANY_TEXT,
+    InexpressibleError,
+    Lark,
+    literal,
+    one_of,
+)
+from tokenwire_workers.text.forms import Pairs, Quoted
+from tokenwire_workers.text.schemas import ANNOTATIONS, Json, listed, resolve, rewritten, type_of
+
+_ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
+_BEYOND_US = {"not", "if", "allOf", "patternProperties", "propertyNames", "minProperties"}
+_BEYOND_US |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
+_BEYOND_US |= {"unevaluatedProperties", "unevaluatedItems", "prefixItems", "contains"}
+_BEYOND_US |= {"uniqueItems"}
+_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
+_DATE = rf"({_DATE}|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29)"
+_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
+_HOST = r"[a-zA-Z\d]+([.-][a-zA-Z\d]+)*"
+_FORMATS = {
+    "date": _DATE,
+    "time": _TIME,
+    "date-time": f"{_DATE}T{_TIME}",
+    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
+    "hostname": _HOST,
+    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
+    "uri": r"[a-z][a-z\d+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[\da-fA-F]{2})+",
+}
+
+
+class ArgumentGrammar:
+    """Writes the rules for one tool's arguments, or raises `InexpressibleError`."""
+
+    def __init__(self, lark: Lark, form: Pairs | Quoted, root: Json) -> None:
+        self._lark = lark
+        self._form = form
+        self._root = root
+        self._rules: dict[str, str] = {}  # by schema, which also ends a recursive one
+
+    def arguments(self) -> str:
+        if isinstance(self._form, Quoted):
+            return self._value(self._root)
+        return one_of(map(self._members, self._branches(self._root)))
+
+    def _branches(self, schema: Any) -> list[Json]:
+        """Alternatives to `schema` that each have one type, and refer to no other schema."""
+        if not isinstance(schema, dict):
+            return self._branches({}) if schema else []
+        for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
+            if keyword not in schema or (keyword == "allOf" and len(schema[keyword]) != 1):
+                continue
+            rest = {key: value for key, value in schema.items() if key != keyword}
+            others = schema[keyword]
+            if keyword == "$ref":
+                others = [resolve(others, self._root)]
+            return [each for other in others for each in self._branches(_merged(rest, other))]
+        types = listed(schema.get("type", _ALL_TYPES))
+        return [schema | {"type": kind} for kind in types]
+
+    def _value(self, schema: Any) -> str:
+        key = json.dumps(schema)
+        if key not in self._rules:
+            name = self._rules[key] = self._lark.new_name()
+            options = [each for branch in self._branches(schema) for each in self._options(branch)]
+            if not options:
+                raise InexpressibleError("no value fits the schema")
+            self._lark.rule(one_of(options), name)
+        return self._rules[key]
+
+    def _options(self, schema: Json) -> list[str]:
+        form, kind = self._form, schema["type"]
+        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        if values is not None:
+            kinds = (kind, "integer") if kind == "number" else (kind,)
+            values = [value for value in values if type_of(value) in kinds]
+            if not values:
+                return []
+        if kind == "string":
+            return [self._string(schema, values)]
+        if isinstance(form, Pairs):
+            return [f"{self._json(schema)} {self._lark.written(form.value_ends[0])}"]
+        if kind not in ("object", "array"):
+            return [self._json(schema)]
+        if values:
+            raise InexpressibleError("an enum of objects or arrays")
+        return [f'"{{" {self._members(schema)} "}}"' if kind == "object" else self._array(schema)]
+
+    def _json(self, schema: Json) -> str:
+        if '"$ref"' not in json.dumps(schema):
+            return self._lark.json(schema)
+        return self._lark.json(rewritten(schema | {"$defs": {"root": self._root}}, _from_root))
+
+    def _string(self, schema: Json, values: list[str] | None) -> str:
+        _check(schema)
+        shapes = [one_of(map(literal, values))] if values else [ANY_TEXT]
+        if "minLength" in schema or "maxLength" in schema:
+            shapes.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
+        if pattern := schema.get("pattern"):
+            start = "" if pattern.startswith("^") else ".*"
+            end = "" if pattern.endswith("$") else ".*"
+            shapes.append(_regex(f"{start}({pattern.removeprefix('^').removesuffix('$')}){end}"))
+        if "format" in schema:
+            if schema["format"] not in _FORMATS:
+                raise InexpressibleError(f"the format {schema['format']}")
+            shapes.append(_regex(_FORMATS[schema["format"]]))
+        shape, form = " & ".join(shapes), self._form
+        if isinstance(form, Pairs):
+            return self._lark.text_until(form.value_ends[0], shape)
+        return f"{self._lark.written(form.quote)} {self._lark.text_until(form.quote, shape)}"
+
+    def _array(self, schema: Json) -> str:
+        _check(schema)
+        least, most = schema.get("minItems", 0), schema.get("maxItems")
+        if isinstance(schema.get("items"), list):
+            raise InexpressibleError("a list of items")
+        if most == 0:
+            return '"[" "]"'
+        item = self._value(schema.get("items", True))
+        more = f"{{{max(least - 1, 0)},{'' if most is None else most - 1}}}"
+        items = item if most == 1 else f'{item} ("," {item}){more}'
+        return f'"[" ({items}){"" if least else "?"} "]"'
+
+    def _members(self, schema: Json) -> str:
+        _check(schema)
+        required = dict.fromkeys(schema.get("required", ()))
+        others = schema.get("additionalProperties", True)
+        properties = schema.get("properties", {})
+        properties = properties | {key: others for key in required if key not in properties}
+        is_quoted = isinstance(self._form, Quoted)
+        comma = '","' if is_quoted else ""
+        members = [
+            (self._member(literal(key), properties[key]), key in required)
+            for key in (sorted(properties, key=str.lower) if is_quoted else properties)  # as taught
+            if properties[key] is not False or key in required
+        ]
+        if others is not False:
+            unlisted = f" & ~{one_of(map(literal, properties))}" if properties else ""
+            other = self._member(r"/[\w.-]{1,64}/" + unlisted, others)
+            members.append((self._lark.rule(f"{other} ({comma} {other})*"), False))
+        return self._some_of(members, comma) + ("" if required else "?") if members else ""
+
+    def _member(self, key: str, schema: Any) -> str:
+        form, lark = self._form, self._lark
+        before, after = (form.key, form.gap) if isinstance(form, Pairs) else ("{name}:", "")
+        return lark.rule(f"{lark.written(before, key)} {self._value(schema)} {lark.written(after)}")
+
+    def _some_of(self, members: list[tuple[str, bool]], comma: str) -> str:
+        """At least one member, and all that are required. Halving keeps the rules shallow."""
+        if len(members) == 1:
+            return members[0][0]
+        halves = members[: len(members) // 2], members[len(members) // 2 :]
+        left, right = (self._some_of(half, comma) for half in halves)
+        needs_left, needs_right = (any(needed for _, needed in half) for half in halves)
+        body = f"{left} ({comma} {right})" + ("" if needs_right else "?")
+        return self._lark.rule(body if needs_left else f"{body} | {right}")
+
+
+def _merged(schema: Json, other: Any) -> Any:
+    if other is None:
+        raise InexpressibleError("a $ref that leads nowhere")
+    if not isinstance(other, dict):
+        return schema if other else False
+    if any(schema[key] != other[key] for key in (schema.keys() & other.keys()) - ANNOTATIONS):
+        raise InexpressibleError("two schemas that set one keyword")
+    return schema | other
+
+
+def _check(schema: Json) -> None:
+    if keywords := _BEYOND_US.intersection(schema):
+        raise InexpressibleError(", ".join(sorted(keywords)))
+
+
+def _from_root(schema: Json) -> Json:
+    moved = {key: value for key, value in schema.items() if key != "$id"}
+    if isinstance(schema.get("$ref"), str):
+        moved["$ref"] = schema["$ref"].replace("#", "#/$defs/root", 1)
+    return moved
+
+
+def _regex(pattern: str) -> str:
+    return f"/{regex_to_lark(pattern, 'dw')}/"

@@ -1,0 +1,72 @@
+"""Makes the parser for a reply, from its model's format and where its prompt left off."""
+
+import hashlib
+import json
+from dataclasses import astuple
+from functools import cache
+from typing import Any
+
+from tokenwire.bus.messages import Claim
+from tokenwire.request import Request
+from tokenwire_workers.text.forms import DECLARED, FIRST_RELEASE, ReplyFormat
+from tokenwire_workers.text.parsing.declared_parser import DeclaredParser
+from tokenwire_workers.text.parsing.form_parser import FormParser
+from tokenwire_workers.text.parsing.parser import Opening, Parser
+
+_PROMPT_TAIL = 256  # tokens: enough for whatever a template writes of the reply itself
+
+
+class ParserFactory:
+    """Makes a parser for each of one model's chat replies."""
+
+    def __init__(self, tokenizer: Any, special: dict[int, str]) -> None:
+        """`special` are the tokens with no text that may be markers."""
+        self._tokenizer = tokenizer
+        self._declared = getattr(tokenizer, "response_template", None)
+        self._special = special
+        self._markers = cache(self._find_markers)
+
+    def opening(self, request: Request, prompt_ids: list[int], format: ReplyFormat) -> Opening:
+        opener, closer = format.thinking.opener, format.thinking.closer
+        if not request.messages:
+            return "no thought"
+        if request.continue_final_message:
+            begun = request.messages[-1].content.lstrip()
+            return "in thought" if begun.startswith(opener) and closer not in begun else "continued"
+        tail = self._tail(prompt_ids).rstrip()
+        if tail.endswith(opener):
+            return "in thought"
+        return "no thought" if format.thinks and tail.endswith(closer) else "may think"
+
+    def make(
+        self, claim: Claim, prompt_ids: list[int], format: ReplyFormat, constrained: bool
+    ) -> Parser | None:
+        request = claim.request
+        tools = {tool.name: tool.parameters or {} for tool in request.callable_tools}
+        if not request.messages or (constrained and not tools and not format.thinks):
+            return None
+        id_prefix = "call_" + hashlib.sha256(claim.address.encode()).hexdigest()[:20]
+        if self._declared and not constrained and format.calls in (DECLARED, FIRST_RELEASE.calls):
+            described = [tool.model_dump(exclude_none=True) for tool in request.tools]
+            tail = self._tail(prompt_ids)
+            parser = self._tokenizer.get_response_parser(prefix=tail, tools=described)
+            patterns = json.dumps(self._declared, ensure_ascii=False).replace("\\", "")
+            markers = self._markers(patterns)
+            return DeclaredParser(parser, markers, tools, id_prefix, format.calls.trims)
+        opening = self.opening(request, prompt_ids, format)
+        forms = astuple(format) if tools else astuple(format.thinking)
+        return FormParser(
+            format,
+            tools,
+            "no thought" if constrained and not format.thinks else opening,
+            markers=self._markers(str(forms)),
+            id_prefix=id_prefix,
+            blank="\n" if constrained else None,  # a grammar may want its answer's leading space
+        )
+
+    def _tail(self, prompt_ids: list[int]) -> str:
+        tail: str = self._tokenizer.decode(prompt_ids[-_PROMPT_TAIL:])
+        return tail
+
+    def _find_markers(self, forms: str) -> dict[int, str]:
+        return {token: text for token, text in self._special.items() if text and text in forms}

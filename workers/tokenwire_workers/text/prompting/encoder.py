@@ -1,0 +1,86 @@
+"""A request's prompt or messages, as token ids."""
+
+from bisect import bisect_left
+from functools import cache
+
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.request import Message, Request
+from tokenwire_workers.text.prompting import truncation
+from tokenwire_workers.text.prompting.renderer import Renderer
+from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
+
+_TRANSCRIPT_STOPS = ["\nUser:", "\nSystem:", "\nAssistant:"]
+_SAMPLE = 2000  # characters, from which to judge how many make a token
+
+
+class PromptEncoder:
+    """Tokenizes requests for one model, and refuses those that don't fit it."""
+
+    def __init__(
+        self, tokenizer: BoundedTokenizer, renderer: Renderer, vocab_size: int, context: int
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._renderer = renderer
+        self._vocab_size = vocab_size
+        self._context = context
+
+    def stops(self, request: Request) -> list[str]:
+        """A base model would go on to write both sides of a transcript."""
+        is_transcript = self._renderer.is_transcript and request.messages
+        return request.stop + (_TRANSCRIPT_STOPS if is_transcript else [])
+
+    def encode(self, request: Request) -> list[int]:
+        field = "messages" if request.messages else "prompt"
+        ids = request.prompt if isinstance(request.prompt, list) else self._tokenize(request)
+        if ids == []:
+            raise invalid(f"{field}: holds no tokens", field)
+        room = len(ids or ()) if request.count_only else self._context - (request.max_tokens != 0)
+        if ids is None or len(ids) > room:
+            size = len(ids) if ids else f"over {self._context}"
+            reason = f"{size} tokens leave no room in the model's context of {self._context} tokens"
+            raise TokenwireError("context_length_exceeded", f"{field}: {reason}", param=field)
+        self._check_ids(ids, field)
+        self._check_ids([int(token) for token in request.logit_bias], "logit_bias")
+        return ids
+
+    def _tokenize(self, request: Request) -> list[int] | None:
+        special_tokens = not request.messages or self._renderer.is_transcript  # else it has a BOS
+        messages = request.messages or []
+
+        @cache
+        def attempt(cut: int) -> list[int] | None:
+            return self._tokenizer.encode(text_from(cut), special_tokens, self._context)
+
+        def text_from(cut: int) -> str:
+            if isinstance(request.prompt, str):
+                return request.prompt
+            kept = truncation.kept(messages, cut) if cut else messages
+            return self._renderer.render(request, kept)
+
+        def fits(cut: int) -> bool:
+            ids = attempt(cut)
+            return ids is not None and len(ids) <= self._context - self._reply_room(request)
+
+        cut = 0
+        if request.truncation == "auto" and messages and not fits(0):
+            cuts = truncation.cuts(messages, self._step(messages)) or [0]
+            cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
+        if request.count_only and attempt(cut) is None:
+            return self._tokenizer.encode_in_windows(text_from(cut), special_tokens)
+        return attempt(cut)
+
+    def _reply_room(self, request: Request) -> int:
+        return min(request.max_tokens or self._context // 8, self._context // 2)
+
+    def _step(self, messages: list[Message]) -> int:
+        """A quarter of the context in characters, judged by the oldest text, which stays as is."""
+        texts = (message.content[:_SAMPLE] for message in messages)
+        sample = "".join(texts)[: min(_SAMPLE, self._context // 2)]
+        ids = self._tokenizer.encode(sample, special_tokens=False, most=self._context)
+        return self._context // 4 * len(sample) // len(ids or [0])
+
+    def _check_ids(self, ids: list[int], field: str) -> None:
+        for token in ids:
+            if not 0 <= token < self._vocab_size:
+                limit = self._vocab_size - 1
+                raise invalid(f"{field}: token ids go from 0 to {limit}, got {token}", field)

@@ -1,0 +1,108 @@
+"""A request's messages, tools and options, as the text of a prompt."""
+
+from contextlib import suppress
+from typing import Any
+
+from tokenwire.errors import TokenwireError, invalid
+from tokenwire.request import FunctionCall, Message, Request
+from tokenwire.validation import parse_object, validate
+from tokenwire_workers.text.forms import CallForm, ThinkingForm
+from tokenwire_workers.text.prompting.control_tokens import Defuser
+from tokenwire_workers.text.prompting.history import History, with_schemas_as_text
+from tokenwire_workers.text.prompting.template import REFUSALS, ChatTemplate, said
+from tokenwire_workers.text.schemas import Json
+
+# Would be taken as arguments of `apply_chat_template`, and not as variables of the template.
+_RESERVED = {"conversation", "messages", "tools", "documents", "chat_template", "tokenize"}
+_RESERVED |= {"add_generation_prompt", "continue_final_message", "return_assistant_tokens_mask"}
+_RESERVED |= {"self", "sanitize_control_tokens"}
+_EFFORTS = ["none", "minimal", "low", "medium", "high", "xhigh", "max"]
+
+
+class Renderer:
+    """Writes conversations for one model, in which only the template's control tokens count."""
+
+    def __init__(
+        self,
+        tokenizer: Any,
+        template: ChatTemplate,
+        thinking: ThinkingForm,
+        written_calls: CallForm | None,
+    ) -> None:
+        self.is_transcript = template.is_transcript
+        self._template = template
+        self._history = History(template, written_calls)
+        self._efforts = [
+            effort
+            for effort in thinking.efforts or _EFFORTS
+            if template.shows([said("user")], reasoning_effort=effort)
+        ]
+        added = tokenizer.added_tokens_decoder.values()
+        special = {token.content for token in added if token.special}
+        written = template.source + (written_calls.write([("", {})]) if written_calls else "")
+        control = special | {t.content for t in added if t.content.strip() and t.content in written}
+        self._defuser = Defuser(control)
+        self._by_role = {
+            "system": Defuser(special),  # an application may teach its model the markers
+            "assistant": Defuser(
+                control if thinking.turn else _outside(control, thinking.opener + thinking.closer)
+            ),
+        }
+
+    def render(self, request: Request, messages: list[Message]) -> str:
+        offered = request.tools if request.tool_choice != "none" else []
+        tools = [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in offered]
+        fitted, tools = self._history.fit(
+            [self._fields(message) for message in messages], self._defuser.defuse(tools)
+        )
+        options = self._options(request)
+        try:
+            return self._template.render(fitted, tools, **options)
+        except REFUSALS as error:
+            reason = str(error).partition("\n")[0][:300]  # the rest may quote the conversation
+        plainer = tools and self._template.try_render(
+            fitted, with_schemas_as_text(tools), **options
+        )
+        if not plainer:
+            raise invalid(f"messages: refused by the chat template: {reason}", "messages")
+        return plainer
+
+    def _fields(self, message: Message) -> Json:
+        fields = message.model_dump(exclude_none=True)
+        if message.role == "developer":
+            fields["role"] = "system"
+        # Some templates ask only whether the field is there.
+        if not message.tool_calls or message.role != "assistant":
+            fields.pop("tool_calls", None)
+        for call in fields.get("tool_calls", ()):
+            function = call["function"]
+            # Templates want an object, where OpenAI has a string. One that holds none stays.
+            if isinstance(function["arguments"], str):
+                with suppress(TokenwireError):
+                    parsed = {"arguments": parse_object(function["arguments"] or "{}")}
+                    function["arguments"] = validate(FunctionCall, function | parsed).arguments
+        content = self._by_role.get(fields["role"], self._defuser).defuse(fields.pop("content"))
+        defused: Json = self._defuser.defuse(fields)
+        return defused | {"content": content}
+
+    def _options(self, request: Request) -> Json:
+        variables = request.chat_template_kwargs
+        if reserved := _RESERVED.intersection(variables):
+            field = "chat_template_kwargs"
+            raise invalid(f"{field}: can't set {', '.join(sorted(reserved))}", field)
+        options: Json = self._effort(request.reasoning_effort) | self._defuser.defuse(variables)
+        return options | {"continue_final_message": request.continue_final_message}
+
+    def _effort(self, asked: str | None) -> Json:
+        """The nearest that the template takes, and the switch that other templates have."""
+        if asked is None or asked not in _EFFORTS:
+            return {}
+        thinks, level = asked != "none", _EFFORTS.index(asked)
+        taken = [effort for effort in reversed(self._efforts) if effort != "none" or not thinks]
+        nearest = sorted(taken, key=lambda effort: abs(_EFFORTS.index(effort) - level))
+        return {"enable_thinking": thinks} | ({"reasoning_effort": nearest[0]} if nearest else {})
+
+
+def _outside(tokens: set[str], markers: str) -> set[str]:
+    """An assistant's turn may come back, or be begun, with its thinking written out."""
+    return {token for token in tokens if token not in markers}

@@ -1,0 +1,116 @@
+"""A model's chat template: where it comes from, how it is rendered, and what it shows."""
+
+import hashlib
+import json
+from pathlib import Path
+from typing import Any
+
+from jinja2 import TemplateError
+
+from tokenwire.errors import SetupError
+from tokenwire_workers.text.schemas import Json
+
+# For a model that has no template. docs/protocol.md shows what it makes.
+_TRANSCRIPT = (
+    "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n"
+    "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
+)
+REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
+PROBE = "qzj0"  # a text that no template holds of itself
+
+
+def said(role: str, content: str = "a", **fields: Any) -> Json:
+    return {"role": role, "content": content, **fields}
+
+
+def probe_call(argument: str = "a", id: str = "abcdefghi") -> Json:
+    return {"id": id, "type": "function", "function": {"name": "f", "arguments": {"x": argument}}}
+
+
+def probe_result(content: str = "a", id: str = "abcdefghi") -> Json:
+    return said("tool", content, name="f", tool_call_id=id)
+
+
+def probe_tools(description: str = "a") -> list[Json]:
+    schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
+    function = {"name": "f", "description": description, "parameters": schema}
+    return [{"type": "function", "function": function}]
+
+
+def short_id(call_id: str) -> str:
+    """Mistral's templates refuse an id that isn't nine letters and digits."""
+    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
+
+
+class ChatTemplate:
+    """Renders messages whose content is text, whichever way the template wants it given."""
+
+    def __init__(self, tokenizer: Any, file: str | None = None) -> None:
+        self._tokenizer = tokenizer
+        self.is_transcript = not (file or tokenizer.chat_template)
+        self._override = _read(file) if file else _TRANSCRIPT if self.is_transcript else None
+        self.source = str(self._override or tokenizer.chat_template)  # to look for words in
+        self._text_as_parts = self._thought_as_part = False
+        self._text_as_parts = not self.shows([said("user", PROBE)])
+        if not self.shows([said("user", PROBE)]):
+            self._text_as_parts = False
+            if file:
+                raise SetupError(f"--chat-template: {file} is no Jinja template of messages")
+        thought = [said("user"), said("assistant", reasoning_content=PROBE)]
+        self._thought_as_part = not self.shows(thought)
+        self._thought_as_part &= self.shows(thought) and self._thought_part_is_read(thought)
+
+    def render(self, messages: list[Json], tools: list[Json] | None = None, **options: Any) -> str:
+        """Raises one of REFUSALS."""
+        text: str = self._tokenizer.apply_chat_template(
+            [self._with_parts(message) for message in messages],
+            tools=tools or None,
+            chat_template=self._override,
+            tokenize=False,
+            **{"add_generation_prompt": not options.get("continue_final_message")} | options,
+        )
+        return text
+
+    def try_render(self, messages: list[Json], tools: list[Json] | None = None, **more: Any) -> str:
+        try:
+            return self.render(messages, tools, **more)
+        except REFUSALS:
+            return ""
+
+    def shows(self, messages: list[Json], tools: list[Json] | None = None, **options: Any) -> bool:
+        """Whether it takes these, and writes out every `PROBE` among them."""
+        text = self.try_render(messages, tools, **options)
+        return bool(text) and text.count(PROBE) >= str([messages, tools]).count(PROBE)
+
+    def _thought_part_is_read(self, thought: list[Json]) -> bool:
+        """Some templates would print a list of parts as Python does."""
+        return f"'{PROBE}'" not in (text := self.try_render(thought)) and f'"{PROBE}"' not in text
+
+    def _with_parts(self, message: Json) -> Json:
+        thought = self._thought_as_part and message.get("reasoning_content")
+        if not (thought or self._text_as_parts):
+            return message
+        parts = [{"type": "thinking", "thinking": thought}] if thought else []
+        return message | {"content": [*parts, {"type": "text", "text": message["content"]}]}
+
+
+def _read(path: str) -> str:
+    try:
+        text = Path(path).read_text(encoding="utf-8-sig")
+        if not path.lower().endswith(".json"):
+            return text
+        template = json.loads(text)
+    except (OSError, ValueError) as error:
+        raise SetupError(f"--chat-template: can't read {path}: {error}") from None
+    match template:
+        case {"chat_template": str(source)} if source:
+            return source
+        case {"chat_template": [*named]}:
+            for each in named:
+                match each:
+                    case {"name": "default", "template": str(source)}:
+                        return source
+    raise SetupError(
+        f"--chat-template: {path} has no default chat_template; "
+        "give the chat_template.jinja that may lie beside it"
+    )

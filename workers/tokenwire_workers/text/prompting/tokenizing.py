@@ -1,0 +1,87 @@
+"""Text to token ids, at a cost that is bounded by the ids that can be used."""
+
+import threading
+from array import array
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from tokenwire_workers.text.prompting.control_tokens import BREAK
+
+_WINDOW = 2**14  # characters
+_CUT_ERROR = 16  # tokens that a cut between windows may add, at most
+
+
+class BoundedTokenizer:
+    """Measures a long text a window at a time, since whole it takes 170 bytes for each of its."""
+
+    def __init__(self, tokenizer: Any, closing_id: int | None) -> None:
+        self._tokenizer = tokenizer
+        self._closing_id = closing_id
+        # The first call resets the tokenizer's truncation, which is not safe across threads.
+        self._line_break = self._encode(["\n"])[0]
+        # The choices of one call come together, and share the work.
+        self._window_ids = lru_cache(64)(self._encode_window)
+        self._one_at_a_time = threading.Lock()
+
+    def encode(self, text: str, special_tokens: bool, most: int) -> list[int] | None:
+        """The ids, which may be more than `most`; or None, if they are sure to be."""
+        if len(text.encode()) > max(2 * most, _WINDOW):
+            count = 0
+            for ids in self._by_window(text):
+                count += len(ids) - _CUT_ERROR
+                if count > most:
+                    return None
+        first, *others = text.split(BREAK)
+        return self._start(first, special_tokens) + self._after_breaks(others)
+
+    def encode_in_windows(self, text: str, special_tokens: bool) -> list[int]:
+        """For counting any length. A word that fills a window may be cut, and counted wrong."""
+        ids = self._start("", special_tokens)
+        for window_ids in self._by_window(text):
+            ids += window_ids
+        return ids
+
+    def _by_window(self, text: str) -> Iterator["array[int]"]:
+        start = 0
+        while start < len(text):
+            end = start + _WINDOW
+            if end < len(text):  # before the white space that precedes a word, no token spans
+                end = start + (len(text[start:end].rpartition(" ")[0].rstrip(" ")) or _WINDOW)
+            with self._one_at_a_time:
+                ids = self._window_ids(text[start:end])
+            yield ids
+            start = end
+
+    def _encode_window(self, text: str) -> "array[int]":
+        first, *others = text.split(BREAK)
+        return array("I", self._encode([first])[0] + self._after_breaks(others))
+
+    def _start(self, text: str, special_tokens: bool) -> list[int]:
+        ids = self._encode([text], special_tokens)[0]
+        if special_tokens and ids[-1:] == [self._closing_id]:  # it belongs after the reply
+            ids.pop()
+        bos = self._tokenizer.bos_token_id
+        doubled = (
+            special_tokens
+            and ids[:2] == [bos, bos]
+            and ids.count(bos) > text.count(self._tokenizer.bos_token)
+        )
+        return ids[1:] if doubled else ids
+
+    def _after_breaks(self, texts: list[str]) -> list[int]:
+        """SentencePiece would begin each with a space, unless something stands before it."""
+        ids: list[int] = []
+        lead = self._line_break
+        for text, led in zip(texts, self._encode(["\n" + text for text in texts]), strict=True):
+            ids += led[len(lead) :] if led[: len(lead)] == lead else self._encode([text])[0]
+        return ids
+
+    def _encode(self, texts: list[str], special_tokens: bool = False) -> list[list[int]]:
+        if not texts:
+            return []
+        encoded = self._tokenizer(
+            texts, add_special_tokens=special_tokens, return_attention_mask=False, verbose=False
+        )
+        ids: list[list[int]] = encoded["input_ids"]
+        return ids
