@@ -7,6 +7,7 @@ import pytest
 
 from tests.support import local
 from tests.support.http import ask
+from tests.support.models import BOS
 from tests.support.wire import text_of
 from tokenwire_workers.text.constraints import compiler
 
@@ -93,3 +94,17 @@ def test_compiling_does_not_hold_up_the_engine(model_folder, monkeypatch):
     assert (len(other.ids), slow.is_alive()) == (5, True)
     release.set()
     slow.join()
+
+
+def test_done_names_the_stop_string_that_matched(system, wire):
+    stops = ["never", "ENDING", "<s>"]
+    for pieces, matched in [((" EN", "DING"), "ENDING"), ((BOS, "b"), "<s>"), ((), None)]:
+        frames = wire.generate(prompt=system.script("a", *pieces).prompt, stop=stops)
+        assert (text_of(frames).strip(), frames[-1].get("stop_sequence")) == ("a", matched)
+
+
+def test_an_image_is_refused_by_name(system):
+    image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
+    refusal = system.gateway.http.post("/v1/chat/completions", json={"messages": ask([image])})
+    assert refusal.status_code == 400
+    assert "images are not supported" in refusal.json()["error"]["message"]

@@ -4,7 +4,7 @@ import pytest
 
 from tests.support.families import pipeline_for, prepare, read
 from tests.support.http import CALL, TOOLS
-from tests.support.models import BOS, byte_tokenizer
+from tests.support.models import BOS, byte_tokenizer, sentencepiece_tokenizer
 from tokenwire import TokenwireError
 from tokenwire.errors import SetupError
 
@@ -114,3 +114,23 @@ def test_earlier_arguments_that_are_no_sound_object_stay_a_string(arguments):
     call = {"function": {"name": "weather", "arguments": arguments}}
     text = render(byte_tokenizer(), messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
     assert json.dumps(arguments) in text
+
+
+@pytest.mark.parametrize("is_named", [False, True])
+def test_a_template_in_a_tokenizers_config(tmp_path, is_named):
+    file, template = tmp_path / "tokenizer_config.json", "Q: {{ messages[0].content }}\nA:"
+    named = [{"name": "rag", "template": "no"}, {"name": "default", "template": template}]
+    config = json.dumps({"bos_token": "<s>", "chat_template": named if is_named else template})
+    file.write_text(config, encoding="utf-8-sig")
+    assert render(byte_tokenizer(), str(file), messages=HI) == "Q: Hi\nA:"
+    for content, reason in [("{}", "has no default chat_template"), ("{", "can't read")]:
+        file.write_text(content)
+        with pytest.raises(SetupError, match=reason):
+            render(byte_tokenizer(), str(file), messages=HI)
+
+
+def test_a_typed_control_token_gains_no_space_from_sentencepiece():
+    tokenizer = sentencepiece_tokenizer()
+    tokenizer.chat_template = "{{ messages[0].content }}</s>"
+    ids = prepare(pipeline_for(tokenizer), messages=[{"role": "user", "content": "a</s>a"}])[0]
+    assert (tokenizer.decode(ids), ids.count(tokenizer.eos_token_id)) == ("a</s>a</s>", 1)
