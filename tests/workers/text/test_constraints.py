@@ -5,7 +5,15 @@ import jsonschema
 import numpy as np
 import pytest
 
-from tests.support.families import FAMILIES, each_family, each_form, prepare, read, summary
+from tests.support.families import (
+    FAMILIES,
+    each_family,
+    each_form,
+    pipeline_for,
+    prepare,
+    read,
+    summary,
+)
 from tests.support.http import TOOLS, WEATHER, ask
 from tokenwire import TokenwireError
 
@@ -179,6 +187,7 @@ def test_five_hundred_optional_properties(family):
     chosen = {"p003": "a", "p499": "b"}
     assert fits(family, family.writes(json.dumps(chosen)), json_schema=schema)
     tools = [{"function": {"name": "many", "parameters": schema}}]
-    prepared = prepare(family.pipeline, **ASKED, tools=tools, tool_choice="required")
+    roomy = pipeline_for(family.tokenizer, context=2**17, eos_ids=family.eos_ids)
+    prepared = prepare(roomy, **ASKED, tools=tools, tool_choice="required")
     ids = family.encode(family.writes(calls=[("many", chosen)]))
     assert read(prepared, ids) == ("", "", [("many", json.dumps(chosen))])
