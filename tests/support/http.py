@@ -39,7 +39,3 @@ def numbered(lines):
         elif line.startswith("data: ") and id:
             yield id, json.loads(line.removeprefix("data: "))
             id = None
-
-
-def using(credential):
-    return {"Authorization": f"Bearer {credential}"}

@@ -77,7 +77,6 @@ class Generations:
         unwatched: Unwatched,
         note: str | None = None,
         store: bool = True,
-        metadata: str | None = None,
     ) -> bool:
         """Accept all `requests` or none. False if they were accepted under this id before.
 
@@ -99,7 +98,7 @@ class Generations:
         else:
             seeded = dict(zip(addresses, _seeded(caller.permit(requests, model)), strict=True))
             group = _address(caller, id) if len(requests) > 1 else None
-            fields = _record_fields(first, note or metadata, store)
+            fields = _record_fields(first, note, store)
             tasks = await self._bus.create(
                 model, seeded, digest, unwatched, group, fields, caller.account_for(first)
             )

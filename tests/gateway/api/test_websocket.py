@@ -1,0 +1,98 @@
+"""A socket has one relay for each id, and a relay that fails says so."""
+
+import asyncio
+import json
+from contextlib import contextmanager, suppress
+from types import SimpleNamespace
+
+from starlette.websockets import WebSocket
+
+from tokenwire.bus.gateway import Progress
+from tokenwire.settings import GatewaySettings
+from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.api.websocket import Connection
+
+
+class DeafViewer:
+    """Loses a cancellation, as `wait_for` in Redis's client can on Python 3.11."""
+
+    finished = False
+
+    def __init__(self):
+        self.frames = asyncio.Queue()
+
+    async def read(self):
+        with suppress(asyncio.CancelledError):
+            if isinstance(frame := await self.frames.get(), Exception):
+                raise frame
+            return [frame]
+        return ['{"type":"token","from":"a relay that was cancelled"}']
+
+
+class Rig:
+    """A connection whose commands and viewers are in the test's hands."""
+
+    settings = GatewaySettings(_env_file=None)
+
+    def __init__(self):
+        self.commands, self.sent, self.viewers = asyncio.Queue(), asyncio.Queue(), asyncio.Queue()
+        self.watching = 0
+        self.commands.put_nowait({"type": "websocket.connect"})
+        scope = {"type": "websocket", "headers": [], "query_string": b"", "path": "/v1/ws"}
+        anyone = SimpleNamespace(requires_keys=False, identify=lambda credential: Caller())
+        socket = WebSocket(scope, self.commands.get, self.sent.put)
+        self.serving = asyncio.create_task(Connection(socket, self, anyone).serve())
+
+    async def attach(self, *arguments):
+        return Progress("running", 0, 0), None
+
+    @contextmanager
+    def view(self, *arguments):
+        self.watching += 1
+        self.viewers.put_nowait(viewer := DeafViewer())
+        try:
+            yield viewer
+        finally:
+            self.watching -= 1
+
+    def send(self, kind):
+        text = json.dumps({"type": kind, "id": "a"})
+        self.commands.put_nowait({"type": "websocket.receive", "text": text})
+
+    async def receive(self):
+        while "text" not in (message := await asyncio.wait_for(self.sent.get(), 30)):
+            pass
+        return json.loads(message["text"])
+
+    async def watch(self):
+        self.send("attach")
+        assert (await self.receive())["type"] == "attached"
+        return await self.viewers.get()
+
+
+def test_a_relay_that_misses_its_cancellation_sends_nothing_more():
+    async def scenario():
+        rig = Rig()
+        await rig.watch()
+        second = await rig.watch()
+        second.frames.put_nowait('{"type":"token"}')
+        assert (await rig.receive(), rig.watching) == ({"type": "token"}, 1)
+        rig.send("detach")
+        rig.send("nonsense")
+        assert (await rig.receive())["type"] == "error"
+        await asyncio.sleep(0)
+        assert (rig.sent.qsize(), rig.watching) == (0, 0)
+
+    asyncio.run(scenario())
+
+
+def test_an_exception_in_a_relay_reaches_its_client_and_the_log(caplog):
+    async def scenario():
+        rig = Rig()
+        (await rig.watch()).frames.put_nowait(RuntimeError("a scripted fault"))
+        error = await rig.receive()
+        assert (error["type"], error["id"], error["code"]) == ("error", "a", "internal_error")
+        await rig.watch()
+
+    asyncio.run(scenario())
+    assert "a scripted fault" in caplog.text
