@@ -104,7 +104,7 @@ def create_app(generations: Generations) -> ASGIApp:
         else:
             await api(scope, receive, send)
 
-    return logged(app, socket_routes=("/v1/ws", "/v1/responses"))
+    return logged(app, socket_routes=tuple(_SOCKETS))
 
 
 @asynccontextmanager

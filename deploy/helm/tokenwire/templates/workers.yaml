@@ -1,0 +1,105 @@
+{{- range $name, $group := include "tokenwire.groups" . | fromYaml }}
+{{- $component := list $ (print "worker-" $name) }}
+{{- $fullName := printf "%s-worker-%s" (include "tokenwire.name" $) $name }}
+{{- $upstream := $group.upstream }}
+{{- $gpus := dict }}
+{{- if $group.gpus }}{{ $gpus = dict "limits" (dict $group.gpuResource $group.gpus) }}{{ end }}
+{{- $settings := dict "model" $group.model "served_name" $group.servedName "health_file" "/tmp/healthy" }}
+{{- if $upstream.url }}{{ $_ := set $settings "upstream" $upstream.url }}{{ end }}
+{{- /* A worker touches this file for as long as its engine makes progress. */}}
+{{- $healthy := dict "exec" (dict "command" (list "sh" "-c" "find /tmp/healthy -mmin -0.25 | grep -q .")) "timeoutSeconds" 5 }}
+---
+apiVersion: apps/v1
+kind: Deployment
+metadata:
+  name: {{ $fullName }}
+  labels: {{- include "tokenwire.labels" $component | nindent 4 }}
+spec:
+  {{- if not $group.autoscaling.enabled }}
+  replicas: {{ $group.replicas }}
+  {{- end }}
+  progressDeadlineSeconds: {{ add $group.startSeconds $group.drainSeconds 300 }}
+  strategy:
+    rollingUpdate: {{- toYaml $group.rollingUpdate | nindent 6 }}
+  selector:
+    matchLabels: {{- include "tokenwire.labels" $component | nindent 6 }}
+  template:
+    metadata:
+      labels: {{- include "tokenwire.labels" $component | nindent 8 }}
+    spec:
+      {{- include "tokenwire.pod" (list $ $group) | nindent 6 }}
+      terminationGracePeriodSeconds: {{ $group.drainSeconds }}
+      {{- with $upstream.engine }}
+      {{- $url := required (printf "workers.%s.upstream.url must say where the engine listens" $name) $upstream.url }}
+      {{- $health := dict "path" "/health" "port" (regexFind "[0-9]+$" (urlParse $url).host | int) }}
+      {{- $engine := dict "name" "engine" "restartPolicy" "Always" "resources" $gpus }}
+      {{- $_ := set $engine "startupProbe" (dict "httpGet" $health "periodSeconds" 5 "failureThreshold" (div $group.startSeconds 5)) }}
+      {{- $_ := set $engine "livenessProbe" (dict "httpGet" $health "timeoutSeconds" 10 "failureThreshold" 12) }}
+      {{- $_ := set $engine "volumeMounts" (list (dict "name" "cache" "subPath" "engine" "mountPath" "/root/.cache") (dict "name" "shm" "mountPath" "/dev/shm")) }}
+      {{- /* A sidecar: it is up before the worker starts, and stays until the worker has drained. */}}
+      initContainers: {{- list (mergeOverwrite $engine .) | toYaml | nindent 8 }}
+      {{- end }}
+      containers:
+        - name: worker
+          image: {{ $group.image | default (empty $upstream.url | ternary $.Values.images.worker $.Values.images.upstream) | quote }}
+          command: [tokenwire, worker]
+          {{- include "tokenwire.container" (list $ $group $settings) | nindent 10 }}
+            - {name: TRITON_CACHE_DIR, value: /home/tokenwire/.cache/triton}
+            {{- with $upstream.secret }}
+            - name: TOKENWIRE_UPSTREAM_API_KEY
+              valueFrom:
+                secretKeyRef: {name: {{ quote . }}, key: {{ quote $upstream.key }}}
+            {{- end }}
+          resources: {{- mergeOverwrite (empty $upstream.url | ternary $gpus dict) $group.resources | toYaml | nindent 12 }}
+          startupProbe:
+            {{- toYaml $healthy | nindent 12 }}
+            periodSeconds: 5
+            failureThreshold: {{ div $group.startSeconds 5 }}
+          readinessProbe: {{- toYaml $healthy | nindent 12 }}
+          livenessProbe:
+            {{- toYaml $healthy | nindent 12 }}
+            failureThreshold: 12
+          volumeMounts: [{name: cache, mountPath: /home/tokenwire/.cache}]
+      volumes:
+        - name: cache
+          {{- if $group.cacheClaim }}
+          persistentVolumeClaim: {claimName: {{ quote $group.cacheClaim }}}
+          {{- else }}
+          emptyDir: {}
+          {{- end }}
+        {{- if $upstream.engine }}
+        - {name: shm, emptyDir: {medium: Memory}}
+        {{- end }}
+---
+{{ include "tokenwire.disruptionBudget" $component }}
+{{- with $group.autoscaling }}
+{{- if .enabled }}
+{{- $series := printf "{model=%q,namespace=%q}" $group.servedName $.Release.Namespace }}
+---
+apiVersion: keda.sh/v1alpha1
+kind: ScaledObject
+metadata:
+  name: {{ $fullName }}
+  labels: {{- include "tokenwire.labels" $component | nindent 4 }}
+spec:
+  scaleTargetRef: {name: {{ $fullName }}}
+  minReplicaCount: {{ .minReplicas }}
+  maxReplicaCount: {{ .maxReplicas }}
+  pollingInterval: 5
+  cooldownPeriod: {{ .idleSeconds }}
+  advanced:
+    horizontalPodAutoscalerConfig:
+      behavior:
+        scaleDown: {stabilizationWindowSeconds: {{ min .idleSeconds 3600 }}}
+  triggers:
+    - type: prometheus
+      metadata:
+        serverAddress: {{ required "autoscaling needs monitoring.prometheusUrl" $.Values.monitoring.prometheusUrl | quote }}
+        {{- /* Every gateway reports the whole pool. The queue alone would fall to zero under a load that is met. */}}
+        query: {{ printf "max(tokenwire_queue_depth%s + tokenwire_running%s)" $series $series | quote }}
+        threshold: {{ quote .generationsPerWorker }}
+        {{- /* A scrape that fails must not read as an idle pool. */}}
+        ignoreNullValues: "false"
+{{- end }}
+{{- end }}
+{{- end }}

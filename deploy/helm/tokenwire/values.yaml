@@ -1,0 +1,78 @@
+# docs/kubernetes.md explains these. A `secret` is the name of a Secret that you have made.
+
+images:  # the Dockerfile's targets, which you build and push
+  gateway: tokenwire-gateway:0.1.0
+  worker: tokenwire-worker:0.1.0
+  upstream: tokenwire-upstream:0.1.0
+  pullSecrets: []
+
+redis:
+  secret: tokenwire-redis
+  key: url
+
+keys:
+  secret: tokenwire-keys  # "" for none; then gateway.settings needs allow_anonymous
+  key: keys.toml
+
+# `settings` are those of docs/settings.md, by their names. `env` is as a container takes it.
+# These two go to every role.
+settings:
+  log_format: json
+env: []
+
+gateway:
+  replicas: 2
+  drainSeconds: 25
+  service: {type: ClusterIP, port: 8000, annotations: {}}
+  settings: {}
+  env: []
+  resources:
+    requests: {cpu: 500m, memory: 256Mi}
+  pod: {}  # further fields of the pod's spec, such as nodeSelector and tolerations
+
+# A group for each model, under a short name. Each takes the fields of `workerDefaults`.
+workers: {}
+
+workerDefaults:
+  model: ""  # a hub name, or a folder on the cache's volume
+  servedName: ""  # what clients ask for; the model's name by default
+  replicas: 1
+  gpus: 1  # for each pod
+  gpuResource: nvidia.com/gpu
+  upstream:
+    url: ""  # a vLLM or llama-server that decodes in the worker's place
+    secret: ""  # holds its API key
+    key: api-key
+    engine: {}  # a container that serves `url` in the same pod, and gets the GPUs
+  startSeconds: 1800  # to download and load the model
+  drainSeconds: 300
+  # Replacing a pod needs no spare GPU. If you have one, swap these two.
+  rollingUpdate: {maxSurge: 0, maxUnavailable: 1}
+  cacheClaim: ""  # a PersistentVolumeClaim for downloads; without one each pod downloads anew
+  autoscaling:  # needs KEDA, and monitoring.prometheusUrl
+    enabled: false
+    minReplicas: 0
+    maxReplicas: 4
+    generationsPerWorker: 32  # running and waiting
+    idleSeconds: 600  # before a worker is taken away
+  image: ""
+  settings: {}
+  env: []
+  resources: {}
+  pod: {}
+
+flower:
+  enabled: false
+  secret: tokenwire-flower  # holds user:password
+  key: auth
+  settings: {}
+  env: []
+  resources: {}
+  pod: {}
+
+monitoring:
+  prometheusUrl: ""  # where autoscaling reads the queues
+  # The rest needs the Prometheus Operator.
+  podMonitor: false
+  rules: ""  # --set-file monitoring.rules=deploy/alerts.yml
+  labels: {}  # by which your Prometheus selects those two

@@ -1,0 +1,238 @@
+import os
+import re
+import shutil
+import signal
+import subprocess
+import sys
+from contextlib import suppress
+from pathlib import Path
+
+import httpx
+import pytest
+import yaml
+
+from tests.support.cluster import Process, environment, wait_for
+from tests.support.ports import free_port
+from tests.support.teams import using
+
+ROOT = Path(__file__).parents[2]
+# The manual's example, which has a group of each kind.
+(EXAMPLE,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
+
+pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
+
+
+def helm(values, *flags):
+    command = [
+        "helm",
+        "template",
+        "tokenwire",
+        ROOT / "deploy/helm/tokenwire",
+        "--kube-version=1.30.0",
+        "-n",
+        "llm",
+    ]
+    return subprocess.run(
+        [*command, "-f", "-", *flags],
+        input=values,
+        env=os.environ | {"KUBECONFIG": os.devnull},
+        capture_output=True,
+        text=True,
+    )
+
+
+def render(values, *flags):
+    result = helm(values, *flags)
+    assert result.returncode == 0, result.stderr
+    return {
+        (each["kind"], each["metadata"]["name"]): each
+        for each in yaml.safe_load_all(result.stdout)
+        if each
+    }
+
+
+def pod_of(objects, name):
+    return objects["Deployment", f"tokenwire-{name}"]["spec"]["template"]["spec"]
+
+
+@pytest.mark.skipif(
+    not all(map(shutil.which, ("kube-apiserver", "etcd"))), reason="needs kube-apiserver and etcd"
+)
+def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
+    def create(path, body, status=201):
+        answer = kubernetes.post(path, params={"fieldValidation": "Strict"}, json=body)
+        assert (answer.status_code, answer.headers.get("warning")) == (status, None), answer.text
+
+    for namespace in ("llm", "bare", "restricted"):
+        labels = (
+            {"pod-security.kubernetes.io/enforce": "restricted"}
+            if namespace == "restricted"
+            else {}
+        )
+        create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
+    bare = "{keys: {secret: ''}, workers: {a: {model: m, gpus: 0}}, images: {pullSecrets: [{name: pull}]}}"
+    others = set()
+    for namespace, values in (("llm", EXAMPLE), ("bare", bare)):
+        for (kind, name), body in render(values).items():
+            if "." in body["apiVersion"]:  # only KEDA and the Prometheus Operator know these
+                others.add(kind)
+                continue
+            api = "api" if body["apiVersion"] == "v1" else "apis"
+            path = f"/{api}/{body['apiVersion']}/namespaces/{namespace}/{kind.lower()}s"
+            create(path, body | {"spec": body["spec"] | {"misspelt": 1}}, 400)
+            create(path, body)
+            if kind == "Deployment" and "initContainers" not in (
+                pod := body["spec"]["template"]["spec"]
+            ):
+                create(
+                    "/api/v1/namespaces/restricted/pods",
+                    {"metadata": {"name": f"{namespace}-{name}"}, "spec": pod},
+                )
+    assert others == {"ScaledObject", "PodMonitor"}
+    assert len(kubernetes.get("/apis/apps/v1/deployments").json()["items"]) == 7
+
+
+def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():
+    objects = render(EXAMPLE, "--set-file", f"monitoring.rules={ROOT / 'deploy/alerts.yml'}")
+
+    def gpus(name):
+        containers = [
+            *pod_of(objects, name).get("initContainers", []),
+            *pod_of(objects, name)["containers"],
+        ]
+        return {
+            each["name"]: each["resources"].get("limits", {}).get("nvidia.com/gpu")
+            for each in containers
+        }
+
+    assert [gpus(f"worker-{name}") for name in ("small", "large", "remote")] == [
+        {"worker": 1},
+        {"engine": 2, "worker": None},
+        {"worker": None},
+    ]
+    assert "replicas" not in objects["Deployment", "tokenwire-worker-small"]["spec"]
+    scaled = objects["ScaledObject", "tokenwire-worker-small"]["spec"]
+    assert (scaled["scaleTargetRef"]["name"], scaled["minReplicaCount"]) == (
+        "tokenwire-worker-small",
+        0,
+    )
+    assert objects["PrometheusRule", "tokenwire"]["spec"] == yaml.safe_load(
+        (ROOT / "deploy/alerts.yml").read_text()
+    )
+
+
+@pytest.mark.parametrize(
+    ("values", "message"),
+    [
+        ("{}", "give at least one group"),
+        ("workers: {a: {gpus: 1}}", "workers.a.model is required"),
+        ("workers: {a: {model: m, gpu: 2}}", "'gpu'"),
+        ("workers: {Qwen3.5: {model: m}}", "Qwen3.5"),
+        ("workers: {a: {model: m, autoscaling: {enabled: true}}}", "monitoring.prometheusUrl"),
+        ("workers: {a: {model: m, upstream: {engine: {image: e}}}}", "workers.a.upstream.url"),
+    ],
+)
+def test_wrong_values_are_named(values, message):
+    result = helm(values)
+    assert result.returncode and message in result.stderr
+
+
+class Pod:
+    """A pod's container as a process, with only its addresses and paths moved to this machine."""
+
+    def __init__(self, spec, secrets, folder):
+        folder.mkdir()
+        text, self.port = yaml.safe_dump(spec).replace("0.0.0.0", "127.0.0.1"), free_port()
+        text = re.sub(
+            r"(?<![\w/])/(etc/tokenwire|home/tokenwire|tmp(?=/healthy))", str(folder), text
+        )
+        spec = yaml.safe_load(re.sub(r"(?<![\w:])(8000|5555)\b", str(self.port), text))
+        (self.container,) = spec["containers"]
+        for volume in spec.get("volumes", []):
+            for name, content in secrets.get(
+                volume.get("secret", {}).get("secretName"), {}
+            ).items():
+                (folder / name).write_text(content)
+        env = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
+        for variable in self.container["env"]:
+            source = variable.get("valueFrom", {}).get("secretKeyRef")
+            env[variable["name"]] = (
+                secrets[source["name"]][source["key"]] if source else variable["value"]
+            )
+        assert not any(self.probes())
+        self.process = Process(self.container["command"], folder / "log", env)
+
+    def probes(self):
+        return [
+            self._passes(probe) for name, probe in self.container.items() if name.endswith("Probe")
+        ]
+
+    def _passes(self, probe):
+        if "exec" in probe:
+            return not subprocess.run(probe["exec"]["command"], capture_output=True).returncode
+        (port,) = [
+            each["containerPort"]
+            for each in self.container["ports"]
+            if each["name"] == probe["httpGet"]["port"]
+        ]
+        with suppress(httpx.TransportError):
+            return httpx.get(
+                f"http://127.0.0.1:{port}{probe['httpGet']['path']}", trust_env=False
+            ).is_success
+        return False
+
+    def wait_until_healthy(self):
+        self.process.wait_until(lambda: all(self.probes()), interval=0.3)
+
+
+def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster, tmp_path):
+    group = {
+        "model": str(cluster.model),
+        "servedName": "tiny",
+        "gpus": 0,
+        "settings": {"threads": 1},
+    }
+    values = {
+        "workers": {"tiny": group},
+        "flower": {"enabled": True},
+        "gateway": {
+            "settings": {
+                "max_queue": 5_000_000,
+                "cors_origins": ["https://a.example", "https://b.example"],
+            }
+        },
+    }
+    objects, pods = render(yaml.safe_dump(values)), []
+    secrets = {
+        "tokenwire-redis": {"url": cluster.redis.url},
+        "tokenwire-keys": {"keys.toml": '[app]\nkeys = ["key"]'},
+        "tokenwire-flower": {"auth": "op:pw"},
+    }
+
+    def run(name):
+        assert pod_of(objects, name)["enableServiceLinks"] is False
+        pods.append(Pod(pod_of(objects, name), secrets, tmp_path / name))
+        cluster.processes.append(pods[-1].process)
+        pods[-1].wait_until_healthy()
+        return httpx.Client(
+            base_url=f"http://127.0.0.1:{pods[-1].port}", trust_env=False, timeout=60
+        )
+
+    gateway = run("gateway")
+    assert 'tokenwire_queue_depth{model="tiny"} 0' in gateway.get("/metrics").text
+    body = {"id": "early", "model": "tiny", "prompt": "Hi", "max_tokens": 3, "background": True}
+    assert gateway.post("/v1/generations", json=body).status_code == 401
+    assert gateway.post("/v1/generations", json=body, headers=using("key")).is_success
+    assert 'tokenwire_queue_depth{model="tiny"} 1' in gateway.get("/metrics").text
+    run("worker-tiny")
+    assert (
+        '"finish_reason":"max_length"'
+        in gateway.get("/v1/generations/early/events", headers=using("key")).text
+    )
+    flower = run("flower")
+    assert flower.get("/api/workers").status_code == 401
+    wait_for(lambda: flower.get("/api/workers?refresh=1", auth=("op", "pw")).json())
+    for pod in pods:
+        pod.process.signal(signal.SIGTERM)
+    assert all(pod.process.wait() in (0, -signal.SIGTERM) for pod in pods)
+    assert not any("is no setting" in pod.process.output for pod in pods)
