@@ -26,6 +26,7 @@ from tests.support.wire import seqs_of, text_of
 from tokenwire import TokenwireError
 from tokenwire.bus import keys
 from tokenwire.bus.tasks import celery_app
+from tokenwire.cli.private_redis import find_server
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"
 
@@ -178,6 +179,16 @@ def test_a_short_log_is_stream_lost(durable, loss, state):
     assert durable.gateway.http.get(f"/v1/generations/{id}").is_error
 
 
+def test_a_stream_whose_record_is_evicted_is_stream_lost(durable):
+    with durable.gateway.wire() as wire:
+        wire.send("generate", id="evicted", prompt=durable.script("abc", endless=True).prompt)
+        wire.until("token")
+        durable.redis.client.delete(keys.RECORD + keys.address("", "evicted"))
+        assert wire.until("done")[-1]["error"]["code"] == "stream_lost"
+    durable.wait_until_idle()
+    assert not durable.record("evicted")
+
+
 def test_two_deployments_on_two_databases_keep_their_replies_apart(durable):
     url = durable.redis.url.removesuffix("0") + "3"
     other = durable.add_gateway(redis_url=url)
@@ -281,16 +292,24 @@ def test_when_redis_stays_away_streams_are_told_and_a_worker_can_still_leave(clu
 
 
 @pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
-def test_tls_with_a_password(tmp_path, model_folder):
+def test_tls_with_a_password_and_through_a_sentinel(tmp_path, model_folder):
     certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
-    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost"]
+    subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]
     request = ["openssl", "req", "-x509", "-newkey", "rsa:2048", "-nodes", *subject]
     subprocess.run([*request, "-keyout", key, "-out", certificate], check=True, capture_output=True)
-    tls = ["--tls-port", str(port), "--tls-cert-file", certificate, "--tls-key-file", key]
-    with Cluster(tmp_path, model_folder(), *tls, "--tls-auth-clients", "no") as cluster:
-        untrusted = f"rediss://:{cluster.redis.password}@localhost:{port}/0"
-        url = f"{untrusted}?ssl_ca_certs={certificate}"
-        cluster.add_worker(redis_url=url)
+    tls = ["--tls-cert-file", certificate, "--tls-key-file", key, "--tls-auth-clients", "no"]
+    with Cluster(tmp_path, model_folder(), "--tls-port", str(port), *tls) as cluster:
+        config, sentinel_port = tmp_path / "sentinel.conf", free_port()
+        config.write_text(
+            f"bind 127.0.0.1\nport 0\ntls-port {sentinel_port}\ntls-replication yes\n"
+            f'tls-ca-cert-file "{certificate}"\nsentinel monitor main 127.0.0.1 {port} 1\n'
+        )
+        command = [find_server(), config, "--sentinel", *tls]
+        cluster.processes.append(Process(command, tmp_path / "sentinel.log"))
+        login, trust = f":{cluster.redis.password}@", f"?ssl_ca_certs={certificate}"
+        untrusted = f"rediss://{login}localhost:{port}/0"
+        cluster.add_worker(redis_url=untrusted + trust)
+        url = f"rediss+sentinel://{login}localhost:{sentinel_port}/main{trust}"
         with cluster.add_gateway(redis_url=url).wire() as wire:
             assert text_of(wire.generate(prompt=cluster.script("red").prompt)) == "red"
         with pytest.raises(Exception, match="CERTIFICATE_VERIFY_FAILED"):

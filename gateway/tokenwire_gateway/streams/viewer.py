@@ -34,6 +34,7 @@ class Viewer:
         self._ahead_since: float | None = None  # of the log, which has lost its tail
         self._unwatched_since: float | None = None
         self._failure: RedisUnavailable | None = None
+        self._has_record = True
         self._reported_seq = -1
         self._queue_position = 0
         self._wake = asyncio.Event()
@@ -64,7 +65,8 @@ class Viewer:
         # An event that was written before the previous report should have come by now.
         is_behind = self.seq < self._reported_seq and not self._inbox
         is_ahead = self._ahead_since or (progress.state == "done" and progress.seq <= self.seq)
-        if progress.state == "missing" or is_behind or is_ahead:
+        self._has_record = progress.state != "missing"
+        if not self._has_record or is_behind or is_ahead:
             self.mark_stale()
         self._reported_seq = progress.seq
         if (
@@ -137,6 +139,8 @@ class Viewer:
             page = page[1:]
         if page:
             self._last = page[-1]
+        elif not self._has_record:  # it was evicted, and nobody can end the log without it
+            return [self._lost_frame()]
         if len(page) > 1:  # a page may not reach the log's end
             self._stale = True
         return [entry.event for entry in page]

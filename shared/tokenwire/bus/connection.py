@@ -87,6 +87,8 @@ def broker_settings(url: str) -> dict[str, Any]:
         "broker_connection_max_retries": None,
         "broker_connection_retry_on_startup": True,
         "broker_channel_error_retry": True,
+        # It cancels none of ours, which are acknowledged early. Unset, each failover brings advice.
+        "worker_cancel_long_running_tasks_on_connection_loss": True,
     }
 
 
