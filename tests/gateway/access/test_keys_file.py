@@ -1,5 +1,7 @@
+import asyncio
 import itertools
 import subprocess
+import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
@@ -13,6 +15,7 @@ from tests.support.teams import SECRET, complete, log_lines, metric, mint, start
 from tests.support.wire import seqs_of
 from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
+from tokenwire_gateway.access import keys_file, tokens
 from tokenwire_gateway.access.keys import Authenticator
 
 SHOP = f"""# The shop
@@ -80,6 +83,41 @@ def test_a_wrong_file_is_refused_by_its_place(tmp_path, content, message):
     with pytest.raises(SetupError) as refusal:
         load(tmp_path, content)
     assert message in str(refusal.value) and "hidden" not in str(refusal.value)
+
+
+def follow(keys, monkeypatch, contents):
+    """Let `keys` find each of `contents` in its file, one for each look."""
+
+    def read(path):
+        if not contents:
+            raise EOFError
+        return contents.pop(0)
+
+    monkeypatch.setattr(keys_file, "read", read)
+    monkeypatch.setattr("tokenwire_gateway.access.keys.RELOAD_INTERVAL", 0.02)
+    with pytest.raises(EOFError):
+        asyncio.run(keys.reload_forever(Path("keys.toml")))
+
+
+def test_the_start_of_a_file_being_written_is_not_taken_though_it_parses(tmp_path, monkeypatch):
+    keys = load(tmp_path, SHOP)
+    caller = keys.identify("hidden-1")
+    follow(keys, monkeypatch, [SHOP, "", "# The shop\n", SHOP, SHOP])
+    assert not caller.revoked.is_set()
+
+
+def test_hundreds_of_new_keys_hold_up_neither_the_event_loop_nor_a_removal(tmp_path, monkeypatch):
+    keys, threads, derive = load(tmp_path, SHOP), [], tokens.signing_key
+    caller = keys.identify("hidden-1")
+    monkeypatch.setattr(
+        tokens,
+        "signing_key",
+        lambda *given: threads.append(threading.current_thread()) or derive(*given),
+    )
+    many = "".join(f'[team{number}]\nkeys = ["key{number}"]\n' for number in range(300))
+    follow(keys, monkeypatch, [SHOP + many] * 2 + [many] * 2)
+    assert caller.revoked.is_set() and 0 < len(threads) < 300
+    assert threading.main_thread() not in threads
 
 
 def test_a_gateway_does_not_start_on_a_wrong_file(teams, tmp_path):
