@@ -5,6 +5,7 @@ import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
 from tests.support.cluster import TOKENWIRE, environment
+from tests.support.teams import mint, using
 from tests.support.wire import text_of
 from tokenwire import TokenwireError
 
@@ -21,15 +22,6 @@ def locked(_standing_system):
     assert not any(
         secret in gateway.output for secret in (*KEYS.values(), "eyJ", "@@", "Traceback")
     )
-
-
-def using(credential):
-    return {"Authorization": f"Bearer {credential}"}
-
-
-def mint(gateway, key, subject, **options):
-    body = {"subject": subject, **options}
-    return gateway.http.post("/v1/tokens", json=body, headers=using(key)).json()["token"]
 
 
 def assert_turned_away(wire):
@@ -166,8 +158,8 @@ def test_a_foreign_page_cannot_drive_an_open_gateway(system):
 
 def test_a_listed_origin_gets_cors_headers(locked):
     asking = {
-        "Access-Control-Request-Method": "POST",
-        "Access-Control-Request-Headers": "authorization",
+        "Access-Control-Request-Method": "DELETE",
+        "Access-Control-Request-Headers": "authorization,x-api-key,last-event-id,idempotency-key",
     }
     preflight = locked.http.options("/v1/chat/completions", headers={"Origin": APP} | asking)
     refused = locked.http.get("/v1/models", headers={"Origin": APP})
