@@ -1,5 +1,6 @@
-"""The examples, run as a reader would. tests/browser has the one that needs a browser."""
+"""The examples, run as a reader would. tests/browser has those that need a browser."""
 
+import re
 import shutil
 import subprocess
 import sys
@@ -49,6 +50,18 @@ def run(system, locked_gateway):
 )
 def test_in_python(run, example, ending):
     assert run(sys.executable, example).startswith(f"Ask: {REPLY}\n{ending}")
+
+
+@pytest.mark.parametrize("heading", ["OpenAI's SDK", "Anthropic's SDK", "Our clients"])
+def test_the_manuals_snippets_stream_and_stop(system, locked_gateway, capsys, heading):
+    section = (EXAMPLES.parent / "docs/clients.md").read_text().split(f"## {heading}\n")[1]
+    source = re.search(r"```python\n(.*?)```", section, re.DOTALL)[1]
+    source = source.replace("http://127.0.0.1:8000", locked_gateway.url)
+    source = re.sub("Hello|Once upon a time", system.script("a", endless=True).prompt, source)
+    exec(source.replace(": 200", ": 2000"), {"key": KEY, "model": "tiny", "unique": heading})
+    assert set(capsys.readouterr().out) == {"a"}
+    (latest,) = locked_gateway.client(api_key=KEY).generations(limit=1)
+    assert latest["finish_reason"] == "user_stopped"
 
 
 def test_the_back_end_says_that_it_needs_a_key():
