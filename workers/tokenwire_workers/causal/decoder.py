@@ -1,6 +1,6 @@
 """Left-to-right decoding. A step reads: schedule, forward, sample."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Any
 
 import torch
@@ -8,7 +8,7 @@ import torch
 from tokenwire.bus import keys
 from tokenwire.request import Request
 from tokenwire_workers.backends.interface import Backend
-from tokenwire_workers.batch import Chunk, SampledToken
+from tokenwire_workers.batch import Chunk
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.sampling import Sampler, sample, score
@@ -21,7 +21,6 @@ class _State:
     generation: Generation
     sequence: Sequence
     sampler: Sampler
-    prompt_scores: list[SampledToken] = field(default_factory=list)
 
 
 class CausalDecoder:
@@ -88,12 +87,16 @@ class CausalDecoder:
         return self._states[generation]
 
     def _score_prompt(self, state: _State, chunk: Chunk, logits: torch.Tensor) -> None:
+        generation = state.generation
+        # One that lost its pages starts over, and has its first scores already.
+        scored = max(0, len(generation.prompt_scores) - chunk.start)
         following = state.sequence.tokens[chunk.start + 1 : chunk.end + 1]
-        top = state.generation.request.top_logprobs
-        state.prompt_scores[chunk.start :] = score(logits[: len(following)], following, top)
-        if chunk.end == len(state.sequence.tokens):
-            state.sequence.scoring = False
-            state.generation.add_prompt_scores(state.prompt_scores)
+        top = generation.request.top_logprobs
+        generation.add_prompt_scores(
+            score(logits[scored : len(following)], following[scored:], top)
+        )
+        # The last score comes with the last token but one, and a chunk may end there.
+        state.sequence.scoring = generation.needs_prompt_scores
 
     def _sample(self, logits: torch.Tensor, states: list[_State]) -> None:
         masks = {row: state.generation.banned_tokens() for row, state in enumerate(states)}
