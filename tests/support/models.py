@@ -40,6 +40,14 @@ _LINEAR = {
     "linear_key_head_dim": 8,
     "linear_value_head_dim": 8,
 }
+_ROUTED = _EXPERTS | {"n_routed_experts": 4, "moe_intermediate_size": 32, "head_dim": 12}
+_GRANITE = _EXPERTS | {"num_local_experts": 4, "shared_intermediate_size": 32}
+_GRANITE |= {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
+_GRANITE |= {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
+_NEMOTRON = {name: size for name, size in _SIZES.items() if name != "num_hidden_layers"} | _ROUTED
+_NEMOTRON |= {"layers_block_type": ["mamba", "moe", "attention"], "n_groups": 1, "chunk_size": 16}
+_NEMOTRON |= {"mamba_num_heads": 8, "mamba_head_dim": 12, "ssm_state_size": 8}
+_NEMOTRON |= {"moe_shared_expert_intermediate_size": 32}
 ARCHITECTURES = {
     "llama": ("llama", _SIZES),
     "gpt2": ("gpt2", {"n_embd": 48, "n_layer": 2, "n_head": 4, "n_positions": CONTEXT}),
@@ -58,6 +66,10 @@ ARCHITECTURES = {
     "gemma4": ("gemma4_text", _SIZES | _WINDOWED | _GEMMA4),
     "qwen3_moe": ("qwen3_moe", _SIZES | _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}),
     "qwen3_5": ("qwen3_5_text", _SIZES | _LINEAR),
+    "smollm3": ("smollm3", _SIZES),
+    "glm4_moe": ("glm4_moe", _SIZES | _ROUTED),
+    "granite4": ("granitemoehybrid", _SIZES | _GRANITE),
+    "nemotron3": ("nemotron_h", _NEMOTRON),
 }
 
 

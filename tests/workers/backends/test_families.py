@@ -8,7 +8,7 @@ from tests.support import local
 from tests.support.models import load_stock, random_model, save_model
 from tokenwire.settings import HardwareSettings
 from tokenwire_workers.backends.batched import Batched
-from tokenwire_workers.backends.kv_cache import TensorCache
+from tokenwire_workers.backends.kv_cache import Shape, TensorCache
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu.attention import page_bytes
 from tokenwire_workers.loading.hardware import Hardware
@@ -20,6 +20,7 @@ PHI = {"rope_parameters": LONGROPE, "original_max_position_embeddings": SWITCH}
 GEMMA_MOE = {"attention_k_eq_v": True, "num_global_key_value_heads": 1, "num_kv_shared_layers": 0}
 GEMMA_MOE |= {"enable_moe_block": True, "num_experts": 4, "top_k_experts": 2}
 GEMMA_MOE |= {"moe_intermediate_size": 24, "final_logit_softcapping": 8.0}
+REQUEST = {"max_tokens": 8, "logprobs": True, "ignore_eos": True, "seed": 0}
 FAMILIES = [
     ("gpt_oss", {}),
     ("gemma4", {}),
@@ -35,6 +36,13 @@ def hardware(**settings):
 
 def tokens_of(length, seed):
     return np.random.default_rng(seed).integers(3, 259, length).tolist()
+
+
+def check_reply(stock, prompt, result):
+    assert len(result.ids) == REQUEST["max_tokens"]
+    for count, token in enumerate(result.ids):
+        logits = stock(torch.tensor([prompt + result.ids[:count]]), use_cache=False).logits
+        assert abs(result.logprobs[count] - logits[0, -1].log_softmax(-1)[token]) < 1e-3
 
 
 @pytest.mark.parametrize("cache", ["numba", "torch"])
@@ -69,19 +77,34 @@ def test_replies_share_prefixes_and_equal_an_uncached_forward(tmp_path, architec
         tokens_of(90, 0),
     )
     assert model.decoder.name == "batched"
-    request = {"max_tokens": 8, "logprobs": True, "ignore_eos": True, "seed": 0}
-    local.run(model, request | {"prompt": prompt[:40]})
+    local.run(model, REQUEST | {"prompt": prompt[:40]})
     # The second grows past LongRoPE's switch, and the third starts past it.
     prompts = [prompt[:45], prompt[:66], prompt]
-    results = local.run(model, *(request | {"prompt": each} for each in prompts))
+    results = local.run(model, *(REQUEST | {"prompt": each} for each in prompts))
     assert [result.record["cached_tokens"] for result in results[:2]] == [PAGE, PAGE]
-    results += local.run(model, request | {"prompt": prompt})
+    results += local.run(model, REQUEST | {"prompt": prompt})
     assert results[-1].record["cached_tokens"] == 2 * PAGE
     for given, result in zip([*prompts, prompt], results, strict=True):
-        assert len(result.ids) == 8
-        for count, token in enumerate(result.ids):
-            logits = stock(torch.tensor([given + result.ids[:count]]), use_cache=False).logits
-            assert abs(result.logprobs[count] - logits[0, -1].log_softmax(-1)[token]) < 1e-3
+        check_reply(stock, given, result)
+
+
+@pytest.mark.parametrize(
+    ("architecture", "options", "backend"),
+    [
+        ("smollm3", {}, "batched"),
+        ("glm4_moe", {}, "batched"),
+        ("granite4", {}, "batched"),
+        ("granite4", {"layer_types": ["mamba", "attention"]}, "plain"),
+        ("nemotron3", {}, "plain"),
+        ("phi3", PHI, "plain"),
+    ],
+)
+def test_other_families_equal_an_uncached_forward(tmp_path, architecture, options, backend):
+    folder, prompt = save_model(tmp_path, architecture, **options), tokens_of(SWITCH - 3, 0)
+    forced = {"backend": backend} if options is PHI else {}
+    model = local.load(folder, prefill_tokens=9, **forced)
+    assert model.decoder.name == backend
+    check_reply(load_stock(folder), prompt, *local.run(model, REQUEST | {"prompt": prompt}))
 
 
 def test_layers_that_share_keys_take_no_room():
@@ -96,3 +119,11 @@ def test_experts_stay_in_their_stored_type(tmp_path, backend):
     assert all(parameter.ndim < 3 for parameter in model.parameters())
     experts = model.model.layers[0].mlp.experts
     assert {layer._panels.itemsize for layer in (*experts._up, *experts._down)} == {2}
+
+
+@pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel would work")
+def test_where_the_cuda_kernel_fails_plain_torch_takes_its_place(caplog):
+    backend = Batched(random_model("gpt_oss", 301), hardware(), 4096)
+    assert backend._choose_cache([Shape(4, 2, 16)] * 2, torch.device("cuda")) is TensorCache
+    assert not backend.can_be_captured
+    assert "Python.h" in caplog.text

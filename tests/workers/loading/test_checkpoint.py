@@ -154,18 +154,21 @@ def test_a_worker_that_lacks_a_weight_exits_with_its_name(tmp_path, cluster):
     assert DOWN in done.stderr.splitlines()[-1]
 
 
-def test_fp8_weights_are_scaled(tmp_path):
+@pytest.mark.parametrize("block", [8, None])  # as Qwen's are, and as Ministral 3 is
+def test_fp8_weights_are_scaled(tmp_path, block):
     exact, folder = tmp_path / "exact", tmp_path / "fp8"
     for each in (exact, folder):
         save_model(each)
-    scale = 2.0**-9
-    weights = load_file(exact / "model.safetensors")
+    scale, weights, scales = 2.0**-9, load_file(exact / "model.safetensors"), {}
     small = {k: (v / scale).to(torch.float8_e4m3fn) for k, v in weights.items() if "proj" in k}
-    scales = {
-        f"{k}_scale_inv": torch.full([n // 8 for n in v.shape], scale) for k, v in small.items()
-    }
+    for key, value in small.items():
+        shape = [size // block for size in value.shape] if block else []
+        scales[f"{key}_scale_inv"] = torch.full(shape, scale)
+        if not block:
+            scales[key.replace("weight", "activation_scale")] = torch.tensor(0.5)
     rewrite(exact, lambda w: w | {key: value.float() * scale for key, value in small.items()})
-    stated = {"quant_method": "fp8", "weight_block_size": [8, 8]}
+    stated = {"quant_method": "fp8", "weight_block_size": block and [block, block]}
+    stated["activation_scheme"] = "dynamic" if block else "static"
     rewrite(folder, lambda w: w | small | scales, quantization_config=stated)
     check_reply(local.load(str(folder)), str(exact))
 

@@ -1,5 +1,6 @@
 """Picks the fastest back end that can run a model."""
 
+import gc
 import logging
 from contextlib import suppress
 
@@ -50,6 +51,7 @@ def _first_that_runs(
             *(metadata.name, str(reason)),
         )
         model = None  # it may have been taken apart
+    gc.collect()  # or that one may still fill the device
     return Plain(model or checkpoint.take_model(), hardware, metadata.context)
 
 

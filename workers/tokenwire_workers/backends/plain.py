@@ -1,6 +1,7 @@
 """The stock model with one stock cache per request: slow, but it runs every causal model."""
 
 import inspect
+import logging
 import math
 from collections.abc import Hashable
 from dataclasses import replace
@@ -21,6 +22,8 @@ _CACHE_NAMES = ("cache", "past_key_values", "cache_params", "state")
 _CPU_SLOTS, _GPU_SLOTS = 4, 8
 _PROBE_TOKENS = 8
 
+log = logging.getLogger(__name__)
+
 
 class Plain:
     """Runs one sequence at a time through the unchanged transformers model."""
@@ -40,6 +43,11 @@ class Plain:
         config = model.config.get_text_config()
         probe = [(7 * i + 3) % config.vocab_size for i in range(min(context, _PROBE_TOKENS))]
         self.rules = Rules(False, self._takes_chunks(probe), rope_switch(config))
+        if not self.rules.takes_chunks:
+            log.warning(
+                "this model takes each prompt in one step; if a long one could outlast "
+                "TOKENWIRE_HANG_TIMEOUT, raise that or lower TOKENWIRE_MAX_CONTEXT"
+            )
 
         # A recurrent layer's state has one size, while keys and values grow with each token.
         one, two = (self._measure_cache(probe[:length]) for length in (1, 2))

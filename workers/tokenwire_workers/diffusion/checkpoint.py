@@ -9,6 +9,7 @@ from tokenwire_workers.diffusion import llada
 from tokenwire_workers.diffusion.families import LLADA, Family
 from tokenwire_workers.diffusion.metadata import DiffusionMetadata
 from tokenwire_workers.loading.checkpoint import Checkpoint
+from tokenwire_workers.loading.hardware import is_quantised
 from tokenwire_workers.loading.weights import check_report
 
 
@@ -35,6 +36,8 @@ class DiffusionCheckpoint(Checkpoint):
             output_loading_info=True,
             trust_remote_code=False,
         )
+        if is_quantised(model):
+            raise ValueError("a diffusion model can't be run quantised; use an unquantised copy")
         check_report(model, report)
         unused = sorted(report["unexpected_keys"])
         if unused and not self.family.masked_lm:  # its other heads, such as the pooler, may go

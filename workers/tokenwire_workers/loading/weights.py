@@ -18,15 +18,18 @@ _CAUSES = {
         "that is unquantised or was saved by transformers, or --upstream"
     ),
 }
-# Masks that old checkpoints stored, and scales for another engine's quantised KV cache.
-_HARMLESS = re.compile(r"(attn|attention)\.bias$|masked_bias$|causal_mask$|inv_freq$|\.[kv]_scale$")
+# Masks that old checkpoints stored, and scales for activations, which are not quantised here.
+_HARMLESS = re.compile(
+    r"((attn|attention)\.bias|masked_bias|causal_mask|inv_freq|\.(k|v|input|activation)_scale)$"
+)
+_FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
 
 
 def weight_files(source: str) -> list[Path]:
     """Those of a folder, or those that have been downloaded from the hub."""
     folder = Path(cached_file(source, "config.json") or source).parent
-    return sorted(folder.glob("*.safetensors")) or sorted(folder.glob("pytorch_model*.bin"))
+    return next(filter(None, (sorted(folder.glob(each)) for each in _FILES)), [])
 
 
 def refuse_adapter(source: str) -> None:
