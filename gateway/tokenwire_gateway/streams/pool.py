@@ -1,26 +1,23 @@
 """The workers, as a gateway sees them: what they serve, and how work gets to them."""
 
 import asyncio
-import logging
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Sequence
+from itertools import count
 from typing import NamedTuple
 
-from tokenwire.bus import keys
 from tokenwire.bus.failures import Outage
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import Task, WorkerInfo
-from tokenwire.bus.tasks import celery_app, send_task
+from tokenwire.bus.tasks import TaskSender, celery_app
 from tokenwire.errors import TokenwireError, invalid, unavailable
-from tokenwire.logs import about
 
 SWEEP_INTERVAL = 0.2
-
-log = logging.getLogger(__name__)
+_WORKERS_PER_SWEEP = 32  # a larger pool is read less often than it is swept
 
 
 class PoolStats(NamedTuple):
     workers: list[WorkerInfo]  # the live ones
-    queue_depths: dict[str, int]  # of every model that has been served
+    queue_depths: dict[str, int]  # of every model that has been served, or is expected
     counters: dict[tuple[str, ...], int]  # by name, label and model
 
 
@@ -29,9 +26,9 @@ class Pool:
 
     def __init__(self, bus: GatewayBus, redis_url: str) -> None:
         self._bus = bus
+        self._expected = bus.settings.expected_models
         self._celery = celery_app(redis_url)
-        # Sending blocks. A single thread keeps tasks in the order of their acceptance.
-        self._sender = ThreadPoolExecutor(1, "tasks")
+        self._sender = TaskSender(self._celery)
         self._workers: list[WorkerInfo] = []
 
     async def refresh(self) -> list[WorkerInfo]:
@@ -40,16 +37,17 @@ class Pool:
 
     async def stats(self) -> PoolStats:
         workers, counters = await self.refresh(), await self._bus.counters()
-        models = sorted({worker.model for worker in workers} | {key[2] for key in counters})
+        known = {worker.model for worker in workers} | {key[2] for key in counters}
+        models = sorted(known.union(self._expected))
         depths = {model: await self._bus.queue_depth(model) for model in models}
         return PoolStats([worker for worker in workers if worker.alive], depths, counters)
 
     async def resolve(self, model: str | None) -> str:
         """The model that a request is for."""
         try:
-            return _choose_model(model, self._workers)
+            return _choose_model(model, self._workers, self._expected)
         except TokenwireError:
-            return _choose_model(model, await self.refresh())
+            return _choose_model(model, await self.refresh(), self._expected)
 
     async def sampling_defaults(self, model: str | None) -> dict[str, float]:
         """What a request that names no sampling option gets. Empty if no worker has said."""
@@ -61,32 +59,26 @@ class Pool:
         return max(own, key=lambda worker: worker.serving).sampling if own else {}
 
     def send(self, tasks: list[Task]) -> None:
-        for task in tasks:
-            self._sender.submit(self._send, task)
-
-    def _send(self, task: Task) -> None:
-        log.debug("queued for %s", task.model, extra=about(keys.id_of(task.address)))
-        try:
-            send_task(self._celery, task)
-        except Exception as error:  # kombu passes on whatever its transport raises
-            log.warning("task left to the sweep: %s", error, extra=about(keys.id_of(task.address)))
+        self._sender.send(tasks)
 
     async def sweep_forever(self) -> None:
-        """Queue again what lost its worker or its task, and end what timed out."""
+        """Place again what lost its worker or its task, make room, and end what timed out."""
         outage = Outage("the sweep")
-        while True:
+        for turn in count():
             with outage:
-                self.send(await self._bus.sweep(await self.refresh()))
+                self.send(await self._bus.sweep())
+                if turn % (1 + len(self._workers) // _WORKERS_PER_SWEEP) == 0:
+                    await self.refresh()
             await asyncio.sleep(SWEEP_INTERVAL)
 
     def close(self) -> None:
-        self._sender.shutdown(cancel_futures=True)
+        self._sender.close()
         self._celery.close()
 
 
-def _choose_model(model: str | None, workers: list[WorkerInfo]) -> str:
+def _choose_model(model: str | None, workers: list[WorkerInfo], expected: Sequence[str]) -> str:
     # A model whose last worker has only just left still takes requests: they wait for its restart.
-    recent = {worker.model for worker in workers}
+    recent = {worker.model for worker in workers}.union(expected)
     served = sorted({worker.model for worker in workers if worker.serving} or recent)
     if model is not None and model in recent:
         return model

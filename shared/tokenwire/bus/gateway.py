@@ -1,24 +1,30 @@
 """The bus as a gateway uses it. Any failure of Redis comes out as `RedisUnavailable`."""
 
+import secrets
+import time
+from collections import deque
+from contextlib import suppress
 from functools import cache
+from itertools import islice
 from typing import Any, NamedTuple
 
 from pydantic_core import to_json
 
-from tokenwire import limits
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.account import Account
-from tokenwire.bus.connection import connect_async, database_of
+from tokenwire.bus.connection import TIMEOUT, connect_async, database_of
 from tokenwire.bus.failures import RedisUnavailable as RedisUnavailable
 from tokenwire.bus.failures import answer
 from tokenwire.bus.log import Entry, entries_of
-from tokenwire.bus.messages import RANKS, Task, Unwatched, WorkerInfo
-from tokenwire.errors import TokenwireError, invalid
-from tokenwire.protocol import encode
+from tokenwire.bus.messages import RANKS, VERSION, Task, Unwatched, WorkerInfo
+from tokenwire.bus.requests import store
+from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 
 _ANONYMOUS = Account()
+_CREATE_TRIES = 3
+_WITHDRAWALS = 100  # in one sweep
 _PAGE = 512
 _LIMIT_SETTINGS = {
     "queue": "max_queue",
@@ -37,7 +43,7 @@ class GatewayBus:
     """Creates, stops, watches and reads generations in Redis, for a gateway's event loop."""
 
     def __init__(self, settings: GatewaySettings) -> None:
-        self._settings = settings
+        self.settings = settings
         self._limits = {
             "queue": settings.max_queue,
             "open": settings.max_open_per_owner or False,
@@ -46,6 +52,8 @@ class GatewayBus:
         self._redis = connect_async(settings.redis)
         # Renewals and the sweep never wait behind readers.
         self._upkeep = connect_async(settings.redis)
+        self._clock_offset = 0  # Redis's clock less our monotonic one, in ms
+        self._refused: deque[dict[str, Any]] = deque(maxlen=10_000)  # calls to withdraw
         database = database_of(settings.redis)
         self._script = cache(
             lambda name: self._redis.register_script(scripts.source(name, database))
@@ -73,39 +81,46 @@ class GatewayBus:
         `group` is an address that stops them all. `fields` are stored in each record.
         """
         address, first = next(iter(requests.items()))
-        stored, size = {}, 0
-        for member, request in requests.items():
-            stored[member] = request.model_dump_json(exclude_defaults=True, exclude={"id"})
-            if (size := size + len(stored[member])) > limits.CALL_BYTES:
-                message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
-                raise TokenwireError("too_large", message)
-        outcome, *details = await self.run(
-            "create",
-            generations=[
-                {
-                    "address": address,
-                    "request": request,
-                    "accepted": encode("accepted", id=keys.id_of(address), seq=0, model=model),
-                }
-                for address, request in stored.items()
-            ],
-            model=model,
-            digest=digest,
-            limits=self._limits,
-            group=group or False,
-            fields=fields or {},
-            account=account.arguments(),
-            unwatched=unwatched,
-            rank=RANKS[first.priority],
-            timeout=_milliseconds(first.timeout or self._settings.timeout),
-            retention=_milliseconds(self._settings.retention),
-        )
+        rank, best = RANKS[first.priority], account.max_priority
+        call = {"call": secrets.token_hex(8), "addresses": list(requests), "group": group or False}
+        arguments = store(model, requests, is_group=group is not None) | {
+            "model": model,
+            "digest": digest,
+            "limits": self._limits,
+            "group": group or False,
+            "fields": (fields or {}) | {"version": str(VERSION)},
+            "account": account.arguments(),
+            "unwatched": unwatched,
+            "rank": rank,
+            "class": max(rank, RANKS[best]) if best else RANKS["normal"],
+            "timeout": _milliseconds(first.timeout or self.settings.timeout),
+            "retention": _milliseconds(self.settings.retention),
+            "call": call["call"],
+        }
+        try:
+            outcome, *details = await self._create_in_time(arguments)
+        except RedisUnavailable:
+            self._refused.append(call)  # it may have been accepted, and only the answer lost
+            raise
         if outcome == "conflict":
             message = f"id: {keys.id_of(address)} is in use by a different request"
             raise TokenwireError("conflict", message, param="id")
         if outcome not in ("created", "exists"):
             raise self._refusal(outcome, details[0], len(requests), account)
         return _tasks(details[0]) if outcome == "created" else None
+
+    async def _create_in_time(self, arguments: dict[str, Any]) -> list[Any]:
+        """Redis drops a call that it reads only when we may have stopped waiting for it."""
+        for _ in range(_CREATE_TRIES):
+            not_after = _milliseconds(time.monotonic() + TIMEOUT * 0.75) + self._clock_offset
+            reply: list[Any] = await self.run("create", **arguments, not_after=not_after)
+            if reply[0] != "late":
+                return reply
+            self._set_clock(reply[1])
+        raise unavailable("Redis answers too slowly")
+
+    def _set_clock(self, redis_time: int) -> None:
+        self._clock_offset = redis_time - _milliseconds(time.monotonic())
 
     def _refusal(self, limit: str, number: int, count: int, account: Account) -> TokenwireError:
         if limit not in self._limits:
@@ -143,14 +158,15 @@ class GatewayBus:
             raise self._refusal(reply[0], reply[1], 1, account)
         return _tasks(reply[0]), Progress(*reply[1][0])
 
-    async def sweep(self, workers: list[WorkerInfo]) -> list[Task]:
-        models: dict[str, Any] = {}
-        for worker in workers:
-            if worker.serving:
-                model = models.setdefault(worker.model, {"free": 0, "weights": {}})
-                model["free"] += worker.free_slots
-                model["weights"][worker.weights] = True
-        return _tasks(await self._run_upkeep("sweep", models=models))
+    async def sweep(self) -> list[Task]:
+        refused = list(islice(self._refused, _WITHDRAWALS))
+        patience = _milliseconds(self.settings.outage_timeout)
+        tasks, redis_time = await self._run_upkeep("sweep", patience=patience, refused=refused)
+        self._set_clock(redis_time)
+        for call in refused:
+            with suppress(ValueError):  # a flood of newer ones has pushed it out
+                self._refused.remove(call)
+        return _tasks(tasks)
 
     async def workers(self) -> list[WorkerInfo]:
         return [WorkerInfo.parse(*found) for found in await self._run_upkeep("workers")]

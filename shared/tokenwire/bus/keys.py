@@ -13,13 +13,25 @@ CHANNEL = VERSION + "live:"  # + address; pub/sub, "<entry id> <event>"
 STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
 GATE = VERSION + "gate:"  # + address; the fence that may append without a look at the record
 GROUP = VERSION + "group:"  # + address; how many generations "<id>-<index>" share this id
-QUEUE = VERSION + "queue:"  # + model; addresses in the order they should be served
+QUEUE = VERSION + "queue:"  # + model; the addresses that wait for a slot
+FIRST = VERSION + "first:"  # + model; those that get the next slot that suits them
+# A tag is that of a key or of an owner, or empty for the whole model.
+SHARE = VERSION + "share:"  # + tag, a colon and the model; hash: tokens served, weight
+LINE = VERSION + "line:"  # + the same; its addresses that wait for their turn, by rank and age
+HOLDS = VERSION + "holds:"  # + the same; its addresses that have a slot, by since when
+TURNS = VERSION + "turns:"  # + the same; the tags under it that wait, by whose turn it is
+HOLDERS = VERSION + "holders:"  # + the same; the tags under it, by slots for their weight
+PREFIX = VERSION + "prefix:"  # + hint; the id of the worker that had it last, and its uses
 OPEN = VERSION + "open:"  # + owner's tag; its queued and running addresses, by their deadline
 RATE = VERSION + "rate:"  # + owner's tag; when its requests so far will have been paid for
 DUE = VERSION + "due"  # addresses by the time the sweep must next look at them
 SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace
 WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat
 WORKER = VERSION + "worker:"  # + worker id; JSON
+MEMBER = VERSION + "member:"  # + worker id; hash of what placement knows of it
+SLOTS = VERSION + "slots:"  # + worker id; the addresses that run on it, or are reserved for it
+LOAD = VERSION + "load:"  # + model; the ids of the workers that take work, by their load
+MODELS = VERSION + "models"  # model names by the end of their last heartbeat
 METRICS = VERSION + "metrics"  # hash of counters, by "<name> <label> <model>"
 LIST = VERSION + "list:"  # + owner's tag; its generations, in the order of their acceptance
 EXPIRY = VERSION + "expiry:"  # + owner's tag; the same entries, by when their records expire
@@ -30,6 +42,7 @@ TOTALS = VERSION + "totals"  # hash of tokens, by [key, model, kind] as JSON
 WEBHOOKS = VERSION + "webhooks:"  # + key's tag; its pending webhooks, by their next try
 WEBHOOK = VERSION + "webhook:"  # + address, a space and the time of acceptance; hash
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
+TASKS = CELERY + "worker:"  # + worker id; its Celery queue
 
 
 _TAG = 16

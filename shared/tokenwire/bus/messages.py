@@ -1,12 +1,16 @@
 """What crosses the bus besides events, which tokenwire.protocol describes."""
 
-from dataclasses import dataclass
-from typing import Literal, NamedTuple, NotRequired, TypedDict
+from dataclasses import dataclass, field
+from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
 from tokenwire.bus.log import Entry as Entry
 from tokenwire.request import Request
+
+# Of the bus's messages. Raise it when a request gains a field: a worker that can't read a request
+# leaves it to one of its version. Release 1225521 had none, which reads as 0.
+VERSION = 1
 
 # What becomes of a generation that nobody watches.
 Unwatched = Literal["pause", "stop", "run"]
@@ -15,7 +19,7 @@ Unwatched = Literal["pause", "stop", "run"]
 # isolated for the last, so that only the one that kills workers is failed.
 MAX_STRIKES = 3
 
-RESUMED_RANK = 0  # a generation that has begun goes ahead of all new work
+RESUMED_RANK = 0  # a generation that has begun goes ahead of its owner's new work
 RANKS = {"high": 1, "normal": 2, "low": 3}
 
 
@@ -23,8 +27,7 @@ class Task(NamedTuple):
     """A Celery task that is to be sent."""
 
     address: str
-    model: str
-    rank: int
+    worker: str  # its id
 
 
 class WorkerInfo(BaseModel):
@@ -40,24 +43,33 @@ class WorkerInfo(BaseModel):
     chat_template: bool
     started: int
     slots: int
+    version: int = VERSION
+    config: str = ""  # a digest of what else decides the logits
     diffusion: bool = False
     sampling: dict[str, float] = {}  # the model's defaults
     busy: int = 0
     draining: bool = False
+    available: bool = True  # False while its decoder can't serve
     pages: int = 0
     pages_used: int = 0
     tokens_computed: int = 0
     alive: bool = True
+    # Of the generations that ended on it. The bus counts these.
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
 
     @classmethod
-    def parse(cls, info: str, alive: int) -> "WorkerInfo":
+    def parse(cls, info: str, alive: int, prompt_tokens: int, cached_tokens: int) -> "WorkerInfo":
         worker = cls.model_validate_json(info)
+        if "version" not in worker.model_fields_set:
+            worker.version = 0
         worker.alive = bool(alive)
+        worker.prompt_tokens, worker.cached_tokens = prompt_tokens, cached_tokens
         return worker
 
     @property
     def serving(self) -> bool:
-        return self.alive and not self.draining
+        return self.alive and self.available and not self.draining and self.version > 0
 
     @property
     def free_slots(self) -> int:
@@ -78,6 +90,7 @@ class Claim:
     reply_format: str | None = None  # as it was begun; empty if the record names none
     request_id: str | None = None
     traceparent: str | None = None
+    terms: dict[str, Any] = field(default_factory=dict)  # the options that its first worker fixed
     attempt: int = 1
     waited_ms: int = 0  # since it last queued
 

@@ -1,14 +1,21 @@
-"""The Celery side of the bus: one queue per model, one task per attempt at a generation."""
+"""The Celery side of the bus: one queue per worker, one task per attempt at a generation."""
 
+import logging
 import secrets
+from concurrent.futures import ThreadPoolExecutor
 
 from celery import Celery
+from kombu import Queue
 
+from tokenwire.bus import keys
 from tokenwire.bus.connection import broker_settings
 from tokenwire.bus.messages import Task
+from tokenwire.logs import about
 
 TASK_NAME = "tokenwire.generate"
-_PRIORITY_STEP = 3  # kombu keeps four lists per queue: 0, 3, 6 and 9
+_SENDERS = 8  # sending blocks for a round trip, and kombu's pool has ten connections
+
+log = logging.getLogger(__name__)
 
 
 def celery_app(redis_url: str) -> Celery:
@@ -20,9 +27,9 @@ def celery_app(redis_url: str) -> Celery:
         # Leases recover lost work. Celery's own redelivery crashes a worker when Redis restarts.
         task_acks_late=False,
         task_publish_retry_policy={"max_retries": 1, "interval_start": 0},
-        # Without these three a worker hoards twice as many tasks as it has slots.
-        worker_prefetch_multiplier=1,
-        worker_disable_prefetch=True,
+        # Placement counts the slots. With a limit of its own, Celery would notice a free thread
+        # up to a second late.
+        worker_prefetch_multiplier=0,
         worker_enable_prefetch_count_reduction=False,
         worker_send_task_events=True,
         worker_hijack_root_logger=False,
@@ -31,21 +38,42 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
-def queue_name(model: str) -> str:
-    return f"model:{model}"
+def queue_of(worker_id: str) -> Queue:
+    """Not declared, since kombu would keep its binding in Redis for ever."""
+    return Queue(keys.TASKS.removeprefix(keys.CELERY) + worker_id, no_declare=True)
 
 
 def address_of(task_id: str) -> str:
     return task_id.rpartition(".")[0]
 
 
-def send_task(app: Celery, task: Task) -> None:
-    """Blocks. The task holds the address alone: kombu may write a message to a temporary file."""
-    app.send_task(
-        TASK_NAME,
-        args=[task.address],
-        task_id=f"{task.address}.{secrets.token_hex(4)}",
-        queue=queue_name(task.model),
-        priority=task.rank * _PRIORITY_STEP,
-        ignore_result=True,
-    )
+class TaskSender:
+    """Sends the tasks that a script has placed, without holding up its caller."""
+
+    def __init__(self, app: Celery) -> None:
+        self._app = app
+        self._threads = ThreadPoolExecutor(_SENDERS, "tasks")
+
+    def send(self, tasks: list[Task]) -> None:
+        for task in tasks:
+            self._threads.submit(self._send, task)
+
+    def close(self) -> None:
+        """Waits for what is being sent. The reservations of the rest lapse."""
+        self._threads.shutdown(cancel_futures=True)
+
+    def _send(self, task: Task) -> None:
+        """The task holds the address alone: kombu may write a message to a temporary file."""
+        extra = about(keys.id_of(task.address))
+        log.debug("placed on worker %s", task.worker, extra=extra)
+        try:
+            self._app.send_task(
+                TASK_NAME,
+                args=[task.address],
+                task_id=f"{task.address}.{secrets.token_hex(4)}",
+                queue=queue_of(task.worker),
+                declare=[],
+                ignore_result=True,
+            )
+        except Exception as error:  # kombu passes on whatever its transport raises
+            log.warning("task left to the sweep: %s", error, extra=extra)

@@ -4,15 +4,14 @@ import json
 import logging
 import secrets
 import threading
-import time
 from collections.abc import Callable
 from concurrent.futures import wait
-from contextlib import nullcontext, suppress
+from contextlib import nullcontext
 from typing import TypeVar
 
 from tokenwire.bus import keys
-from tokenwire.bus.connection import FAILURES
-from tokenwire.bus.messages import RESUMED_RANK, Claim, Task, Update
+from tokenwire.bus.failures import Outage, persist
+from tokenwire.bus.messages import Claim, Task, Update, WorkerInfo
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
@@ -20,6 +19,7 @@ from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.engine.outbox import Outbox
+from tokenwire_workers.service.terms import prepare_on_terms
 
 Result = TypeVar("Result")
 _RETRY_INTERVAL = 0.1
@@ -36,15 +36,15 @@ class Attempts:
 
     def __init__(
         self,
-        name: str,
+        info: WorkerInfo,
         model: ServedModel,
         bus: WorkerBus,
-        send: Callable[[Task], None],
+        send: Callable[[list[Task]], None],
         outage_timeout: float,
     ) -> None:
         self.claims: dict[str, str] = {}  # addresses by fence, for the heartbeat to renew
         self.draining = False
-        self._name = name
+        self._info = info
         self._model = model
         self._bus = bus
         self._send = send
@@ -55,27 +55,35 @@ class Attempts:
         self.engine.start()
 
     def run(self, address: str) -> dict[str, str | int]:
-        if self.draining:  # a task can still arrive just after SIGTERM
-            self._requeue(address)
-            return {"outcome": "passed on"}
+        if self.draining or not self._model.decoder.available:
+            return {"outcome": "passed on"}  # the heartbeat gives its reservation back
         fence = secrets.token_hex(8)
         self.claims[fence] = address
         try:
-            weights = self._model.fingerprint
-            claim = self._retry(lambda: self._bus.claim(address, fence, self._name, weights))
+            me = self._info
+            claim = self._retry(lambda: self._bus.claim(address, fence, me.id, me.weights))
             if claim is None:
                 return {"outcome": "skipped"}
             summary = self._continue(claim)
         finally:
             del self.claims[fence]
             code = self._errors.pop(fence, "timeout or stream_lost")
+            gave_way = self._refill(address, fence)
+        if gave_way:
+            summary["outcome"] = "gave way"
         line = " ".join(f"{name}={value}" for name, value in summary.items())
         log.info("%s", line, extra=about(keys.id_of(address)))
-        if summary["outcome"] == "queued":
-            self._requeue(address)
-        elif summary["outcome"] in ("error", "constraint_violation"):
+        if summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
         return summary
+
+    def _refill(self, address: str, fence: str) -> bool:
+        """Have the slot given to whoever is next. Returns whether the attempt gave way."""
+        with Outage("placement"):  # the next heartbeat places too
+            tasks, gave_way = self._bus.place(self._info.model, address, fence)
+            self._send(tasks)
+            return gave_way
+        return False
 
     def _continue(self, claim: Claim) -> dict[str, str | int]:
         outbox = Outbox(claim)  # for what must be said before there is a `Generation`
@@ -105,7 +113,7 @@ class Attempts:
 
     def _prepare(self, claim: Claim) -> Generation:
         try:
-            return self._model.prepare(claim)
+            return prepare_on_terms(self._model, claim)
         except TokenwireError:
             raise
         except Exception:
@@ -120,16 +128,4 @@ class Attempts:
         return ["lost"] * len(updates) if outcomes is None else outcomes
 
     def _retry(self, call: Callable[[], Result]) -> Result | None:
-        """Wait out a Redis outage. Only a worker that is line to leave gives up, with None."""
-        give_up = time.monotonic() + self._outage_timeout
-        while True:
-            try:
-                return call()
-            except FAILURES:
-                if self.draining and time.monotonic() > give_up:
-                    return None
-            time.sleep(_RETRY_INTERVAL)
-
-    def _requeue(self, address: str) -> None:
-        with suppress(Exception):  # the sweep sends what is not sent here
-            self._send(Task(address, self._model.name, RESUMED_RANK))
+        return persist(call, self._outage_timeout, lambda: self.draining)

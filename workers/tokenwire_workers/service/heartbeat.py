@@ -3,10 +3,10 @@
 import logging
 import os
 import threading
-from contextlib import suppress
+from collections.abc import Callable
 
-from tokenwire.bus.connection import FAILURES
-from tokenwire.bus.messages import WorkerInfo
+from tokenwire.bus.failures import Outage
+from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.scripts import LEASE_MS
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
@@ -28,14 +28,18 @@ class Heartbeat:
         attempts: Attempts,
         decoder: Decoder,
         bus: WorkerBus,
+        send: Callable[[list[Task]], None],
         settings: WorkerSettings,
     ) -> None:
         self._info = info
         self._attempts = attempts
         self._decoder = decoder
         self._bus = bus
+        self._send = send
+        self._outage = Outage("the heartbeat")
         self._hang_timeout = settings.hang_timeout
         self._health_file = settings.health_file
+        self._health_failed = False
         self._wake = threading.Event()
         self._thread = threading.Thread(target=self._loop, name="heartbeat", daemon=True)
 
@@ -61,6 +65,7 @@ class Heartbeat:
                 self._beat()
                 os._exit(1)  # a normal exit would wait for the tasks, which wait for the engine
             self._beat()
+            self._touch_health_file()
             self._wake.wait(_INTERVAL)
             self._wake.clear()
 
@@ -69,14 +74,20 @@ class Heartbeat:
         info.busy, info.draining = len(claims), self._attempts.draining
         info.pages_used, info.pages = self._decoder.page_use
         info.tokens_computed = self._decoder.tokens_computed
-        with suppress(*FAILURES):
-            self._bus.heartbeat(info, claims)
+        info.available = self._decoder.available
+        with self._outage:
+            tasks, wanted_elsewhere = self._bus.heartbeat(info, claims)
+            self._attempts.engine.release(wanted_elsewhere)
+            self._send(tasks)
             stop_revoked(self._bus)
-            if info.draining and claims and any(map(self._can_take_over, self._bus.workers())):
-                self._attempts.engine.release_all()
-            if self._health_file and info.alive:
-                self._health_file.touch()
 
-    def _can_take_over(self, other: WorkerInfo) -> bool:
-        mine = self._info
-        return other.serving and (other.model, other.weights) == (mine.model, mine.weights)
+    def _touch_health_file(self) -> None:
+        """It tells of this worker alone: a restart would not bring Redis back."""
+        try:
+            if self._health_file:
+                self._health_file.touch()
+            self._health_failed = False
+        except OSError as error:
+            if not self._health_failed:
+                log.error("can't write the health file: %s", error)
+            self._health_failed = True

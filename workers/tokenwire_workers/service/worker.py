@@ -8,14 +8,14 @@ import socket
 import sys
 import time
 import warnings
-from functools import partial
 from typing import Any
 
 from celery import signals
 from celery.exceptions import SecurityWarning
 
 from tokenwire.bus.messages import WorkerInfo
-from tokenwire.bus.tasks import TASK_NAME, celery_app, queue_name, send_task
+from tokenwire.bus.tasks import TASK_NAME, TaskSender, celery_app, queue_of
+from tokenwire.bus.upgrade import check_no_old_worker
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.assembly import ServedModel
@@ -31,12 +31,14 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: WorkerSettings, model: ServedModel) -> None:
+    check_no_old_worker(settings.redis)
     name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
     info = WorkerInfo(
         id=secrets.token_hex(8),
         name=name,
         model=model.name,
         weights=model.fingerprint,
+        config=model.config_digest,
         device=model.device,
         backend=model.decoder.name,
         context=model.context,
@@ -47,8 +49,10 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         slots=model.slots,
     )
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
-    attempts = Attempts(name, model, bus, partial(send_task, app), settings.outage_timeout)
-    heartbeat = Heartbeat(info, attempts, model.decoder, bus, settings)
+    app.conf.task_queues = [queue_of(info.id)]
+    sender = TaskSender(app)
+    attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
+    heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)
 
     def generate(address: str) -> dict[str, str | int]:
         return attempts.run(address)
@@ -57,8 +61,10 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         heartbeat.start()
         gc.freeze()  # a full collection over the libraries would stall every stream
         log.info(
-            "%s serves %s on %s: %s back end, %d slots, context of %d tokens",
+            "%s serves %s on %s: %s back end, %d slots, context of %d tokens, "
+            "tool form %s, thinking form %s",
             *(name, info.model, info.device, info.backend, info.slots, info.context),
+            *(model.text.tool_form, model.text.thinking_form),
         )
 
     app.task(name=TASK_NAME, throws=(GenerationFailed,))(generate)
@@ -71,7 +77,6 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     sys.setswitchinterval(0.0005)
     worker = app.Worker(
         hostname=f"tokenwire@{name}",
-        queues=[queue_name(model.name)],
         pool=ThreadTaskPool,
         consumer_cls=FastReconnectConsumer,
         concurrency=info.slots,
@@ -83,4 +88,5 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         worker.start()
     finally:
         heartbeat.stop()
+        sender.close()
     sys.exit(worker.exitcode)

@@ -1,23 +1,40 @@
--- Gives a queued generation to one worker. Any other task for it gets nil, so tasks may be doubled.
--- Arguments: address, fence, worker, weights (their fingerprint).
--- Answer: {last seq, {request, prompt ids, strikes}}, 'other weights', or nil.
-local g = load(args.address)
+-- Gives a queued generation to the worker that it is reserved for. Any other task for it gets nil.
+-- Arguments: address, fence, worker (its id), weights (their fingerprint), fields (to read).
+-- Answer: {last seq, the request that it shares with its group, the record's fields}, or nil.
+local g = with_placement(load(args.address))
 if not g then return nil end
+local worker = member(args.worker)
+
+-- A task that outlasted its reservation is still good, if the slot is.
+local function may_claim()
+  if g.state ~= 'queued' or (get(g, 'weights') or args.weights) ~= args.weights then return false end
+  if g.reserved then return g.reserved == args.worker end
+  return not worker or worker.taken < worker.slots and can_continue(worker, g)
+end
 
 -- The same fence again is a retry whose first answer was lost.
 if g.fence ~= args.fence then
-  if g.state ~= 'queued' or not settle(g) then return nil end
-  -- Other weights would continue the reply with another model's words.
-  local weights = get(g, 'weights')
-  if weights and weights ~= args.weights then return 'other weights' end
-
-  local head = redis.call('ZRANGE', QUEUE .. g.model, 0, 0)[1]
-  if head and head ~= g.address and redis.call('EXISTS', RECORD .. head) == 1 then
-    redis.call('HSET', RECORD .. head, 'overtaken', 1)
+  if worker then
+    local up_to = math.max(worker.claimed_up_to, g.reserved == worker.id and g.reserved_at or 0)
+    redis.call('HSET', MEMBER .. worker.id, 'claimed_at', now, 'claimed_up_to', up_to,
+      'barred_until', 0)
   end
+  if not may_claim() or not settle(g) then return nil end
+  if not g.reserved then take_slot(args.worker, g.address) end
+  if redis.call('ZSCORE', QUEUE .. g.model, g.address) then use_share(g) end
+  local waited = now - (g.queued_at or g.created)
   enter(g, 'running', args.fence)
-  set(g, 'worker', args.worker, ISOLATED, 0)
+  set(g, 'worker', worker and worker.name or args.worker, 'holder', args.worker, ISOLATED, 0,
+    'claimed_at', now, 'waited', waited)
+  redis.call('HDEL', RECORD .. g.address, 'reserved', 'stranded')
+  redis.call('HINCRBY', RECORD .. g.address, 'attempts', 1)
   redis.call('HSETNX', RECORD .. g.address, 'claimed', now)
   index(DUE, now + LEASE_MS, g)
+  observe(g.model, 'wait', waited)
 end
-return { g.seq, redis.call('HMGET', RECORD .. g.address, 'request', 'prompt_ids', 'strikes') }
+
+local group, shared = read_fields(RECORD .. g.address, 'group', 'shared')
+return {
+  g.seq, shared and redis.call('HGET', GROUP .. group, shared),
+  redis.call('HMGET', RECORD .. g.address, unpack(args.fields)),
+}

@@ -1,7 +1,44 @@
 -- Renews the watch on generations, and queues again those that were paused.
--- Arguments: addresses; limits, for a new viewer, who has to be admitted like a new request.
+-- Arguments: addresses; limits and account, for a new viewer, who is admitted like a new request.
 -- Answer: {tasks, a {state, last seq, queue position} for each address}, or a refusal.
-local tasks, reports = {}, {}
+local EXACT = 20 -- a position past this is rounded, or each start would be news to all that wait
+
+local answers = {}
+local function ask_once(...)
+  local question = table.concat({ ... }, ' ')
+  answers[question] = answers[question] or redis.call(...)
+  return answers[question]
+end
+
+-- How many go before it, if at each level all take turns with one generation each.
+local function count_ahead(g, ahead)
+  for _, tags in ipairs(levels(g.address)) do
+    local tag, above = unpack(tags)
+    local turns = of(TURNS, above, g.model)
+    local all = ask_once('ZCARD', above == '' and QUEUE .. g.model or of(LINE, above, g.model))
+    local others = all - ask_once('ZCARD', of(LINE, tag, g.model))
+    local by_turns = ahead * ask_once('ZCARD', turns) + (ask_once('ZRANK', turns, tag) or 0)
+    if above == '' then by_turns = by_turns + ask_once('ZCOUNT', FIRST .. g.model, 1, BAND) end
+    ahead = math.min(by_turns, ahead + others)
+  end
+  return ahead
+end
+
+local function position_of(g)
+  local ahead = redis.call('ZRANK', of(LINE, owner_of(g.address), g.model), g.address)
+  if ahead then
+    -- While it is watched, the sweep has nothing to look at.
+    redis.call('ZADD', DUE, math.min(g.watched + WATCH_MS / 2, g.deadline), g.address)
+    ahead = count_ahead(g, ahead)
+  else
+    ahead = redis.call('ZRANK', FIRST .. g.model, g.address)
+  end
+  if not ahead then return 0 end
+  local step = ahead < EXACT and 1 or 10 ^ math.floor(math.log10(ahead))
+  return math.ceil((ahead + 1) / step) * step
+end
+
+local reports = {}
 for i, address in ipairs(args.addresses) do
   local g = load(address)
   if not g then
@@ -10,10 +47,13 @@ for i, address in ipairs(args.addresses) do
     local refused = g.state == 'paused' and args.limits
       and capacity_refusal(address, g.model, 1, args.limits)
     if refused then return refused end
+    if args.limits then redis.call('HDEL', RECORD .. address, 'call') end
     if g.state ~= 'done' then renew_watch(g) end
-    if g.state == 'paused' then table.insert(tasks, enqueue(g)) end
-    local ahead = g.state == 'queued' and redis.call('ZRANK', QUEUE .. g.model, address)
-    reports[i] = { g.state, g.seq, ahead and ahead + 1 or 0 }
+    if g.state == 'paused' then
+      enqueue(g)
+      place(g.model)
+    end
+    reports[i] = { g.state, g.seq, g.state == 'queued' and position_of(g) or 0 }
   end
 end
 return { tasks, reports }

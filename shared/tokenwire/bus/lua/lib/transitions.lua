@@ -1,9 +1,28 @@
 -- The changes between queued, running, paused and done.
-local ABANDON_MS = 5000 -- how long one that can't be attached to may stay paused
+
+-- Lets go of what the present state holds. A slot that is kept on another worker stays kept.
+local function leave(g, next_state)
+  with_placement(g)
+  if g.state == 'queued' and next_state == 'running' then
+    g.reserved = nil -- the claim goes on in its slot
+  elseif g.state == 'queued' or g.state == 'running' then
+    local had_slot = g.state == 'running' or g.reserved
+    if g.state == 'running' then
+      if is_contended(g.model) then charge(g) end
+      if g.holder then free_slot(g.holder, g.address) end
+      redis.call('ZREM', FIRST .. g.model, g.address)
+    end
+    if g.reserved and not (g.state == 'running' and next_state == 'queued') then
+      drop_reservation(g)
+    end
+    if had_slot then leave_share(g.model, g.address) end
+    if g.state == 'queued' then leave_queue(g.model, g.address) end
+  end
+end
 
 -- Every change of state ends the previous claim, which is what fences its worker out.
 local function enter(g, state, fence)
-  if g.state == 'queued' then redis.call('ZREM', QUEUE .. g.model, g.address) end
+  leave(g, state)
   for _, tag in ipairs({ key_tag(g.address), owner_of(g.address) }) do
     if state == 'queued' then
       index(OPEN .. tag, g.deadline, g)
@@ -16,20 +35,44 @@ local function enter(g, state, fence)
   set(g, 'state', state, 'fence', g.fence)
 end
 
--- Returns what the caller needs to send the Celery task.
-local function enqueue(g, resend_ms)
-  local rank = g.seq > 0 and RESUMED_RANK or g.rank
+-- It waits outside the turns of its key and owner, ahead of them all.
+local function go_first(g)
+  index(QUEUE .. g.model, g.created, g)
+  list(FIRST .. g.model, g.reserved and 0 or g.created, g.address)
+  index(DUE, math.min(now + WATCH_MS / 2, g.deadline), g)
+end
+
+-- One that was `moved` through no choice of its owner goes first. Any other waits in its owner's
+-- line, where by default one that has begun goes ahead of new work.
+local function enqueue(g, moved, rank)
   enter(g, 'queued')
-  set(g, 'resend_at', now + (resend_ms or RESEND_MS))
-  index(QUEUE .. g.model, rank * 1e13 + g.created, g)
+  g.queued_at = now
+  set(g, 'queued_at', now)
+  if moved or g.reserved then return go_first(g) end
+  index(QUEUE .. g.model, g.created, g)
+  join_line(g, rank or g.seq > 0 and RESUMED_RANK or g.rank)
   index(DUE, math.min(now + WATCH_MS, g.deadline), g)
-  return { g.address, g.model, rank }
 end
 
 local function pause(g)
   enter(g, 'paused')
   tally(g.model, 'pauses', '')
-  index(DUE, g.unwatched == 'stop' and math.min(now + ABANDON_MS, g.deadline) or g.deadline, g)
+  index(DUE, g.unwatched == 'stop' and now or g.deadline, g)
+end
+
+-- Of a finished generation's request, only a Response's can be read again, by the next turn.
+local function drop_unreadable(g, prompt_tokens)
+  redis.call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
+  if prompt_tokens == 0 or redis.call('HEXISTS', RECORD .. g.address, METADATA) == 0 then
+    redis.call('HDEL', RECORD .. g.address, 'request')
+  end
+  local group = get(g, 'group')
+  if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
+    for _, field in ipairs(redis.call('HKEYS', GROUP .. group)) do
+      if string.match(field, '^request') then redis.call('HDEL', GROUP .. group, field) end
+    end
+    redis.call('PEXPIRE', GROUP .. group, g.retention)
+  end
 end
 
 local function finish(g, reason, error)
@@ -46,10 +89,11 @@ local function finish(g, reason, error)
   redis.call('DEL', STOP .. g.address)
   redis.call('PEXPIRE', RECORD .. g.address, g.retention)
   redis.call('PEXPIRE', LOG .. g.address, g.retention)
-  local group = get(g, 'group')
-  if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
-    redis.call('PEXPIRE', GROUP .. group, g.retention)
+  if g.holder and member(g.holder) then
+    redis.call('HINCRBY', MEMBER .. g.holder, 'prompt_tokens', prompt_tokens)
+    redis.call('HINCRBY', MEMBER .. g.holder, 'cached_tokens', cached_tokens)
   end
+  drop_unreadable(g, prompt_tokens)
   list_as_done(g)
   close_account(g, reason, error, prompt_tokens, cached_tokens)
 end
@@ -83,6 +127,19 @@ local function settle(g)
     pause(g)
   end
   return g.state == 'queued' or g.state == 'running'
+end
+
+-- A strike is a lost worker with no token since. Only a generation that was running isolated
+-- is failed for it: its batch-mates lose the same workers through no fault of theirs.
+local function recover(g)
+  local strikes = redis.call('HINCRBY', RECORD .. g.address, 'strikes', 1)
+  if strikes >= MAX_STRIKES and get(g, ISOLATED) == '1' then
+    finish(g, 'error', failure('engine_error',
+      strikes .. ' workers died on this request without producing a token'))
+  elseif settle(g) then
+    enqueue(g, true)
+    tally(g.model, 'failovers', 'lease')
+  end
 end
 
 local function renew_watch(g)

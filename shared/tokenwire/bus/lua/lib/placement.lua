@@ -1,0 +1,183 @@
+-- Gives free slots to the generations that are next. A script that places answers with `tasks`,
+-- {address, worker's id} each, and its caller sends them.
+local RESERVATION_MS = 2000 -- how long a task may be under way to a worker that claims nothing
+local PLACE_BATCH = 256 -- the most that one call places
+local PREFIX_MS = 30 * 60 * 1000 -- how long a worker is thought to hold a prefix
+local COMMON_USES = 3 -- a prefix that more requests begin with is no one chat's
+local tasks = {}
+
+-- Whether a worker would continue a reply with the very tokens that its first worker would have.
+local function can_continue(worker, g)
+  g.needs = g.needs or redis.call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
+    'min_version', 'prompt_tokens')
+  local weights, config, context, version, prompt = unpack(g.needs)
+  return worker.weights == (weights or worker.weights) and worker.config == (config or worker.config)
+    and worker.context >= (tonumber(context) or (prompt or 0) + g.tokens + 1)
+    and worker.version >= (tonumber(version) or 0)
+end
+
+local function is_open(worker)
+  return worker and worker.serving and not worker.barred and worker.taken < worker.slots
+end
+
+-- The least loaded of a model's workers that pass a test, up to a rank in LOAD.
+local function find_worker(model, rank, passes)
+  for offset = 0, math.huge, 8 do
+    local ids = redis.call('ZRANGE', LOAD .. model, 0, (rank + 1) * BAND - 1, 'BYSCORE',
+      'LIMIT', offset, 8)
+    for _, id in ipairs(ids) do
+      local worker = member(id)
+      if worker and worker.serving and passes(worker) then return worker end
+    end
+    if #ids < 8 then return nil end
+  end
+end
+
+local function has_room(model) return find_worker(model, LOAD_STEPS - 1, is_open) ~= nil end
+
+-- The keys of a request's hints (prefixes.py): that of its chat, then its prefixes, longest first.
+local function hints_of(g)
+  local hints = {}
+  for hint in string.gmatch(get(g, 'hints') or '', '%S+') do table.insert(hints, PREFIX .. hint) end
+  return hints
+end
+
+local function parse_hint(value)
+  local id, uses = string.match(value or '', '(%S+) (%d+)')
+  return id, tonumber(uses) or 0
+end
+
+local function prefix_holder(hints)
+  local known = #hints > 0 and redis.call('MGET', unpack(hints)) or {}
+  for i = 2, #known do
+    if known[i] then
+      local id, uses = parse_hint(known[i])
+      redis.call('SET', hints[i], id .. ' ' .. uses + 1, 'PX', PREFIX_MS)
+      if uses < COMMON_USES then return id end
+      break
+    end
+  end
+  return (parse_hint(known[1]))
+end
+
+-- Only the whole prompt is remembered. A chat's next turn begins with it, and another chat that
+-- shares the system prompt does not.
+local function remember_prefix(hints, worker)
+  for i = 1, math.min(2, #hints) do
+    if hints[i] ~= PREFIX .. '-' then
+      local _, uses = parse_hint(redis.call('GET', hints[i]))
+      redis.call('SET', hints[i], worker.id .. ' ' .. uses, 'PX', PREFIX_MS)
+    end
+  end
+end
+
+local function is_much_busier(worker, least)
+  return worker.taken - least.taken * worker.slots / least.slots > math.max(3, worker.slots / 8)
+end
+
+local function choose_worker(g)
+  local function fits(worker) return is_open(worker) and can_continue(worker, g) end
+  local least = find_worker(g.model, LOAD_STEPS - 1, fits)
+  if not least then return nil end
+  local id = g.holder or prefix_holder(hints_of(g))
+  local preferred = id and member(id)
+  return fits(preferred) and not is_much_busier(preferred, least) and preferred or least
+end
+
+local function send(g)
+  use_share(g)
+  set(g, 'reserved_at', now)
+  index(DUE, math.min(now + RESERVATION_MS, g.deadline), g)
+  table.insert(tasks, { g.address, g.reserved })
+end
+
+-- One that still runs on a draining worker gets its task once that worker has let go of it.
+local function reserve(g, worker)
+  g.reserved = worker.id
+  set(g, 'reserved', worker.id)
+  take_slot(worker.id, g.address)
+  remember_prefix(hints_of(g), worker)
+  if g.state == 'queued' then
+    send(g)
+  else
+    redis.call('ZREM', FIRST .. g.model, g.address)
+  end
+end
+
+-- The generation at an address in the queue, if it may run.
+local function load_waiting(model, address)
+  local g = with_placement(load(address))
+  if g and g.model == model and (g.state == 'running' and redis.call('ZSCORE', FIRST .. model, address)
+    or g.state == 'queued' and settle(g)) then
+    return g
+  end
+  leave_queue(model, address)
+end
+
+-- Those in FIRST can't all go to any worker, so up to `looks` of them are passed over.
+local function place_first(model, looks)
+  for _, address in ipairs(redis.call('ZRANGE', FIRST .. model, 0, 0, 'BYSCORE')) do
+    local g = load_waiting(model, address)
+    if g then send(g) end
+  end
+  local passed = 0
+  while passed < looks and #tasks < PLACE_BATCH do
+    local address = redis.call('ZRANGE', FIRST .. model, passed, passed)[1]
+    if not address or not has_room(model) then return end
+    local g = load_waiting(model, address)
+    local worker = g and choose_worker(g)
+    if worker then
+      reserve(g, worker)
+    elseif g then
+      passed = passed + 1
+    end
+  end
+end
+
+local function place(model, looks)
+  place_first(model, looks or 8)
+  for _ = #tasks + 1, PLACE_BATCH do
+    local key = first_of(of(TURNS, '', model))
+    if not key or not has_room(model) then return end
+    local address = next_of_key(model, key)
+    local g = address and load_waiting(model, address)
+    local worker = g and choose_worker(g)
+    if worker then
+      reserve(g, worker)
+    elseif g then -- its turn has come, and it must not block the others while it waits for a worker
+      leave_queue(model, address)
+      go_first(g)
+    elseif not address then -- Redis has evicted an owner's line
+      redis.call('ZPOPMIN', of(TURNS, key, model))
+      reorder(model, key .. key)
+    end
+  end
+end
+
+-- Frees a worker's slots of what is not its own any more, and takes back its reservations if it
+-- won't claim them.
+local function review_slots(worker)
+  for _, address in ipairs(redis.call('SMEMBERS', SLOTS .. worker.id)) do
+    local g = with_placement(load(address))
+    if g and g.reserved == worker.id then
+      if not worker.serving and g.state == 'queued' then
+        enqueue(g, true)
+      elseif not worker.serving then
+        drop_reservation(g)
+      end
+    elseif not (g and g.state == 'running' and g.holder == worker.id) then
+      free_slot(worker.id, address)
+      if not g then leave_share(worker.model, address) end
+    end
+  end
+end
+
+-- A worker's queue of tasks goes when the worker does.
+local function dismiss(id)
+  redis.call('DEL', TASKS .. id)
+  local worker = member(id)
+  if worker then
+    sort_in(worker)
+    review_slots(worker)
+  end
+end

@@ -1,0 +1,130 @@
+-- Whose turn it is. A model's slots are shared between keys, and a key's between its owners (its
+-- end users, and itself). At both levels the next is whoever has been served the fewest tokens.
+-- A `tag` names a key or an owner, and '' the whole model.
+local BAND = 1e13 -- a score is a rank times this, plus a time or a count
+local PROMPT_COST = 1 / 8 -- a prompt's token is computed far faster than a reply's
+local ADVANCE = 16 -- what a slot counts for before it has made tokens, or one key would get all
+local HEAD_START = 64 -- what a step of priority is worth between a key's owners
+local IDLE_MS = 60000 -- how long the count of one with nothing open is remembered
+
+local function of(prefix, tag, model) return prefix .. tag .. ':' .. model end
+
+local function list(key, score, name)
+  redis.call('ZADD', key, score, name)
+  redis.call('PEXPIRE', key, LONGEST_MS)
+end
+
+local function first_of(key) return redis.call('ZRANGE', key, 0, 0)[1] end
+
+-- An address's two levels, each as {tag, the tag above it}.
+local function levels(address)
+  return { { owner_of(address), key_tag(address) }, { key_tag(address), '' } }
+end
+
+local function share(model, tag)
+  local served, weight = read_fields(of(SHARE, tag, model), 'served', 'weight')
+  return {
+    served = tonumber(served) or 0, weight = tonumber(weight) or 1,
+    held = redis.call('ZCARD', of(HOLDS, tag, model)),
+  }
+end
+
+local function next_of_key(model, key)
+  local owner = first_of(of(TURNS, key, model))
+  return owner and first_of(of(LINE, owner, model))
+end
+
+-- Sorts an address's owner and key in again, after a change to what they hold, await or were served.
+local function reorder(model, address)
+  for level, tags in ipairs(levels(address)) do
+    local tag, above = unpack(tags)
+    local own = share(model, tag)
+    local head = level == 1 and first_of(of(LINE, tag, model)) or next_of_key(model, tag)
+    if head then
+      local rank, class = read_fields(RECORD .. head, 'rank', 'class')
+      local turn = (class or NORMAL_RANK) * BAND + own.served + own.held * ADVANCE / own.weight
+      if level == 1 then turn = turn + (rank or NORMAL_RANK) * HEAD_START end
+      list(of(TURNS, above, model), turn, tag)
+    else
+      redis.call('ZREM', of(TURNS, above, model), tag)
+    end
+    if own.held > 0 then
+      list(of(HOLDERS, above, model), own.held / own.weight, tag)
+    else
+      redis.call('ZREM', of(HOLDERS, above, model), tag)
+    end
+    redis.call('PEXPIRE', of(SHARE, tag, model), (head or own.held > 0) and LONGEST_MS or IDLE_MS)
+  end
+  redis.call('PEXPIRE', of(SHARE, '', model), LONGEST_MS)
+end
+
+local function set_served(model, tag, above, served)
+  redis.call('HSET', of(SHARE, tag, model), 'served', served)
+  if served > (tonumber(redis.call('HGET', of(SHARE, above, model), 'most')) or 0) then
+    redis.call('HSET', of(SHARE, above, model), 'most', served)
+  end
+end
+
+-- Idle time is not saved up: a newcomer starts just behind the first of those that wait, and
+-- behind earlier newcomers. If none waits, it starts level with whoever was served most.
+local function lift(model, tag, above, class)
+  local turns, latest_field = of(TURNS, above, model), 'latest ' .. class
+  if redis.call('ZSCORE', turns, tag) then return end
+  local most, latest = read_fields(of(SHARE, above, model), 'most', latest_field)
+  local rival = redis.call('ZRANGE', turns, class * BAND, '(' .. digits((class + 1) * BAND),
+    'BYSCORE', 'LIMIT', 0, 1)[1]
+  local floor = tonumber(most) or 0
+  if rival then floor = math.max(share(model, rival).served, tonumber(latest) or 0) + 1 end
+  redis.call('HSET', of(SHARE, above, model), latest_field, floor)
+  set_served(model, tag, above, math.max(floor, share(model, tag).served))
+end
+
+local function join_line(g, rank)
+  for _, tags in ipairs(levels(g.address)) do
+    lift(g.model, tags[1], tags[2], g.class)
+    list(of(LINE, tags[1], g.model), rank * BAND + g.created, g.address)
+  end
+  redis.call('HSET', of(SHARE, key_tag(g.address), g.model), 'weight', g.weight)
+  reorder(g.model, g.address)
+end
+
+-- These take no `g`, since they also clear away what a lost record has left.
+local function leave_queue(model, address)
+  redis.call('ZREM', QUEUE .. model, address)
+  redis.call('ZREM', FIRST .. model, address)
+  for _, tags in ipairs(levels(address)) do redis.call('ZREM', of(LINE, tags[1], model), address) end
+  reorder(model, address)
+end
+
+local function leave_share(model, address)
+  for _, tags in ipairs(levels(address)) do redis.call('ZREM', of(HOLDS, tags[1], model), address) end
+  reorder(model, address)
+end
+
+-- From the queue to a slot.
+local function use_share(g)
+  for _, tags in ipairs(levels(g.address)) do list(of(HOLDS, tags[1], g.model), now, g.address) end
+  leave_queue(g.model, g.address)
+end
+
+-- Counts what a generation was served since the last time. The caller reorders.
+local function charge(g)
+  local prompt, cached, charged = read_fields(RECORD .. g.address, 'prompt_tokens',
+    'cached_tokens', 'charged')
+  local cost = 1 + g.tokens + ((prompt or 0) - (cached or 0)) * PROMPT_COST
+  if cost <= (tonumber(charged) or 0) then return end
+  set(g, 'charged', cost)
+  for _, tags in ipairs(levels(g.address)) do
+    local own = share(g.model, tags[1])
+    set_served(g.model, tags[1], tags[2], own.served + (cost - (charged or 0)) / own.weight)
+  end
+end
+
+local function is_contended(model) return redis.call('EXISTS', QUEUE .. model) == 1 end
+
+-- Whether `count` more would leave a key within its even share of a queue of `most`.
+local function within_queue_share(model, address, count, most)
+  local own = redis.call('ZCARD', of(LINE, key_tag(address), model))
+  local keys = redis.call('ZCARD', of(TURNS, '', model)) + (own == 0 and 1 or 0)
+  return keys > 1 and own + count <= math.ceil(most / keys)
+end

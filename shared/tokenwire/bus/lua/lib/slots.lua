@@ -1,0 +1,70 @@
+-- The workers' slots. A slot is taken from its reservation to the end of the attempt.
+local LOAD_STEPS = 512 -- in LOAD, a full worker's rank
+local members = {} -- as read in this call
+
+-- A worker as placement sees it, or nil if it is long gone.
+local function member(id)
+  if not members[id] then
+    local model, name, slots, weights, config, context, version, taking, alive_until, barred_until,
+      placed_at, claimed_at, claimed_up_to = read_fields(MEMBER .. id, 'model', 'name', 'slots',
+      'weights', 'config', 'context', 'version', 'taking', 'alive_until', 'barred_until',
+      'placed_at', 'claimed_at', 'claimed_up_to')
+    members[id] = model and {
+      id = id, model = model, name = name, slots = tonumber(slots), weights = weights,
+      config = config, context = tonumber(context), version = tonumber(version),
+      serving = taking == '1' and tonumber(alive_until) > now,
+      barred = (tonumber(barred_until) or 0) > now, placed_at = tonumber(placed_at) or 0,
+      claimed_at = tonumber(claimed_at) or 0, claimed_up_to = tonumber(claimed_up_to) or 0,
+      taken = redis.call('SCARD', SLOTS .. id),
+    } or nil
+  end
+  return members[id]
+end
+
+-- Of workers with the same load, the one that was given work longest ago comes first.
+local function sort_in(worker)
+  if worker.serving then
+    local load = math.floor(LOAD_STEPS * math.min(1, worker.taken / worker.slots))
+    list(LOAD .. worker.model, load * BAND + worker.placed_at, worker.id)
+  else
+    redis.call('ZREM', LOAD .. worker.model, worker.id)
+  end
+end
+
+local function take_slot(id, address)
+  local worker = member(id)
+  local added = redis.call('SADD', SLOTS .. id, address)
+  redis.call('PEXPIRE', SLOTS .. id, LONGEST_MS)
+  if worker then
+    worker.taken, worker.placed_at = worker.taken + added, now
+    redis.call('HSET', MEMBER .. id, 'placed_at', now)
+    sort_in(worker)
+  end
+end
+
+local function free_slot(id, address)
+  local worker = member(id)
+  local removed = redis.call('SREM', SLOTS .. id, address)
+  if worker then
+    worker.taken = worker.taken - removed
+    sort_in(worker)
+  end
+end
+
+local function drop_reservation(g)
+  free_slot(g.reserved, g.address)
+  redis.call('HDEL', RECORD .. g.address, 'reserved')
+  g.reserved = nil
+end
+
+-- Adds to `g` what placement keeps in its record. The oldest records have none of it.
+local function with_placement(g)
+  if g and not g.class then
+    local class, weight, holder, reserved, reserved_at, queued_at = read_fields(RECORD .. g.address,
+      'class', 'weight', 'holder', 'reserved', 'reserved_at', 'queued_at')
+    g.class, g.weight = tonumber(class) or NORMAL_RANK, tonumber(weight) or 1
+    g.holder, g.reserved = holder or nil, reserved or nil
+    g.reserved_at, g.queued_at = tonumber(reserved_at), tonumber(queued_at)
+  end
+  return g
+end
