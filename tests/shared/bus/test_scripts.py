@@ -70,7 +70,7 @@ class Bus(RuleBasedStateMachine):
     def create(self):
         g = Expected(keys.address("", self.fresh()))
         arguments = ("model", {g.address: Request(prompt="x")}, "digest", "pause")
-        assert len(self.run(self.reader.create(*arguments))) == 1
+        assert self.run(self.reader.create(*arguments)) == []
         assert self.run(self.reader.create(*arguments)) is None
         self.all.append(g)
         return g

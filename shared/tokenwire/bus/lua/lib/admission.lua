@@ -26,7 +26,10 @@ local function capacity_refusal(address, model, count, limits)
   end
   if refused then return refused end
   local waiting = redis.call('ZCARD', QUEUE .. model)
-  if waiting + count > limits.queue then return { 'queue', waiting } end
+  if waiting + count > limits.queue and not within_queue_share(model, address, count, limits.queue)
+  then
+    return { 'queue', waiting }
+  end
 end
 
 -- Refuses, with the milliseconds until midnight, if what has ended today has spent a budget.
