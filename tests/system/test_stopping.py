@@ -31,7 +31,8 @@ def test_at_most_one_token_follows_the_stop_key(system, wire, way):
     frames += wire.until("done")
     system.wait_until_idle()
     assert (text_of(frames), frames[-1]["finish_reason"]) == ("abcd", "user_stopped")
-    assert script.computed == frames[-1]["usage"]["completion_tokens"] == 4
+    assert frames[-1]["usage"]["completion_tokens"] == 4
+    assert script.computed in (4, 5)  # the next step runs while this one is published
 
 
 def test_a_generation_stopped_while_queued_never_reaches_the_model(system, wire):
@@ -46,7 +47,7 @@ def test_a_generation_stopped_while_queued_never_reaches_the_model(system, wire)
     assert (done["id"], done["seq"], done["finish_reason"]) == ("queued", 1, "user_stopped")
     blocker.allow()
     wire.until("done", 8)
-    wire.generate(prompt=blocker.prompt)  # its task is behind the stopped one's
+    wire.generate(prompt=blocker.prompt)  # it waits behind the stopped one
     assert queued.entered == 0
 
 

@@ -9,6 +9,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Histo
 from prometheus_client.registry import Collector
 
 from tokenwire.bus.scripts import BUCKETS_MS
+from tokenwire_gateway.operations.key_metrics import KeyMetrics
 from tokenwire_gateway.operations.status import summarize
 from tokenwire_gateway.streams.pool import PoolStats
 from tokenwire_gateway.web.dependencies import GenerationsDep
@@ -21,9 +22,12 @@ _MODEL_GAUGES = {
     "free_slots": ("free_slots", "Slots free on workers that take new work"),
     "workers": ("workers", "Live workers"),
 }
-_WORKER_GAUGES = {
-    "pages": ("cache_pages", "Pages in a worker's KV cache"),
-    "pages_used": ("cache_pages_used", "Pages that running generations hold"),
+_FULL_HELP = "1 while Redis has no memory left for new requests"
+_WORKER_METRICS = {
+    "pages": (GaugeMetricFamily, "cache_pages", "Pages in a worker's KV cache"),
+    "pages_used": (GaugeMetricFamily, "cache_pages_used", "Pages that running generations hold"),
+    "prompt_tokens": (CounterMetricFamily, "worker_prompt_tokens", "Prompt tokens, by worker"),
+    "cached_tokens": (CounterMetricFamily, "worker_cached_tokens", "Those found in its cache"),
 }
 # By the bus's name: the metric, its help, its label, and the values that are shown even at zero.
 _COUNTERS = {
@@ -32,8 +36,10 @@ _COUNTERS = {
     "refused": ("refused", "Requests refused at a limit", "limit", ["queue", "open", "rate"]),
     "failovers": ("failovers", "Moves off a worker", "cause", ["lease", "drain"]),
     "pauses": ("pauses", "Pauses for want of a viewer", None, [""]),
+    "gave_way": ("gave_way", "Times that a reply gave up its slot to another", None, [""]),
 }
 _HISTOGRAMS = {
+    "wait": ("queue_wait_seconds", "From queueing to a worker's claim, for each attempt"),
     "first_token": ("time_to_first_token_seconds", "From acceptance to the first token"),
     "between_tokens": ("time_between_tokens_seconds", "From one token to the next"),
 }
@@ -42,7 +48,10 @@ _HISTOGRAMS = {
 class _PoolCollector(Collector):
     """Presents one reading of the pool as Prometheus metrics."""
 
-    def __init__(self, stats: PoolStats) -> None:
+    def __init__(self, stats: PoolStats, has_room: bool) -> None:
+        self._has_room = has_room
+        # Two workers may have been given one name, and a series must not be there twice.
+        self._workers = {(worker.model, worker.name): worker for worker in stats.workers}
         self._status = summarize(stats)
         self._counters = stats.counters
 
@@ -52,12 +61,15 @@ class _PoolCollector(Collector):
             for model in self._status.models:
                 gauge.add_metric([model.model], getattr(model, field))
             yield gauge
-        for field, (name, help) in _WORKER_GAUGES.items():
-            gauge = GaugeMetricFamily(f"tokenwire_{name}", help, labels=["model", "worker"])
-            # Two workers may have been given one name, and a series must not be there twice.
-            for labels, worker in {(w.model, w.name): w for w in self._status.workers}.items():
-                gauge.add_metric(labels, getattr(worker, field))
-            yield gauge
+        full = GaugeMetricFamily("tokenwire_redis_full", _FULL_HELP, labels=["model"])
+        for model in self._status.models:
+            full.add_metric([model.model], not self._has_room)
+        yield full
+        for field, (kind, name, help) in _WORKER_METRICS.items():
+            family = kind(f"tokenwire_{name}", help, labels=["model", "worker"])
+            for labels, worker in self._workers.items():
+                family.add_metric(labels, getattr(worker, field))
+            yield family
         yield from map(self._counter, _COUNTERS)
         yield from map(self._histogram, _HISTOGRAMS)
 
@@ -85,7 +97,8 @@ class _PoolCollector(Collector):
 
 
 @router.get("/metrics", response_class=Response)
-async def metrics(generations: GenerationsDep) -> Response:
+async def metrics(generations: GenerationsDep, of_keys: KeyMetrics) -> Response:
     """The whole pool, for Prometheus."""
-    text = generate_latest(_PoolCollector(await generations.pool.stats()))
-    return Response(text, media_type=CONTENT_TYPE_LATEST)
+    stats, has_room = await generations.pool.stats(), await generations.relay.has_room()
+    text = generate_latest(_PoolCollector(stats, has_room))
+    return Response(text + of_keys, media_type=CONTENT_TYPE_LATEST)

@@ -38,9 +38,9 @@ EXPIRY = VERSION + "expiry:"  # + owner's tag; the same entries, by when their r
 USAGE = VERSION + "usage:"  # + day since 1970; hash of sums, by row: [key, subject, model] as JSON
 ROWS = VERSION + "rows:"  # + day; that day's rows of usage, in order
 SPENT = VERSION + "spent:"  # + day; hash of tokens, by a key's or an end user's tag
-TOTALS = VERSION + "totals"  # hash of tokens, by [key, model, kind] as JSON
+TOTALS = VERSION + "totals"  # hash of counters, by [metric, key, labels...] as JSON
 WEBHOOKS = VERSION + "webhooks:"  # + key's tag; its pending webhooks, by their next try
-WEBHOOK = VERSION + "webhook:"  # + address, a space and the time of acceptance; hash
+WEBHOOK = VERSION + "webhook:"  # + address, time of acceptance and kind; hash
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
 TASKS = CELERY + "worker:"  # + worker id; its Celery queue
 

@@ -116,7 +116,7 @@ class Bus(RuleBasedStateMachine):
     @rule(g=generations)
     def attach(self, g):
         tasks, progress = self.run(self.reader.readmit(g.address))
-        assert len(tasks) == (g.state == "paused")
+        assert tasks == []
         g.watched, g.state = True, "queued" if g.state == "paused" else g.state
         assert progress[:2] == (g.state, len(g.events) - 1)
 
@@ -130,10 +130,9 @@ class Bus(RuleBasedStateMachine):
             return
         self.redis.zadd(keys.DUE, {g.address: 0}, xx=True)
         self.redis.hset(keys.SWEEP, mapping={"ran": FOREVER, "grace": 0})
-        tasks, was = self.run(self.reader.sweep([])), g.state
+        assert self.run(self.reader.sweep()) == []
         if g.settle():
             g.state, g.fence = "queued", None
-        assert len(tasks) == ((was, g.state) == ("running", "queued"))
 
     @invariant()
     def redis_agrees(self):

@@ -4,6 +4,7 @@ import json
 import logging
 import secrets
 import threading
+import time
 from collections.abc import Callable
 from concurrent.futures import wait
 from contextlib import nullcontext
@@ -19,6 +20,7 @@ from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.engine.outbox import Outbox
+from tokenwire_workers.service.reports import report_attempt
 from tokenwire_workers.service.terms import prepare_on_terms
 
 Result = TypeVar("Result")
@@ -51,7 +53,7 @@ class Attempts:
         self._outage_timeout = outage_timeout
         self._isolation = threading.Lock()
         self._errors: dict[str, str] = {}  # error codes by fence
-        self.engine = Engine(model.decoder, self._publish, model.is_sound)
+        self.engine = Engine(model.decoder, self._publish, model.is_sound, overlap=True)
         self.engine.start()
 
     def run(self, address: str) -> dict[str, str | int]:
@@ -64,6 +66,7 @@ class Attempts:
             claim = self._retry(lambda: self._bus.claim(address, fence, me.id, me.weights))
             if claim is None:
                 return {"outcome": "skipped"}
+            began = time.time()
             summary = self._continue(claim)
         finally:
             del self.claims[fence]
@@ -71,8 +74,7 @@ class Attempts:
             gave_way = self._refill(address, fence)
         if gave_way:
             summary["outcome"] = "gave way"
-        line = " ".join(f"{name}={value}" for name, value in summary.items())
-        log.info("%s", line, extra=about(keys.id_of(address)))
+        report_attempt(claim, me.model, me.name, began, summary, code)
         if summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
         return summary

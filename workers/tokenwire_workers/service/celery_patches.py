@@ -9,7 +9,7 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.connection import FAILURES
+from tokenwire.bus.failures import FAILURES
 from tokenwire.bus.tasks import address_of
 from tokenwire.bus.worker import WorkerBus
 
@@ -33,7 +33,7 @@ class FastReconnectConsumer(Consumer):  # type: ignore[misc]
 
 def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
     def revoked(request: Any, **_: Any) -> None:
-        # Otherwise the sweep would send the task again.
+        # Otherwise the generation would be placed again.
         with suppress(*FAILURES):
             bus.stop(address_of(request.id))
 

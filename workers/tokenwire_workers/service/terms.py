@@ -1,4 +1,4 @@
-"""What a reply's first worker fixes for good, so that any later one goes on with the same tokens."""
+"""What a reply's first worker fixes, so that any later one goes on with the same tokens."""
 
 import json
 from dataclasses import replace

@@ -18,6 +18,7 @@ from tokenwire.bus.tasks import TASK_NAME, TaskSender, celery_app, queue_of
 from tokenwire.bus.upgrade import check_no_old_worker
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
+from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.attempts import Attempts, GenerationFailed
 from tokenwire_workers.service.celery_patches import (
@@ -85,7 +86,8 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         quiet=True,
     )
     try:
-        worker.start()
+        with exporting_spans("worker"):
+            worker.start()
     finally:
         heartbeat.stop()
         sender.close()

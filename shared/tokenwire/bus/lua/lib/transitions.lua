@@ -132,6 +132,7 @@ end
 -- A strike is a lost worker with no token since. Only a generation that was running isolated
 -- is failed for it: its batch-mates lose the same workers through no fault of theirs.
 local function recover(g)
+  note_lost_attempt(g)
   local strikes = redis.call('HINCRBY', RECORD .. g.address, 'strikes', 1)
   if strikes >= MAX_STRIKES and get(g, ISOLATED) == '1' then
     finish(g, 'error', failure('engine_error',
