@@ -1,39 +1,49 @@
-"""The long chaos run: python -m benchmarks.chaos [--seed N]"""
+"""The long chaos run: python -m benchmarks.chaos [--seed N] [--faults N]"""
 
 import argparse
 import json
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
-from tests.support.chaos import REDIS_OPTIONS, Chaos
-from tests.support.cluster import Cluster
+from tests.support.chaos.faults import FAULTS
+from tests.support.chaos.run import Chaos
 from tests.support.models import save_model
-from tests.support.wire import ids_of
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    for name, default in {"seed": 1, "faults": 100, "streams": 1000, "moved": 200}.items():
+    for name, default in {
+        "seed": 1,
+        "faults": 100,
+        "streams": 0,
+        "moved": 0,
+        "clients": 20,
+    }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
+    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT")
+    parser.add_argument("--logs", type=Path, help="a new folder, to keep the processes' logs in")
     options, started = parser.parse_args(), time.monotonic()
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        Cluster(folder, save_model(Path(folder, "model")), *REDIS_OPTIONS) as cluster,
-    ):
-        chaos = Chaos(cluster, options.seed, clients=24)
-        chaos.run(options.faults, options.streams, options.moved)
-        cluster.wait_until_idle()
+    chaos = Chaos(options.seed, options.clients, options.only)
+    with tempfile.TemporaryDirectory() as temporary:
+        folder = (options.logs or Path(temporary, "run")).resolve()
+        folder.mkdir()
+        model = save_model(folder / "model")
+        verdict = chaos.run(folder, model, options.faults, options.streams, options.moved)
     report = {
         "seconds": round(time.monotonic() - started),
-        "streams": len(chaos.streams),
-        "tokens": sum(len(ids_of(stream.frames)) for stream in chaos.streams),
-        "moved in mid-reply": chaos.moved,
         "faults": chaos.faults,
-        "problems": len(chaos.problems),
+        "streams": Counter(stream.kind for stream in chaos.streams),
+        "tokens in whole replies": verdict.tokens,
+        "moved in mid-reply": chaos.moved,
+        "begun in the small context": verdict.cut_short,
+        "explicit errors": verdict.errors,
+        "usage": verdict.usage,
+        "problems": Counter(problem.partition(": ")[2] for problem in verdict.problems),
     }
-    print(json.dumps(report), *chaos.problems[:10], sep="\n")
-    raise SystemExit(bool(chaos.problems))
+    print(json.dumps(report), *verdict.problems[:20], sep="\n")
+    raise SystemExit(bool(verdict.problems))
 
 
 if __name__ == "__main__":

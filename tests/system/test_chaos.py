@@ -1,14 +1,16 @@
-from tests.support.chaos import FAULTS, REDIS_OPTIONS, Chaos
-from tests.support.cluster import Cluster, wait_for
+from tests.support.chaos.clients import KINDS
+from tests.support.chaos.faults import FAULTS
+from tests.support.chaos.run import Chaos
+from tests.support.cluster import wait_for
 from tokenwire.bus import keys
 
 
-def test_every_stream_comes_whole_through_every_kind_of_fault(tmp_path, model_folder):
-    with Cluster(tmp_path, model_folder(), *REDIS_OPTIONS) as cluster:
-        chaos = Chaos(cluster, seed=1, clients=12).run(faults=len(FAULTS), streams=30, moved=5)
-        assert chaos.problems == []
-        assert (set(chaos.faults), chaos.moved >= 5) == (set(FAULTS), True)
-        cluster.wait_until_idle()
+def test_every_stream_is_whole_or_says_so_through_every_kind_of_fault(tmp_path, model_folder):
+    chaos = Chaos(seed=1, clients=15)
+    verdict = chaos.run(tmp_path, model_folder(), faults=len(FAULTS), streams=30, moved=5)
+    assert verdict.problems == []
+    assert (set(chaos.faults), chaos.moved >= 5) == (set(FAULTS), True)
+    assert {each.kind for each in chaos.streams if each.done or each.completion} == set(KINDS)
 
 
 def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster):

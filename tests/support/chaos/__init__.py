@@ -1,0 +1,1 @@
+"""Streams without pause through a cluster that is broken again and again, by a seeded plan."""

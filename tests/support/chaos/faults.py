@@ -1,0 +1,131 @@
+"""The cluster of a chaos run, and what is done to it. A fault returns once it is mended."""
+
+import random
+import signal
+import threading
+import time
+from contextlib import suppress
+
+from tests.support.cluster import Cluster, wait_for
+from tests.support.proxy import Proxy
+from tests.support.sentinel import SentinelGroup
+from tokenwire.bus import keys
+
+# A gateway's faults are long, and others go on meanwhile.
+GATEWAY_FAULTS = ("kill gateway", "freeze gateway", "cut off gateway")
+FAILOVERS = ("kill primary", "sentinel failover")
+FAULTS = ("kill worker", "freeze worker", "terminate worker", "cut sockets", "kill pub/sub")
+FAULTS += ("restart redis", *FAILOVERS, *GATEWAY_FAULTS)
+SMALL_CONTEXT = 128  # which cuts about half of the replies short
+_AWAY_SECONDS = 8
+_DURABLE = {"appendonly": "yes", "appendfsync": "always"}
+
+
+class Victim(Cluster):
+    """Three gateways, one of them behind a proxy; three unlike workers; Redis with a replica."""
+
+    def __init__(self, folder, model, seed, slots):
+        super().__init__(folder, model, redis=SentinelGroup(folder))
+        self._rng, self._slots = random.Random(seed), slots
+
+    def populate(self):
+        for server in (self.redis.primary, self.redis.replica):
+            for name, value in _DURABLE.items():
+                server.client.config_set(name, value)
+                server.command += [f"--{name}", value]
+        self._line = Proxy(self.redis.primary.port)
+        self.processes.append(self._line)
+        proxied = f"redis://:{self.redis.password}@127.0.0.1:{self._line.port}"
+        urls = (proxied, self.redis.url, self.redis.url)
+        self.gateways = [self.add_gateway(redis_url=url, retention=3600) for url in urls]
+        self._ailing = {gateway: threading.Lock() for gateway in self.gateways}
+        limits = ({}, {"max_batch": self._slots // 2}, {"max_context": SMALL_CONTEXT})
+        self.workers = [
+            self.add_worker(step_seconds=0.025, **{"max_batch": self._slots} | each)
+            for each in limits
+        ]
+
+    def sound_gateway(self):
+        """As a load balancer would choose, which a new connection goes through."""
+        sound = [each for each in self.gateways if not self._ailing[each].locked()]
+        return random.choice(sound or self.gateways)
+
+    def open_records(self, *fields):
+        """Some fields of each queued or running generation, by its address."""
+        client = self.redis.client
+        addresses = client.zrange(keys.OPEN + keys.address("", "").rstrip("."), 0, -1)
+        pipeline = client.pipeline(transaction=False)
+        for address in addresses:
+            pipeline.hmget(keys.RECORD + address, *fields)
+        return dict(zip(addresses, pipeline.execute(), strict=True))
+
+    def strike(self, fault):
+        if fault in GATEWAY_FAULTS:
+            self._strike_gateway(fault)
+        elif fault in FAILOVERS:
+            self._fail_over(fault)
+        elif fault == "kill pub/sub":
+            self.redis.client.client_kill_filter(_type="pubsub")
+        elif fault == "restart redis":
+            self._restart_redis()
+        else:
+            self._strike_worker(fault)
+
+    def _strike_gateway(self, fault):
+        gateway = self.gateways[0] if fault == "cut off gateway" else self.sound_gateway()
+        with self._ailing[gateway]:
+            if fault == "kill gateway":
+                gateway.kill()
+                gateway.start()
+                while not _has_started(gateway):  # it gives up if Redis is down just then
+                    gateway.start()
+            elif fault == "freeze gateway":
+                gateway.signal(signal.SIGSTOP)
+                time.sleep(_AWAY_SECONDS)
+                gateway.signal(signal.SIGCONT)
+            else:
+                self._line.hold()
+                time.sleep(_AWAY_SECONDS)
+                self._line.release()
+
+    def _restart_redis(self):
+        def is_on_disk():
+            info = self.redis.client.info("persistence")
+            return not (info["aof_rewrite_in_progress"] or info["aof_rewrite_scheduled"])
+
+        wait_for(is_on_disk)
+        self.redis.primary.kill()
+        time.sleep(self._rng.uniform(0, 1.5))
+        self.redis.primary.start()
+        self.redis.heal()
+
+    def _fail_over(self, fault):
+        self.redis.lag()
+        time.sleep(self._rng.choice([0, 0.1, 0.3]))
+        self.redis.kill_primary() if fault == "kill primary" else self.redis.fail_over()
+        self._line.target = self.redis.primary.port
+        self._line.drop()
+        self.redis.heal()
+
+    def _strike_worker(self, fault):
+        worker = self._rng.choice(self.workers)
+        if fault == "freeze worker":
+            worker.signal(signal.SIGSTOP)
+            # It wakes, with tokens in hand, just as others take over or soon after.
+            running = [worker.name, "running"]
+            wait_for(lambda: running not in self.open_records("worker", "state").values())
+            time.sleep(self._rng.choice([0, 0.05, 0.3]))
+            worker.signal(signal.SIGCONT)
+            return
+        worker.signal(signal.SIGKILL if fault == "kill worker" else signal.SIGTERM)
+        worker.wait()
+        starts = worker.output.count(" serves ")
+        worker.start()
+        worker.wait_until(lambda: worker.output.count(" serves ") > starts)
+
+
+def _has_started(gateway):
+    with suppress(AssertionError):
+        return gateway.wait_until_up()
+    assert "Redis" in gateway.output.splitlines()[-1], gateway.output
+    return False

@@ -1,0 +1,113 @@
+"""Deals the faults while the clients stream."""
+
+import asyncio
+import random
+from collections import Counter, defaultdict
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from itertools import count
+
+import aiohttp
+import redis
+
+from tests.support.chaos.clients import KINDS, Clients, new_stream
+from tests.support.chaos.faults import FAILOVERS, FAULTS, GATEWAY_FAULTS, Victim
+from tests.support.chaos.verdict import Verdict
+
+_STREAM_SECONDS = 180
+
+
+class Chaos:
+    """One run. Each kind of client has the same share of `clients`."""
+
+    def __init__(self, seed, clients, kinds_of_fault=FAULTS):
+        self.streams, self.faults = [], Counter()
+        self._seed, self._clients, self._kinds_of_fault = seed, clients, kinds_of_fault
+        self._rng, self._seeds = random.Random(seed), count(seed * 10**6)
+        self._open, self._workers = {}, defaultdict(set)
+        self._over = self._failing_over = False
+
+    @property
+    def moved(self):
+        """How many replies were seen running on more than one worker."""
+        return sum(len(names) > 1 for names in list(self._workers.values()))
+
+    def run(self, folder, model, faults, streams=0, moved=0):
+        """Goes on until there have been at least this many of each. Returns the verdict."""
+        with Victim(folder, model, self._seed, self._clients) as self._cluster:
+            self._cluster.populate()
+            asyncio.run(self._run(faults, streams, moved))
+            verdict = Verdict(self._cluster, self.streams)
+            self._cluster.wait_until_idle()
+            for process in (*self._cluster.gateways, *self._cluster.workers):
+                if process.exit_code is not None:
+                    verdict.problems.append(f"{process.log.name}: exited by itself")
+            for gateway in self._cluster.gateways:
+                if "Traceback" in gateway.output:
+                    verdict.problems.append(f"{gateway.log.name}: holds a traceback")
+        return verdict
+
+    async def _run(self, faults, streams, moved):
+        asyncio.get_running_loop().set_default_executor(ThreadPoolExecutor(16))
+        connector = aiohttp.TCPConnector(limit=0, force_close=True)
+        async with (
+            aiohttp.ClientSession(connector=connector) as session,
+            asyncio.TaskGroup() as group,
+        ):
+            clients = Clients(session, lambda: self._cluster.sound_gateway().url)
+            for number in range(self._clients):
+                group.create_task(self._stream(clients, KINDS[number % len(KINDS)]))
+            group.create_task(self._observe())
+            plan, lasting = [], {}
+            for _ in range(4 * faults):
+                enough = self.faults.total() >= faults and len(self.streams) >= streams
+                if enough and self.moved >= moved:
+                    break
+                await asyncio.sleep(self._rng.uniform(0.2, 0.7))
+                plan = plan or self._rng.sample(self._kinds_of_fault, len(self._kinds_of_fault))
+                fault = plan.pop()
+                self.faults[fault] += 1
+                if fault in lasting:
+                    await lasting[fault]
+                if fault in GATEWAY_FAULTS:
+                    lasting[fault] = group.create_task(self._strike(fault))
+                elif fault == "cut sockets":
+                    clients.cut()
+                else:
+                    await self._strike(fault)
+            self._over = True
+
+    async def _strike(self, fault):
+        if fault not in FAILOVERS:
+            await asyncio.to_thread(self._cluster.strike, fault)
+            return
+        self._failing_over = True
+        for stream in self._open.values():
+            stream.exposed = True
+        await asyncio.to_thread(self._cluster.strike, fault)
+        self._failing_over = False
+
+    async def _observe(self):
+        while not self._over:
+            await asyncio.sleep(0.1)
+            with suppress(redis.RedisError):
+                fields = ("worker", "state", "first_token")
+                records = await asyncio.to_thread(self._cluster.open_records, *fields)
+                for address, (worker, state, has_begun) in records.items():
+                    if state == "running" and has_begun:
+                        self._workers[address].add(worker)
+
+    async def _stream(self, clients, kind):
+        while not self._over:
+            seed = next(self._seeds)
+            stream = self._open[seed] = new_stream(kind, seed)
+            stream.exposed = self._failing_over
+            self.streams.append(stream)
+            try:
+                async with asyncio.timeout(_STREAM_SECONDS):
+                    await clients.follow(stream)
+            except TimeoutError:
+                stream.error = "no end"
+            del self._open[seed]
+            if stream.error:
+                await asyncio.sleep(0.5)  # or an outage would be counted hundreds of times

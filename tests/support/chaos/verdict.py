@@ -1,0 +1,120 @@
+"""Holds what the clients got against the same requests run with no fault, and against Redis."""
+
+import json
+import re
+import time
+from collections import Counter
+
+from tests.support import local
+from tests.support.chaos.clients import BROKEN, RESUMING
+from tests.support.chaos.faults import SMALL_CONTEXT
+from tests.support.cluster import wait_for
+from tests.support.wire import ids_of, seqs_of, text_of
+from tokenwire.bus import keys
+from tokenwire.bus.log import entries_of
+
+_BATCH = 64
+_USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens")
+
+
+class Verdict:
+    """`errors` counts the streams that ended in an explicit one. `problems` should be empty."""
+
+    def __init__(self, cluster, streams):
+        self._cluster = cluster
+        self.problems, self.errors, self.tokens, self.cut_short = [], Counter(), 0, 0
+        logs = self._finished_logs()
+        self._check_usage([log[-1]["usage"] for log in logs.values()])
+        self._check_writers({stream.id for stream in streams if not stream.exposed})
+        for stream in streams:
+            if _error_of(stream):
+                self._judge_error(stream)
+        model = local.load(cluster.model, threads=1, max_batch=_BATCH)
+        answered = [stream for stream in streams if stream.frames or stream.completion]
+        for start in range(0, len(answered), _BATCH):
+            some = answered[start : start + _BATCH]
+            results = local.run(model, *map(self._request_as_limited, some))
+            for stream, unbroken in zip(some, results, strict=True):
+                self._judge(stream, unbroken, logs.get(stream.id))
+
+    def _require(self, subject, checks):
+        self.problems += [f"{subject}: {problem}" for problem, holds in checks.items() if not holds]
+
+    def _finished_logs(self):
+        """Every log in Redis, once what its clients gave up on has been stopped."""
+        client, http = self._cluster.redis.client, self._cluster.gateways[-1].http
+        logs = {}
+        for key in set(client.scan_iter(keys.RECORD + "*", count=1000)):
+            address = key.removeprefix(keys.RECORD)
+            id, reason = keys.id_of(address), client.hget(key, "finish_reason")
+            self._require(id, {"user_stopped, though nobody asked": reason != "user_stopped"})
+            if not reason:
+                http.post(f"/v1/generations/{id}/stop").raise_for_status()
+                wait_for(lambda key=key: client.hget(key, "finish_reason"))
+            entries = entries_of(address, client.xrange(keys.LOG + address))
+            logs[id] = [json.loads(entry.event) for entry in entries]
+        return logs
+
+    def _check_usage(self, usages):
+        yesterday = self._cluster.redis.client.time()[0] - 24 * 3600
+        query = {"from": time.strftime("%Y-%m-%d", time.gmtime(yesterday))}
+        rows = self._cluster.gateways[-1].http.get("/v1/usage", params=query).json()["data"]
+        billed = {name: sum(row[name] for row in rows) for name in ("requests", *_USAGE)}
+        self.usage = {"requests": len(usages)} | {n: sum(u[n] for u in usages) for n in _USAGE}
+        self._require("/v1/usage", {f"{billed} is not {self.usage}": billed == self.usage})
+
+    def _check_writers(self, ids):
+        # Two writers of one reply write the same tokens, so only their own logs give them away.
+        logs = "".join(worker.output for worker in self._cluster.workers)
+        finishers = Counter(
+            re.findall(r"((?:chaos|cmpl)-\w+) .*outcome=(?:max_len|stop_seq|eos)", logs)
+        )
+        self._require("the workers' logs", {"name no finished reply": finishers})
+        for id in ids:
+            self._require(id, {"written by two workers": finishers[id] <= 1})
+
+    def _judge_error(self, stream):
+        cause = _error_of(stream)
+        excused = set() if stream.kind in RESUMING else {BROKEN, "unavailable"}
+        if stream.exposed:
+            excused |= {"stream_lost", "not_found"}
+        self.errors[f"{cause} ({stream.kind})"] += 1
+        self._require(stream.id, {f"{cause}, with no fault to excuse it": cause in excused})
+
+    def _request_as_limited(self, stream):
+        """The first worker's context is the reply's, wherever it goes on."""
+        room = SMALL_CONTEXT - len(stream.request["prompt"])
+        is_small = self._cluster.record(stream.id).get("context") == str(SMALL_CONTEXT)
+        if is_small and room < stream.request["max_tokens"]:
+            self.cut_short += 1
+            return stream.request | {"max_tokens": room}
+        return stream.request
+
+    def _judge(self, stream, unbroken, log):
+        frames = stream.frames
+        checks = {"seq has a gap, a repeat or a swap": seqs_of(frames) == list(range(len(frames)))}
+        if _error_of(stream):
+            ids = ids_of(frames)
+            self._require(stream.id, checks | {"other tokens": ids == unbroken.ids[: len(ids)]})
+            return
+        if completion := stream.completion:
+            text, usage = completion["text"], completion["usage"]
+            reason = "length" if unbroken.finish == "max_length" else "stop"
+            checks["another finish"] = completion["finish_reasons"] == [reason]
+        else:
+            text, usage = text_of(frames), frames[-1].get("usage", {})
+            checks |= {
+                "the log holds something else": stream.exposed or log == frames,
+                "not exactly one done": [frame["type"] for frame in frames].count("done") == 1,
+                "another finish": frames[-1].get("finish_reason") == unbroken.finish,
+                "other tokens": ids_of(frames) == unbroken.ids,
+            }
+        counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        checks["other usage"] = counts == (len(stream.request["prompt"]), len(unbroken.ids))
+        checks["other text"] = text == unbroken.text
+        self.tokens += len(unbroken.ids)
+        self._require(f"{stream.id} ({stream.kind})", checks)
+
+
+def _error_of(stream):
+    return stream.error or (stream.done or {}).get("error", {}).get("code")
