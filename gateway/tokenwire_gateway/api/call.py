@@ -15,7 +15,7 @@ from tokenwire.validation import Model
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Translator
-from tokenwire_gateway.streams.generations import Generations, member_ids
+from tokenwire_gateway.streams.generations import Accepted, Generations, member_ids
 from tokenwire_gateway.web.bodies import read_fields, validate_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
@@ -57,7 +57,7 @@ class HttpCall:
         unwatched: Unwatched = "stop",
         note: str | None = None,
         store: bool = True,
-    ) -> bool:
+    ) -> Accepted | None:
         """As `Generations.start`, except that what a retry may come back for only pauses."""
         if self._retriable and unwatched == "stop":
             unwatched = "pause"

@@ -4,7 +4,7 @@ import json
 from typing import Annotated, Any, Literal
 
 from fastapi import APIRouter, Header, Query, Response
-from pydantic import BaseModel, Field
+from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire import limits
 from tokenwire.bus.history import PLACE_PATTERN
@@ -24,25 +24,27 @@ router = APIRouter(prefix="/v1/generations")
 class Timings(BaseModel):
     """Milliseconds from acceptance, or null for what has not happened."""
 
-    queue_ms: int | None
-    first_token_ms: int | None
-    total_ms: int | None
+    queue_ms: int | None = None
+    first_token_ms: int | None = None
+    total_ms: int | None = None
 
 
 class Generation(BaseModel):
+    model_config = ConfigDict(json_schema_serialization_defaults_required=True)
+
     id: str
     model: str
     state: State
-    worker: str | None
+    worker: str | None = None
     chat: str | None
     metadata: dict[str, Any] | None
-    text: str
-    reasoning: str
-    tool_calls: list[ToolCall]
-    usage: Usage
-    timings: Timings
-    finish_reason: str | None
-    error: dict[str, Any] | None
+    text: str = ""
+    reasoning: str = ""
+    tool_calls: list[ToolCall] = []
+    usage: Usage = Usage(prompt_tokens=0, cached_tokens=0, completion_tokens=0)
+    timings: Timings = Timings()
+    finish_reason: str | None = None
+    error: dict[str, Any] | None = None
 
 
 class GenerationList(BaseModel):
@@ -72,8 +74,13 @@ async def start_generation(call: CallDep) -> Generation:
     """Start one. Unless it runs in the `background`, it pauses while nobody watches it."""
     command = await call.read(_Start)
     id = command.id or call.name("")
-    await call.start(id, [command], "run" if command.background else "pause")
-    return await _describe(call.generations, call.caller, id)
+    accepted = await call.start(id, [command], "run" if command.background else "pause")
+    if not accepted:
+        return await _describe(call.generations, call.caller, id)
+    # It isn't read back: if that failed, the call would be refused while its generation ran.
+    return Generation(
+        id=id, model=accepted.model, state="queued", chat=command.chat, metadata=command.metadata
+    )
 
 
 @router.get("", response_model=GenerationList)
@@ -147,7 +154,6 @@ async def _describe(generations: Generations, caller: Caller, id: str) -> Genera
     so_far = {
         "queue_ms": since_acceptance("claimed"),
         "first_token_ms": since_acceptance("first_token"),
-        "total_ms": None,
     }
     return Generation(
         id=id,

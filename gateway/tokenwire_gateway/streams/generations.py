@@ -35,6 +35,10 @@ _COUNT_SECONDS = 60  # how long a count may wait for a worker
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
 
 
+class Accepted(NamedTuple):
+    model: str
+
+
 class Reply(NamedTuple):
     record: dict[str, str]
     parts: Parts
@@ -77,8 +81,8 @@ class Generations:
         unwatched: Unwatched,
         note: str | None = None,
         store: bool = True,
-    ) -> bool:
-        """Accept all `requests` or none. False if they were accepted under this id before.
+    ) -> Accepted | None:
+        """Accept all `requests` or none. None if they were accepted under this id before.
 
         `note` is kept in the record, for the route's own use. Without `store`, they are never
         listed, and can't be read by their id once they have ended.
@@ -104,10 +108,10 @@ class Generations:
             )
             if tasks is not None:
                 self.pool.send(tasks)
-                return True
+                return Accepted(model)
         for address in addresses:
             await self._readmit(caller, address)
-        return False
+        return None
 
     async def count_tokens(self, caller: Caller, request: Request) -> int:
         """The length of a request's prompt, as a worker tokenises it."""
@@ -247,6 +251,6 @@ def _record_fields(request: Request, note: str | None, store: bool) -> dict[str,
         "note": note,
         "chat": request.chat,
         "metadata": None if request.metadata is None else to_json(request.metadata).decode(),
-        "unstored": "count" if request.count_only else None if store else "1",
+        "unstored": None if store else "1",
     }
     return {name: value for name, value in fields.items() if value is not None}
