@@ -48,7 +48,7 @@ def test_another_worker_carries_on_inside_a_stop_string_a_character_a_schema_and
         frames = wire.until("started", 5)
         scripts["gate"].allow(41)
         wait_for(lambda: scripts["gate"].entered == 42)
-        assert cluster.record("stop")["tail"] == '"text":"END"'
+        wait_for(lambda: cluster.record("stop")["tail"] == '"text":"END"')
         assert cluster.record("character")["tail"] == '"text":"\ufffd"'
         first.kill()
         scripts["gate"].allow()
@@ -159,7 +159,7 @@ def test_a_request_that_kills_three_workers_fails_and_its_batch_mates_do_not(clu
     assert text_of(of(frames, "mate")) == text_of(of(frames, "other")) == "abc"
 
 
-def test_other_weights_never_continue_a_reply_which_times_out_instead(cluster, tmp_path):
+def test_other_weights_never_continue_a_reply_which_fails_instead(cluster, tmp_path):
     worker, gateway = cluster.add_worker(), cluster.add_gateway()
     other_model = save_model(tmp_path / "other", seed=1)
     script = cluster.script("abc", gated=True)
@@ -175,9 +175,10 @@ def test_other_weights_never_continue_a_reply_which_times_out_instead(cluster, t
             cluster.bus.claim(keys.address("", "x"), "f", "w", cluster.info(stranger).weights)
             is None
         )
-        cluster.run_out_of_time("x")
+        wait_for(lambda: "stranded" in cluster.record("x"))
+        cluster.redis.client.hset(keys.RECORD + keys.address("", "x"), "stranded", 0)
         frames += wire.until("done")
-    assert (text_of(frames), frames[-1]["error"]["code"]) == ("a", "timeout")
+    assert (text_of(frames), frames[-1]["error"]["code"]) == ("a", "unavailable")
     assert "outcome=" not in stranger.output
 
 
@@ -201,12 +202,13 @@ def test_a_gateway_that_is_told_to_leave_sends_sockets_away_and_drains_http(clus
     assert "Traceback" not in gateway.output
 
 
-def test_a_plain_http_generation_is_stopped_once_its_gateway_has_died(cluster):
+def test_a_plain_http_generation_fails_once_its_gateway_has_died(cluster):
     cluster.add_worker()
-    dying, other = cluster.add_gateway(), cluster.add_gateway()
+    dying, other = cluster.add_gateway(), cluster.add_gateway(outage_timeout=1)
     body = {"prompt": cluster.script("a", endless=True).prompt, "max_tokens": 2000, "stream": True}
     with dying.http.stream("POST", "/v1/completions", json=body) as response:
         lines = response.iter_lines()
         id = payloads([next(lines)])[0]["id"]
         dying.kill()
-    wait_for(lambda: other.generation(id)["finish_reason"] == "user_stopped")
+    assert wait_for(lambda: other.generation(id)["finish_reason"]) == "error"
+    assert other.generation(id)["error"]["code"] == "unavailable"

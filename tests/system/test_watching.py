@@ -37,7 +37,9 @@ def test_a_dropped_socket_pauses_and_another_gateway_resumes(cluster):
         unbroken = wire.generate(**request)
         expected = gate.computed + computed + 300
         wait_for(lambda: cluster.info(worker).tokens_computed >= expected)
-        assert cluster.info(worker).tokens_computed == expected
+        assert (
+            cluster.info(worker).tokens_computed <= expected + 1
+        )  # the step under way at the pause
         wire.send("attach", id="cut", after=11, crc=zlib.crc32(text_of(before).encode()), ref="r")
         attached, *after = wire.until("done")
     assert (attached["type"], attached["ref"]) == ("attached", "r")

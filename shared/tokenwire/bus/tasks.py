@@ -52,15 +52,17 @@ class TaskSender:
 
     def __init__(self, app: Celery) -> None:
         self._app = app
-        self._threads = ThreadPoolExecutor(_SENDERS, "tasks")
+        self._threads = [ThreadPoolExecutor(1, "tasks") for _ in range(_SENDERS)]
 
     def send(self, tasks: list[Task]) -> None:
         for task in tasks:
-            self._threads.submit(self._send, task)
+            # One thread for all of a worker's tasks keeps them in order.
+            self._threads[hash(task.worker) % _SENDERS].submit(self._send, task)
 
     def close(self) -> None:
-        """Waits for what is being sent. The reservations of the rest lapse."""
-        self._threads.shutdown(cancel_futures=True)
+        """Waits for what is still to be sent: a lapsed reservation would bar its worker."""
+        for thread in self._threads:
+            thread.shutdown()
 
     def _send(self, task: Task) -> None:
         """The task holds the address alone: kombu may write a message to a temporary file."""

@@ -9,7 +9,7 @@ local alive_until = info.alive and now + LEASE_MS or now - 1
 if redis.call('EXISTS', MEMBER .. id) == 0 then
   local queue = CELERY .. 'model:' .. model
   redis.call('DEL', queue, queue .. '\6\0223', queue .. '\6\0226', queue .. '\6\0229',
-    CELERY .. '_kombu.binding.model:' .. model)
+    CELERY .. '_kombu.binding.model:' .. model, CELERY .. '_kombu.binding_permanent.model:' .. model)
 end
 
 redis.call('SET', WORKER .. id, args.info, 'PXAT', alive_until + MODEL_MEMORY_MS)
@@ -53,9 +53,9 @@ for _, address in pairs(charged) do reorder(model, address) end
 
 if not info.alive then
   dismiss(id)
-elseif worker.taken > #own then
-  review_slots(worker)
+  return { {}, {} } -- it may not live to send a task
 end
+if worker.taken > #own then review_slots(worker) end
 place(model)
 
 local leaving = {}

@@ -111,7 +111,7 @@ end
 local function charge(g)
   local prompt, cached, charged = read_fields(RECORD .. g.address, 'prompt_tokens',
     'cached_tokens', 'charged')
-  local cost = 1 + g.tokens + ((prompt or 0) - (cached or 0)) * PROMPT_COST
+  local cost = math.max(1, g.tokens + ((prompt or 0) - (cached or 0)) * PROMPT_COST)
   if cost <= (tonumber(charged) or 0) then return end
   set(g, 'charged', cost)
   for _, tags in ipairs(levels(g.address)) do
