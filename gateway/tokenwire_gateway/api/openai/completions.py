@@ -10,6 +10,7 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.protocol import Score
 from tokenwire.request import Refused, Request
+from tokenwire.validation import validate
 from tokenwire_gateway.api.answer import Answer, Event
 from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.openai import shapes
@@ -47,7 +48,10 @@ class CompletionRequest(ChoicesCall):
             raise invalid(message, "prompt")
         options = {"max_tokens": self.max_tokens, "echo": self.echo}
         scores = {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
-        return [self.request(prompt=prompt, **options, **scores) for prompt in self.prompt]
+        first = self.request(prompt=self.prompt[0], **options, **scores)
+        # The options may be large, so they are checked once and shared.
+        prompts = [validate(Request, {"prompt": prompt}).prompt for prompt in self.prompt[1:]]
+        return [first, *(first.model_copy(update={"prompt": prompt}) for prompt in prompts)]
 
 
 class _Choice:

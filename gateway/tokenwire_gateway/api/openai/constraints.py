@@ -1,6 +1,5 @@
 """The many ways in which a call can ask for a reply of a certain form."""
 
-import re
 from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, BeforeValidator, Field
@@ -11,7 +10,8 @@ from tokenwire.errors import invalid
 from tokenwire.request import GrammarText, Lenient, Refused, Schema
 
 _ANY_OBJECT = {"type": "object"}
-_REGEX_SYNTAX = re.compile(r"[\\.+*?()|\[\]{}^$]")  # `re.escape` is for Python's dialect alone
+# `re.escape` is for Python's dialect alone.
+_ESCAPES = {ord(mark): "\\" + mark for mark in "\\.+*?()|[]{}^$"}
 
 
 class Constraint(NamedTuple):
@@ -26,18 +26,20 @@ def _parsed(schema: Any) -> Any:
     return schema
 
 
-def _one_of(choices: list[str]) -> str:
-    return "|".join(_REGEX_SYNTAX.sub(r"\\\g<0>", choice) for choice in choices)
+def _few_enough(choices: list[str] | None) -> list[str] | None:
+    if (size := sum(map(len, choices or ()))) > limits.SCHEMA_BYTES:
+        raise ValueError(f"may have at most {limits.SCHEMA_BYTES} characters, got {size}")
+    return choices
+
+
+def _one_of(choices: list[str] | None) -> str | None:
+    return "|".join(f"({each.translate(_ESCAPES)})" for each in choices or ()) or None
 
 
 SchemaOrText = Annotated[Schema | None, BeforeValidator(_parsed)]
 # llama-server's clients send "" for none.
 Pattern = Annotated[GrammarText | None, BeforeValidator(lambda text: None if text == "" else text)]
-Choices = Annotated[
-    list[Annotated[str, Field(max_length=limits.STOP_LENGTH)]] | None,
-    Field(max_length=limits.MESSAGES),
-    AfterValidator(lambda choices: choices or None),
-]
+Choices = Annotated[list[str] | None, AfterValidator(_few_enough)]
 
 
 class _NamedSchema(Lenient):
@@ -99,13 +101,11 @@ class Constraints(Lenient):
             Constraint(inside + "json", "json_schema", nested.json_),
             Constraint(inside + "json_object", "json_schema", any_object),
             Constraint(inside + "regex", "regex", nested.regex),
-            Constraint(inside + "choice", "regex", nested.choice and _one_of(nested.choice)),
+            Constraint(inside + "choice", "regex", _one_of(nested.choice)),
             Constraint(inside + "grammar", "grammar", nested.grammar),
             Constraint("guided_json", "json_schema", self.guided_json),
             Constraint("guided_regex", "regex", self.guided_regex),
-            Constraint(
-                "guided_choice", "regex", self.guided_choice and _one_of(self.guided_choice)
-            ),
+            Constraint("guided_choice", "regex", _one_of(self.guided_choice)),
             Constraint("guided_grammar", "grammar", self.guided_grammar),
         ]
 

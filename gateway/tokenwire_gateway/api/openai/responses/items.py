@@ -101,19 +101,21 @@ def as_messages(items: Iterable[InputItem]) -> list[Event]:
             continue
         last = messages[-1] if messages else {}
         if isinstance(item, InputCallOutput):
-            messages.append({"role": "tool", "tool_call_id": item.call_id, "content": item.output})
+            messages.append(
+                {"role": "tool", "tool_call_id": item.call_id, "content": [item.output]}
+            )
         elif isinstance(item, InputMessage):
             if item.role == "assistant" and "tool_calls" in last:  # results must follow their calls
-                last["content"] += item.content
+                last["content"].append(item.content)
             else:
-                messages.append(item.model_dump())
+                messages.append({"role": item.role, "content": [item.content]})
         elif isinstance(item, InputCall | InputCustomCall):
             if last.get("role") != "assistant":
-                messages.append({"role": "assistant", "content": ""})
+                messages.append({"role": "assistant", "content": []})
             name = function_name(item.name, item.namespace)
             call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
             messages[-1].setdefault("tool_calls", []).append(call)
         if thoughts and messages[-1]["role"] == "assistant":
             messages[-1].setdefault("reasoning_content", "\n".join(thoughts))
         thoughts = []
-    return messages
+    return [message | {"content": "".join(message["content"])} for message in messages]

@@ -93,7 +93,7 @@ class ResponseSocket(Socket):
             raise invalid(f"type: must be response.create, got {ascii(kind)[:40]}", "type")
 
     def error_frame(self, error: TokenwireError, frame: dict[str, Any]) -> str:
-        return _encode(_socket_error(error) | {"sequence_number": 0}, _lane_of(frame))
+        return _encode(_socket_error(error), _lane_of(frame))
 
     def _enqueue(self, frame: dict[str, Any]) -> None:
         lane = validate(_Envelope, {"stream_id": frame.get("stream_id")}).stream_id
@@ -171,8 +171,8 @@ class ResponseSocket(Socket):
                     await self.generations.abandon(caller, id, error)
             if not announced:
                 raise
-            number = {"sequence_number": events.number_of_interruption()}
-            await self.send([*frames, _encode(_socket_error(error) | number, lane)])
+            # It has no number: a resume over HTTP after that would skip an event.
+            await self.send([*frames, _encode(_socket_error(error), lane)])
 
 
 def _lane_of(frame: dict[str, Any]) -> str | None:

@@ -146,6 +146,11 @@ def _flat(tools: list[Event]) -> Iterator[Event]:
 def chat_options(tools: list[Event], choice: ToolMode | NamedTool | AllowedResponseTools) -> Event:
     """`tools` and `tool_choice` as a chat request has them."""
     offered = by_function_name(tools)
+    if len(offered) > limits.TOOLS:
+        message = (
+            f"tools: may be at most {limits.TOOLS} with those of namespaces, got {len(offered)}"
+        )
+        raise invalid(message, "tools")
     mode: str | Event
     if isinstance(choice, str):
         names, mode = set(offered), choice

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import shutil
+import signal
 from itertools import groupby
 from typing import Literal
 
@@ -10,7 +11,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.cluster import wait_for
-from tests.support.http import CALL, WEATHER, stream
+from tests.support.http import CALL, WEATHER, payloads, stream
 
 TOOLS = [{"type": "function", **WEATHER}]
 
@@ -225,6 +226,22 @@ def test_a_retry_under_an_idempotency_key_gets_the_same_reply(system, sdk, other
     assert (again.id, again.output, script.computed) == (first.id, first.output, 2)
     for id in (first.id, sdk.responses.create(**call).id):
         assert system.gateway.http.get(f"/v1/generations/{id}").is_success == store
+
+
+@pytest.mark.parametrize("background", [False, True])
+def test_a_gateway_that_gives_up_ends_the_stream_with_a_numbered_error(system, background):
+    gateway, script = system.add_gateway(drain_timeout=0.1), system.script("ab", gated=True)
+    body = {"input": script.prompt, "stream": True, "background": background}
+    script.allow(1)
+    with gateway.http.stream("POST", "/v1/responses", json=body) as answer:
+        events = (event for line in answer.iter_lines() for event in payloads([line]))
+        last = next(event for event in events if "delta" in event)
+        gateway.signal(signal.SIGTERM)
+        (error,) = events
+    gateway.kill()
+    assert (error["type"], error["error"]["code"]) == ("error", "unavailable")
+    # A background response goes on, so its error takes no number that a real event will have.
+    assert error["sequence_number"] == last["sequence_number"] + (0 if background else 1)
 
 
 def test_refusals(sdk):
