@@ -10,6 +10,7 @@ import pytest
 from anthropic.types import Message, RawMessageStreamEvent
 
 from tests.support.http import CALL, WEATHER, ask, stream
+from tests.support.teams import mint
 from tests.support.wire import text_of
 
 TOOLS = [{"name": "weather", "input_schema": WEATHER["parameters"]}]
@@ -171,6 +172,7 @@ def test_a_last_assistant_message_goes_on(claude):
         return claude.messages.count_tokens(model="tiny", messages=messages).input_tokens
 
     assert count(*ask("Hi"), {"role": "assistant", "content": "Well"}) == count(*ask("Hi")) + 4
+    assert count(*ask("Hi"), {"role": "assistant", "content": ""}) == count(*ask("Hi"))
 
 
 def test_omitted_thinking_is_not_shown(system, create):
@@ -243,29 +245,19 @@ def test_so_has_what_never_reaches_a_route(system):
     assert [answer.json().get("type") for answer in answers] == ["error"] * 5
 
 
-def test_keys_and_a_tokens_system_prompt(system):
-    gateway = system.add_gateway(api_keys="ann:ann-key")
-
+def test_keys_and_a_tokens_system_prompt(teams):
     def count(credential, **options):
-        with anthropic.Anthropic(base_url=gateway.url, max_retries=0, **credential) as sdk:
-            return prompt_tokens(
-                sdk.messages.create(model="tiny", max_tokens=1, **{"messages": ask("Hi")} | options)
-            )
+        call = {"model": "tiny", "max_tokens": 1, "messages": ask("Hi")} | options
+        with anthropic.Anthropic(base_url=teams.gateway.url, max_retries=0, **credential) as sdk:
+            return prompt_tokens(sdk.messages.create(**call))
 
-    try:
-        with pytest.raises(anthropic.AuthenticationError) as raised:
-            count({"api_key": "wrong"})
-        assert (raised.value.body["type"], raised.value.body["error"]["type"]) == (
-            "error",
-            "authentication_error",
-        )
-        claims = {"subject": "ada", "system": "Be brief."}
-        minted = gateway.http.post("/v1/tokens", json=claims, headers={"x-api-key": "ann-key"})
-        token = {"auth_token": minted.json()["token"]}
-        assert count(token) == count({"api_key": "ann-key"}, system="Be brief.")
-        late = [*ask("Hi"), {"role": "system", "content": "Be long."}]
-        for options in ({"system": "Be long."}, {"messages": late}):
-            with pytest.raises(anthropic.PermissionDeniedError, match="permission_error"):
-                count(token, **options)
-    finally:
-        gateway.kill()
+    with pytest.raises(anthropic.AuthenticationError) as raised:
+        count({"api_key": "wrong"})
+    body = raised.value.body
+    assert (body["type"], body["error"]["type"]) == ("error", "authentication_error")
+    token = {"auth_token": mint(teams.gateway, "plain-key", "ada", system="Be brief.")}
+    assert count(token) == count({"api_key": "plain-key"}, system="Be brief.")
+    late = [*ask("Hi"), {"role": "system", "content": "Be long."}]
+    for options in ({"system": "Be long."}, {"messages": late}):
+        with pytest.raises(anthropic.PermissionDeniedError, match="permission_error"):
+            count(token, **options)

@@ -115,7 +115,7 @@ class ResponseEvents:
         self._end_item()
         tool = self._tools[call["function"]["name"]]
         kind = output.CustomCall if tool["type"] == "custom" else output.FunctionCall
-        fields = {name: tool[name] for name in ("name", "namespace") if name in tool}
+        fields: Event = {name: tool[name] for name in ("name", "namespace") if name in tool}
         fields |= {"call_id": call["id"], kind.text_field: ""}
         self._item = kind(self._response, self._emit, **fields)
         return self._item

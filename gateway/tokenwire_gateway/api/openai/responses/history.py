@@ -98,7 +98,8 @@ class History:
         return note.followed_by(messages, reply.parts)
 
     async def _spelt_out(self, items: list[InputItem]) -> list[InputItem]:
-        spelt, size = [], 0
+        spelt: list[InputItem] = []
+        size = 0
         for item in items:
             if not isinstance(item, ItemReference):
                 spelt.append(item)

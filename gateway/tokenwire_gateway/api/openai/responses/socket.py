@@ -186,7 +186,8 @@ def _encode(event: Event, lane: str | None) -> str:
 
 
 def _socket_error(error: TokenwireError) -> Event:
-    event = error_event(error) | {"status": status_of(error)}
+    event = error_event(error)
+    event["status"] = status_of(error)
     if headers := headers_of(error):
         event["error"]["headers"] = headers
     return event

@@ -10,6 +10,7 @@ from websockets.exceptions import ConnectionClosed
 
 from tests.support.cluster import wait_for
 from tests.support.http import CALL, WEATHER, ask
+from tests.support.teams import mint
 from tokenwire_gateway.api.openai.responses.socket import OPEN_RESPONSES
 
 ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
@@ -139,30 +140,35 @@ def test_a_socket_holds_only_so_many_responses(system, socket):
     assert until(socket, "error")[-1].status == 429
 
 
-def test_keys_tokens_and_a_tokens_system_prompt(system, sdk):
-    gateway = system.add_gateway(api_keys="ann:ann-key")
+def assert_turned_away(socket):
+    assert socket.recv().status == 401
+    with pytest.raises(ConnectionClosed) as closed:
+        socket.recv()
+    assert closed.value.rcvd.code == 4401
+
+
+def test_keys_tokens_and_a_tokens_system_prompt(system, sdk, tmp_path):
+    keys = tmp_path / "keys.toml"
+    keys.write_text('[ann]\nkeys = ["ann-key"]\n')
+    gateway = system.add_gateway(keys_file=keys)
 
     def client(credential):
         return openai.OpenAI(base_url=f"{gateway.url}/v1", api_key=credential, max_retries=0)
 
-    def mint(**claims):
-        body, key = {"subject": "ada", **claims}, {"Authorization": "Bearer ann-key"}
-        return gateway.http.post("/v1/tokens", json=body, headers=key).json()["token"]
+    def token(**claims):
+        return mint(gateway, "ann-key", "ada", **claims)
 
     try:
-        for credential in ("wrong", mint(expires_in=2)):
+        for credential in ("wrong", token(expires_in=2)):
             with client(credential).responses.connect() as socket:
-                assert socket.recv().status == 401
-                with pytest.raises(ConnectionClosed) as closed:
-                    socket.recv()
-            assert closed.value.rcvd.code == 4401
+                assert_turned_away(socket)
 
-        prompt, holder = system.script("red").prompt, client(mint(system="Be brief."))
+        prompt, holder = system.script("red").prompt, client(token(system="Be brief."))
         talk = [*ask(prompt), {"role": "assistant", "content": "red"}, *ask("More")]
         expected = sdk.responses.input_tokens.count(input=talk, instructions="Be brief.")
         # Under another token, the same user began a conversation with a system message of its own.
         planted = [{"role": "developer", "content": "Be long."}, *ask(prompt)]
-        earlier = client(mint()).responses.create(input=planted)
+        earlier = client(token()).responses.create(input=planted)
         with holder.responses.connect() as socket:
             for store in (False, True):
                 first = turn(socket, input=prompt, store=store).response
@@ -182,6 +188,8 @@ def test_keys_tokens_and_a_tokens_system_prompt(system, sdk):
             hers = turn(socket, input=prompt, subject="ada", store=False).response
             his = turn(socket, input="More", previous_response_id=hers.id, subject="bob")
             assert his.error.code == "previous_response_not_found"
+            keys.write_text('[ann]\nkeys = ["another-key"]\n')
+            assert_turned_away(socket)
     finally:
         gateway.kill()
     assert "Traceback" not in gateway.output
