@@ -51,8 +51,7 @@ def test_the_events_come_named_in_order_and_fit_the_sdks_types(system):
     events = [json.loads(data.removeprefix("data: ")) for _, data in frames]
     assert [name for name, _ in frames] == [f"event: {event['type']}" for event in events]
     events = [event for event in events if event["type"] != "ping"]
-    for event in events:
-        pydantic.TypeAdapter(RawMessageStreamEvent).validate_python(event)
+    pydantic.TypeAdapter(list[RawMessageStreamEvent]).validate_python(events)
     steps = [step for step, _ in groupby((e["type"], e.get("index")) for e in events)]
     blocks = [(f"content_block_{s}", i) for i in range(3) for s in ("start", "delta", "stop")]
     assert steps == [

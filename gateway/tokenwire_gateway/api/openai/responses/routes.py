@@ -10,9 +10,10 @@ from fastapi.responses import JSONResponse, Response
 from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Lenient
+from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.openai import shapes
-from tokenwire_gateway.api.openai.responses.events import ResponseTranslator
+from tokenwire_gateway.api.openai.responses.events import ResponseEvents, ResponseTranslator
 from tokenwire_gateway.api.openai.responses.history import PREFIX, History, note_of, replay
 from tokenwire_gateway.api.openai.responses.note import FIELD, Note
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
@@ -32,11 +33,15 @@ async def create_response(http: CallDep) -> Response:
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
     new = await http.start(id, [request], unwatched, note=note.dumps(), store=call.store)
+    if call.background and not call.stream:
+        if not new:
+            return JSONResponse(await _as_it_stands(http, id))
+        # Redis is not asked again: after a failure it would run under an id that nobody has.
+        events = ResponseEvents(id, note)
+        events.add({"type": "accepted", "model": new.model})
+        return JSONResponse(events.response)
     if not new and call.store:  # a retry gets the very same object
         note = await _note(http, id)
-    if call.background and not call.stream:
-        _, log = await http.generations.read(http.caller, id)
-        return JSONResponse((await replay(id, note, log[:1] if new else log)).response)
     # A background response's id is wanted at once, to resume and to cancel by.
     await_start = () if call.background else (0,)
     return http.answer(id, ResponseTranslator(id, note, call.stream), await_start=await_start)
@@ -64,8 +69,7 @@ async def retrieve_response(
         translator = ResponseTranslator(id, await _note(http, id), True, starting_after)
         await http.generations.attach(http.caller, id)
         return http.answer(id, translator, await_start=())
-    record, log = await http.generations.read(http.caller, id, FIELD)
-    return JSONResponse((await replay(id, note_of(id, record), log)).response)
+    return JSONResponse(await _as_it_stands(http, id))
 
 
 @router.post("/{id}/cancel", responses=shapes.responses(shapes.Response))
@@ -102,3 +106,8 @@ async def delete_response(id: str, http: CallDep) -> shapes.DeletedResponse:
 
 async def _note(http: HttpCall, id: str) -> Note:
     return note_of(id, await http.generations.record(http.caller, id, FIELD))
+
+
+async def _as_it_stands(http: HttpCall, id: str) -> Event:
+    record, log = await http.generations.read(http.caller, id, FIELD)
+    return (await replay(id, note_of(id, record), log)).response

@@ -18,7 +18,8 @@ HOSTED = [{"type": kind} for kind in ("web_search", "web_search_preview_2025_03_
 
 
 def call_of(name, **arguments):
-    return f"<tool_call>\n{json.dumps({'name': name, 'arguments': arguments})}\n</tool_call>"
+    call = json.dumps({"name": name, "arguments": arguments}, ensure_ascii=False)
+    return f"<tool_call>\n{call}\n</tool_call>"
 
 
 def request_of(system, response):
@@ -65,9 +66,7 @@ def test_a_namespace_and_a_custom_tool_go_there_and_back(system, sdk):
     said = [call_of("sky.weather", city="Oslo"), call_of("sky.patch", input=text)]
     opening = ask(system.script(*said).prompt)
     events = stream(system.gateway, "responses", {"input": opening, "tools": [FUNCTION, NAMESPACE]})
-    first = [pydantic.TypeAdapter(ResponseStreamEvent).validate_python(e) for e in events][
-        -1
-    ].response
+    first = pydantic.TypeAdapter(list[ResponseStreamEvent]).validate_python(events)[-1].response
     weather, patch = first.output
     assert (weather.type, weather.namespace, weather.name) == ("function_call", "sky", "weather")
     assert (patch.type, patch.namespace, patch.name, patch.input) == (

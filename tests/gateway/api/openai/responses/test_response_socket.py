@@ -102,11 +102,11 @@ def test_a_stored_response_is_resumed_over_http_and_an_unstored_one_ends(system,
     with sdk.responses.connect() as socket:
         socket.response.create(model="tiny", input=unstored.prompt, store=False, stream_id="u")
         gone = until(socket, "response.in_progress")[-1].response.id
-        socket.response.create(model="tiny", input=stored.prompt, max_output_tokens=400)
+        socket.response.create(model="tiny", input=stored.prompt, max_output_tokens=200)
         id = until(socket, "response.in_progress")[-1].response.id
     wait_for(lambda: not system.record(gone) and system.record(id)["state"] in ("paused", "done"))
     rest = list(other_sdk.responses.retrieve(id, stream=True, starting_after=1))
-    assert (rest[0].sequence_number, rest[-1].response.output_text) == (2, "ab" * 200)
+    assert (rest[0].sequence_number, rest[-1].response.output_text) == (2, "ab" * 100)
     assert unstored.computed < 2000
 
 

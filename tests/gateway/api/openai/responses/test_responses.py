@@ -244,6 +244,16 @@ def test_a_gateway_that_gives_up_ends_the_stream_with_a_numbered_error(system, b
     assert error["sequence_number"] == last["sequence_number"] + (0 if background else 1)
 
 
+def test_a_retried_background_response_is_given_as_it_stands(system, sdk):
+    prompt = system.script("red").prompt
+    call = {"input": prompt, "background": True, "extra_headers": {"Idempotency-Key": prompt}}
+    first = sdk.responses.create(**call)
+    wait_for(lambda: sdk.responses.retrieve(first.id).status == "completed")
+    again = sdk.responses.create(**call)
+    assert (first.status, first.model) == ("queued", "tiny")
+    assert (again.id, again.output_text) == (first.id, "red")
+
+
 def test_refusals(sdk):
     unstored = sdk.responses.create(model="tiny", input="Hi", max_output_tokens=1, store=False)
     for id in (unstored.id, "resp_none"):
