@@ -125,6 +125,14 @@ def test_a_constrained_reply_can_neither_end_in_its_thinking_nor_spell_its_way_o
     assert not constraint.fits(*family.encode(">"))
 
 
+def test_a_strict_call_that_came_whole_and_wrong_is_a_violation():
+    family, turn = FAMILIES["llama3.1"], '{"parameters": {"city": "Oslo"}, "name": "weather"}</s>'
+    assert fits(family, turn, tools=STRICT)
+    prepared = prepare(family.pipeline, **ASKED, tools=STRICT)
+    with pytest.raises(TokenwireError, match="can't be continued within its grammar"):
+        read(prepared, family.encode(turn.replace("Oslo", "Bonn")))
+
+
 def test_forced_tokens():
     family = FAMILIES["qwen2.5"]
     constraint = prepare(family.pipeline, prompt="Hi", regex="ab[cd]").constraint

@@ -182,8 +182,13 @@ class FormParser:
 
     def _take_whole(self, body: str, closer: str, delta: Delta) -> bool:
         with suppress(*MALFORMED):
-            self._open(*read_call(json.loads(body), self._tools), delta)
+            name, arguments = read_call(json.loads(body), self._tools)
+            self._open(name, arguments, delta)
             self.closed_calls += 1
+            form = self._form
+            self.cue = Cue(
+                form.before + fill(form.heads[0], name) + arguments + form.tails[0], name
+            )
             return True
         delta.text += self._opener + body + closer
         return False
