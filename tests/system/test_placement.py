@@ -111,7 +111,6 @@ def test_chats_find_their_prefixes_on_four_workers_as_on_one(cluster):
             chats = threads.map(chat, [f"{index} {label}" for index in range(12)])
             usages, workers = zip(*(turn for turns in chats for turn in turns), strict=True)
         cached, prompt = (sum(u[f"{kind}_tokens"] for u in usages) for kind in ("cached", "prompt"))
-        print(label, cached / prompt, Counter(workers))
         return cached, prompt, Counter(workers)
 
     cluster.add_worker(max_batch=16)
@@ -138,7 +137,6 @@ def test_a_burst_far_from_redis_sends_one_task_for_each_request(cluster):
     print(max(frame["timings"]["total_ms"] for frame in ends))
     assert {frame["usage"]["completion_tokens"] for frame in ends} == {1}
     sent = cluster.redis.client.info("commandstats")["cmdstat_lpush"]["calls"]
-    print(sent)
     assert 100 <= sent <= 120
 
 
@@ -152,7 +150,8 @@ def test_a_reply_keeps_its_first_workers_limit_and_sampling_defaults(cluster, tm
     request = {"prompt": "Hi", "seed": 5, "ignore_eos": True}
     with gateway.wire() as wire:
         unbroken = wire.generate(**request)
-        start(gateway, "", gate.prompt, max_tokens=50).raise_for_status()
+        held = {"prompt": gate.prompt, "max_tokens": 50, "background": True}
+        gateway.http.post("/v1/generations", json=held).raise_for_status()
         wait_for(lambda: gate.entered)
         wire.send("generate", id="moved", **request)
         frames = wire.until("started")

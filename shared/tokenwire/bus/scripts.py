@@ -49,7 +49,7 @@ def source(name: str, database: int = 0) -> str:
         "LEASE_MS": LEASE_MS,
         "WATCH_MS": WATCH_MS,
         "MODEL_MEMORY_MS": MODEL_MEMORY_MS,
-        "LONGEST_MS": limits.TIMEOUT_SECONDS * 1000,
+        "LONGEST_MS": repr(str(limits.TIMEOUT_SECONDS * 1000)),  # text, as Redis takes it
     }
     folder, parts = files(__package__) / "lua", (*_LIBRARY, *_ONLY_FOR.get(name, ()))
     text = "\n".join(

@@ -7,7 +7,8 @@ local worker = member(args.worker)
 
 -- A task that outlasted its reservation is still good, if the slot is.
 local function may_claim()
-  if g.state ~= 'queued' or (get(g, 'weights') or args.weights) ~= args.weights then return false end
+  local weights = get(g, 'weights') or args.weights
+  if g.state ~= 'queued' or weights ~= args.weights then return false end
   if g.reserved then return g.reserved == args.worker end
   return not worker or worker.taken < worker.slots and can_continue(worker, g)
 end

@@ -25,7 +25,9 @@ end
 
 if args.group then
   redis.call('HSET', GROUP .. args.group, 'size', count, 'open', count)
-  for name, request in pairs(args.shared) do redis.call('HSET', GROUP .. args.group, name, request) end
+  for name, request in pairs(args.shared) do
+    redis.call('HSET', GROUP .. args.group, name, request)
+  end
   redis.call('PEXPIRE', GROUP .. args.group, args.timeout + args.retention)
 end
 

@@ -9,7 +9,8 @@ local alive_until = info.alive and now + LEASE_MS or now - 1
 if redis.call('EXISTS', MEMBER .. id) == 0 then
   local queue = CELERY .. 'model:' .. model
   redis.call('DEL', queue, queue .. '\6\0223', queue .. '\6\0226', queue .. '\6\0229',
-    CELERY .. '_kombu.binding.model:' .. model, CELERY .. '_kombu.binding_permanent.model:' .. model)
+    CELERY .. '_kombu.binding.model:' .. model,
+    CELERY .. '_kombu.binding_permanent.model:' .. model)
 end
 
 redis.call('SET', WORKER .. id, args.info, 'PXAT', alive_until + MODEL_MEMORY_MS)
@@ -29,14 +30,14 @@ local worker = member(id)
 sort_in(worker)
 
 -- Tokens are counted here, and only while somebody waits, so that an append need not.
-local contended, charged, own = is_contended(model), {}, {}
+local contended, charged, own, lease = is_contended(model), {}, {}, digits(alive_until)
 for fence, address in pairs(args.claims) do
   local g = load(address)
   -- A timeout holds even for one that is stuck before its first step.
   if g and g.fence == fence and (now < g.deadline or settle(g)) then
     if info.alive and info.available then
       own[#own + 1] = g
-      index(DUE, alive_until, g)
+      redis.call('ZADD', DUE, lease, address)
       if contended and g.tokens > 0 then
         charge(g)
         charged[owner_of(address)] = address

@@ -7,6 +7,8 @@ for i = 1, #entries, 2 do
   local info = redis.call('GET', WORKER .. entries[i])
   local prompt, cached = read_fields(MEMBER .. entries[i], 'prompt_tokens', 'cached_tokens')
   local alive = tonumber(entries[i + 1]) > now and 1 or 0
-  if info then table.insert(found, { info, alive, tonumber(prompt) or 0, tonumber(cached) or 0 }) end
+  if info then
+    table.insert(found, { info, alive, tonumber(prompt) or 0, tonumber(cached) or 0 })
+  end
 end
 return found

@@ -11,7 +11,8 @@ local function can_continue(worker, g)
   g.needs = g.needs or redis.call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
     'min_version', 'prompt_tokens')
   local weights, config, context, version, prompt = unpack(g.needs)
-  return worker.weights == (weights or worker.weights) and worker.config == (config or worker.config)
+  return worker.weights == (weights or worker.weights)
+    and worker.config == (config or worker.config)
     and worker.context >= (tonumber(context) or (prompt or 0) + g.tokens + 1)
     and worker.version >= (tonumber(version) or 0)
 end
@@ -107,9 +108,9 @@ end
 -- The generation at an address in the queue, if it may run.
 local function load_waiting(model, address)
   local g = with_placement(load(address))
-  if g and g.model == model and (g.state == 'running' and redis.call('ZSCORE', FIRST .. model, address)
-    or g.state == 'queued' and settle(g)) then
-    return g
+  if g and g.model == model then
+    if g.state == 'queued' and settle(g) then return g end
+    if g.state == 'running' and redis.call('ZSCORE', FIRST .. model, address) then return g end
   end
   leave_queue(model, address)
 end

@@ -5,16 +5,15 @@ local BAND = 1e13 -- a score is a rank times this, plus a time or a count
 local PROMPT_COST = 1 / 8 -- a prompt's token is computed far faster than a reply's
 local ADVANCE = 16 -- what a slot counts for before it has made tokens, or one key would get all
 local HEAD_START = 64 -- what a step of priority is worth between a key's owners
-local IDLE_MS = 60000 -- how long the count of one with nothing open is remembered
+local IDLE_MS = '60000' -- how long the count of one with nothing open is remembered
 
 local function of(prefix, tag, model) return prefix .. tag .. ':' .. model end
 
 local function list(key, score, name)
-  redis.call('ZADD', key, score, name)
-  redis.call('PEXPIRE', key, LONGEST_MS)
+  if redis.call('ZADD', key, score, name) == 1 then redis.call('PEXPIRE', key, LONGEST_MS) end
 end
 
-local function first_of(key) return redis.call('ZRANGE', key, 0, 0)[1] end
+local function first_of(key) return redis.call('ZRANGE', key, '0', '0')[1] end
 
 -- An address's two levels, each as {tag, the tag above it}.
 local function levels(address)
@@ -34,12 +33,12 @@ local function next_of_key(model, key)
   return owner and first_of(of(LINE, owner, model))
 end
 
--- Sorts an address's owner and key in again, after a change to what they hold, await or were served.
+-- Sorts an address's owner and key in again, after a change to what they hold, await or got.
 local function reorder(model, address)
   for level, tags in ipairs(levels(address)) do
     local tag, above = unpack(tags)
-    local own = share(model, tag)
-    local head = level == 1 and first_of(of(LINE, tag, model)) or next_of_key(model, tag)
+    local own, head = share(model, tag), nil
+    if level == 1 then head = first_of(of(LINE, tag, model)) else head = next_of_key(model, tag) end
     if head then
       local rank, class = read_fields(RECORD .. head, 'rank', 'class')
       local turn = (class or NORMAL_RANK) * BAND + own.served + own.held * ADVANCE / own.weight
@@ -55,13 +54,17 @@ local function reorder(model, address)
     end
     redis.call('PEXPIRE', of(SHARE, tag, model), (head or own.held > 0) and LONGEST_MS or IDLE_MS)
   end
-  redis.call('PEXPIRE', of(SHARE, '', model), LONGEST_MS)
+end
+
+local function served_to(model, tag)
+  return tonumber(redis.call('HGET', of(SHARE, tag, model), 'served')) or 0
 end
 
 local function set_served(model, tag, above, served)
   redis.call('HSET', of(SHARE, tag, model), 'served', served)
   if served > (tonumber(redis.call('HGET', of(SHARE, above, model), 'most')) or 0) then
     redis.call('HSET', of(SHARE, above, model), 'most', served)
+    redis.call('PEXPIRE', of(SHARE, above, model), LONGEST_MS)
   end
 end
 
@@ -74,17 +77,18 @@ local function lift(model, tag, above, class)
   local rival = redis.call('ZRANGE', turns, class * BAND, '(' .. digits((class + 1) * BAND),
     'BYSCORE', 'LIMIT', 0, 1)[1]
   local floor = tonumber(most) or 0
-  if rival then floor = math.max(share(model, rival).served, tonumber(latest) or 0) + 1 end
+  if rival then floor = math.max(served_to(model, rival), tonumber(latest) or 0) + 1 end
   redis.call('HSET', of(SHARE, above, model), latest_field, floor)
-  set_served(model, tag, above, math.max(floor, share(model, tag).served))
+  set_served(model, tag, above, math.max(floor, served_to(model, tag)))
 end
 
 local function join_line(g, rank)
   for _, tags in ipairs(levels(g.address)) do
     lift(g.model, tags[1], tags[2], g.class)
-    list(of(LINE, tags[1], g.model), rank * BAND + g.created, g.address)
+    list(of(LINE, tags[1], g.model), digits(rank * BAND + g.created), g.address)
   end
   redis.call('HSET', of(SHARE, key_tag(g.address), g.model), 'weight', g.weight)
+  redis.call('PEXPIRE', of(SHARE, '', g.model), LONGEST_MS)
   reorder(g.model, g.address)
 end
 
@@ -92,18 +96,24 @@ end
 local function leave_queue(model, address)
   redis.call('ZREM', QUEUE .. model, address)
   redis.call('ZREM', FIRST .. model, address)
-  for _, tags in ipairs(levels(address)) do redis.call('ZREM', of(LINE, tags[1], model), address) end
+  for _, tags in ipairs(levels(address)) do
+    redis.call('ZREM', of(LINE, tags[1], model), address)
+  end
   reorder(model, address)
 end
 
 local function leave_share(model, address)
-  for _, tags in ipairs(levels(address)) do redis.call('ZREM', of(HOLDS, tags[1], model), address) end
+  for _, tags in ipairs(levels(address)) do
+    redis.call('ZREM', of(HOLDS, tags[1], model), address)
+  end
   reorder(model, address)
 end
 
 -- From the queue to a slot.
 local function use_share(g)
-  for _, tags in ipairs(levels(g.address)) do list(of(HOLDS, tags[1], g.model), now, g.address) end
+  for _, tags in ipairs(levels(g.address)) do
+    list(of(HOLDS, tags[1], g.model), digits(now), g.address)
+  end
   leave_queue(g.model, g.address)
 end
 
@@ -115,8 +125,8 @@ local function charge(g)
   if cost <= (tonumber(charged) or 0) then return end
   set(g, 'charged', cost)
   for _, tags in ipairs(levels(g.address)) do
-    local own = share(g.model, tags[1])
-    set_served(g.model, tags[1], tags[2], own.served + (cost - (charged or 0)) / own.weight)
+    local served, weight = read_fields(of(SHARE, tags[1], g.model), 'served', 'weight')
+    set_served(g.model, tags[1], tags[2], (served or 0) + (cost - (charged or 0)) / (weight or 1))
   end
 end
 

@@ -25,7 +25,7 @@ end
 local function sort_in(worker)
   if worker.serving then
     local load = math.floor(LOAD_STEPS * math.min(1, worker.taken / worker.slots))
-    list(LOAD .. worker.model, load * BAND + worker.placed_at, worker.id)
+    list(LOAD .. worker.model, digits(load * BAND + worker.placed_at), worker.id)
   else
     redis.call('ZREM', LOAD .. worker.model, worker.id)
   end
