@@ -134,7 +134,6 @@ def test_a_burst_far_from_redis_sends_one_task_for_each_request(cluster):
         for index in range(100):
             wire.send("generate", id=str(index), prompt="Hi", max_tokens=1)
         ends = [frame for frame in wire.until("done", 100) if frame["type"] == "done"]
-    print(max(frame["timings"]["total_ms"] for frame in ends))
     assert {frame["usage"]["completion_tokens"] for frame in ends} == {1}
     sent = cluster.redis.client.info("commandstats")["cmdstat_lpush"]["calls"]
     assert 100 <= sent <= 120

@@ -22,6 +22,7 @@ from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.attempts import Attempts, GenerationFailed
 from tokenwire_workers.service.celery_patches import (
+    BatchingTransport,
     FastReconnectConsumer,
     ThreadTaskPool,
     handle_remote_control,
@@ -51,6 +52,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     )
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
     app.conf.task_queues = [queue_of(info.id)]
+    app.conf.broker_transport = f"{BatchingTransport.__module__}:{BatchingTransport.__name__}"
     sender = TaskSender(app)
     attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
     heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)

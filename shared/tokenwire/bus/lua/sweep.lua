@@ -30,7 +30,7 @@ local function withdraw(call)
   if call.group then redis.call('DEL', GROUP .. call.group) end
 end
 
--- A worker pops one task a round trip, so it may be long in getting to this one. If it has got
+-- Tasks are sent one a round trip, so a worker may be long in getting to this one. If it has got
 -- to much later ones, this task was lost. If it claims nothing, it must not attract more.
 local function review_reservation(g)
   local worker = member(g.reserved)
