@@ -10,6 +10,13 @@ groups:
         annotations:
           summary: No gateway answers /metrics, so they or Redis are down
 
+      - alert: TokenwireRedisFull
+        expr: max by (namespace) (max_over_time(tokenwire_redis_full[2m])) == 1
+        for: 3m
+        labels: {severity: critical}
+        annotations:
+          summary: Redis is out of memory, and new requests are refused
+
       - alert: TokenwireNoWorkers
         expr: >-
           max by (namespace, model) (tokenwire_workers) == 0

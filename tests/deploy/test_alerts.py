@@ -15,6 +15,7 @@ RULES = {
 # A sample a minute: `0+60x30` starts at 0 and rises by 60, 30 times.
 HEALTHY = {
     "keys_file_error{}": "0x30",
+    'redis_full{model="m"}': "0x30",
     'workers{model="m"}': "2x30",
     'queue_depth{model="m"}': "3x30",
     'running{model="m"}': "8x30",
@@ -36,6 +37,7 @@ HEALTHY = {
 }
 FAULTS = {
     "TokenwireUnreachable": dict.fromkeys(HEALTHY, "_"),
+    "TokenwireRedisFull": {'redis_full{model="m"}': "0x20 1x10"},
     "TokenwireNoWorkers": {'workers{model="m"}': "0x30"},
     "TokenwireStalled": {'tokens_total{model="m",kind="completion"}': "9x30"},
     "TokenwireErrors": {'finished_total{model="m",reason="error"}': "0+7x30"},

@@ -34,9 +34,10 @@ class _KeyCollector(Collector):
 
 
 async def _key_metrics(ledger: LedgerDep, authenticator: AuthenticatorDep) -> bytes:
-    # A counter must be seen at zero, or its first step is no increase.
-    zeros = {("webhooks", name, "dropped"): 0 for name in authenticator.webhooks}
-    values = {**zeros, **await ledger.totals(list(authenticator.webhooks))}
+    values = await ledger.totals(list(authenticator.webhooks))
+    for name in authenticator.webhooks:
+        # A counter must be seen at zero, or its first step is no increase.
+        values.setdefault(("webhooks", name, "dropped"), 0)
     values["keys_file_error",] = int(authenticator.file_error is not None)
     return generate_latest(_KeyCollector(values))
 

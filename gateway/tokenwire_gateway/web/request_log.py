@@ -84,7 +84,7 @@ def _serving(call: Call, traced: bool) -> Iterator[None]:
     began = time.monotonic()
     span = start_span(call.traceparent, "SERVER", call.method) if traced else None
     if traced:
-        call.traceparent = span and traceparent_of(span)
+        call.traceparent = traceparent_of(span) if span else None
     outer = current_call.set(call)
     try:
         yield
