@@ -65,7 +65,8 @@ def test_a_background_response_is_resumed_and_cancelled_through_another_gateway(
     assert [event.sequence_number for event in seen] == list(range(len(seen)))
     text = "".join(event.delta for event in seen if event.type == "response.output_text.delta")
     assert (cancelled.status, cancelled.output_text) == ("cancelled", text)
-    assert text == "a" * script.computed
+    assert text == "a" * cancelled.usage.output_tokens
+    assert script.computed - len(text) in (0, 1)  # the next step runs while one is published
     assert seen[-1].response.status == sdk.responses.cancel(id).status == "cancelled"
 
 
