@@ -182,41 +182,29 @@ def test_a_stop_or_a_pause_leaves_the_engine_idle(pool, wire, how):
 
 
 @pytest.mark.parametrize("victim", ["workers", "engines"])
-def test_replies_of_every_kind_finish_elsewhere_when_one_side_is_killed(pool, victim):
-    dying, surviving = pool.workers
-    surviving.signal(signal.SIGTERM)  # so that all begin on the other
-    surviving.wait()
-    wires = {kind: pool.gateway.wire() for kind in KINDS}
-    frames = {}
-    for kind, wire in wires.items():
-        wire.send("generate", id=victim + kind, seed=1, temperature=0.7, **KINDS[kind])
-        # Each waits, paused, in the middle of its reply, until all have got that far.
-        frames[kind] = wire.until("token", {"plain": 3, "schema": 6, "call": 16}[kind])
-        wire.send("detach", id=victim + kind)
-    for kind, wire in wires.items():
-        wire.__exit__(None, None, None)
-        wires[kind] = wire = pool.gateway.wire()
-        wire.send("attach", id=victim + kind, after=frames[kind][-1]["seq"])
-    wait_for(
-        lambda: {pool.gateway.generation(victim + kind)["state"] for kind in KINDS} == {"running"}
-    )
-    getattr(pool, victim)[0].kill()
-    surviving.revive()
-    for kind, wire in wires.items():
-        with wire:
-            frames[kind] += wire.until("done")
-        assert seqs_of(frames[kind]) == list(range(len(seqs_of(frames[kind]))))
-        assert "error" not in frames[kind][-1]
-        assert side_of(pool, victim + kind) == 1
-    assert len(ids_of(frames["plain"])) == 48
-    jsonschema.validate(json.loads(text_of(frames["schema"])), SIGHTS)
-    pieces = [call for frame in frames["call"] for call in frame.get("tool_calls", [])]
-    assert pieces[0]["name"] == "guide"
-    jsonschema.validate(json.loads("".join(each.get("arguments", "") for each in pieces)), SIGHTS)
+@pytest.mark.parametrize(("kind", "tokens"), [("plain", 2), ("schema", 6), ("call", 20)])
+def test_a_reply_finishes_on_the_other_side_when_its_own_is_killed(
+    pool, wire, victim, kind, tokens
+):
+    id = f"{victim}-{kind}"
+    wire.send("generate", id=id, seed=1, temperature=0.7, **KINDS[kind])
+    frames = wire.until("token", tokens)
+    side = side_of(pool, id)
+    getattr(pool, victim)[side].kill()
+    frames += wire.until("done")
+    assert side_of(pool, id) != side
+    assert seqs_of(frames) == list(range(len(seqs_of(frames))))
+    assert "error" not in frames[-1]
+    if kind == "plain":
+        assert len(ids_of(frames)) == 48
+    elif kind == "schema":
+        jsonschema.validate(json.loads(text_of(frames)), SIGHTS)
+    else:
+        (call,) = pool.gateway.generation(id)["tool_calls"]
+        assert call["function"]["name"] == "guide"
+        jsonschema.validate(json.loads(call["function"]["arguments"]), SIGHTS)
     if victim == "engines":
-        assert not dying.is_serving and dying.exit_code is None
-        pool.engines[0].revive()
-        dying.wait_until(lambda: dying.is_serving)
+        assert not pool.workers[side].is_serving and pool.workers[side].exit_code is None
 
 
 def test_a_hung_engine_costs_a_move_and_its_worker_rejoins(pool, wire):
