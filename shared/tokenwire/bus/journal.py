@@ -3,11 +3,9 @@
 import time
 from collections import deque
 from functools import reduce
-from typing import get_args
 
 from tokenwire.bus.log import Entry, crc_with, entry_after, stamped_crc
 from tokenwire.bus.messages import Update
-from tokenwire.protocol import FinishReason
 
 _KEPT_ENTRIES = 8192  # half a minute of the fastest stream
 
@@ -52,7 +50,7 @@ class Journal:
         if fields := update["record"]:
             self.record |= zip(map(str, fields[::2]), fields[1::2], strict=True)
         # An error of Redis's own finding, such as a timeout, it will find again.
-        if outcome in get_args(FinishReason) and outcome in (update.get("finish"), "user_stopped"):
+        if outcome in (update.get("finish"), "user_stopped"):
             self.finish, self.error = outcome, update.get("error")
 
     def after(self, entry_id: str) -> list[Entry] | None:

@@ -6,6 +6,7 @@ lost and whoever has written since. `accepted` is stamped with the time, and `do
 stamp before it. Release 1225521 stamped every entry with the time.
 """
 
+import re
 import zlib
 from collections.abc import Iterable
 from typing import NamedTuple
@@ -18,6 +19,7 @@ from tokenwire.protocol import is_done
 _HASH_BITS = 30
 _HASH_MASK = (1 << _HASH_BITS) - 1
 _HOLDS_CRC = 1 << 62  # far above any time
+_TOKEN_START = re.compile(r'\{"type":"token","id":"[\w-]*","seq":\d+,', re.ASCII)
 
 Stored = Iterable[tuple[str, dict[str, str]]]  # as XRANGE answers
 
@@ -37,6 +39,13 @@ class Entry(NamedTuple):
     @property
     def id(self) -> str:
         return f"{self.seq}-{self.stamp}"
+
+
+def wire_form(entry: Entry) -> tuple[str, str, int]:
+    """Its id, its message on the channel, and where in that the stored part begins, from 1."""
+    id, event = entry.id, entry.event
+    head = _TOKEN_START.match(event)
+    return id, f"{id} {event}", len(id) + 2 + (head.end() if head else 0)
 
 
 def entries_of(address: str, stored: Stored) -> list[Entry]:

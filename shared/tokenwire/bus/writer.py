@@ -12,7 +12,7 @@ from pydantic_core import to_json
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.failures import Outage
 from tokenwire.bus.journal import Journal
-from tokenwire.bus.log import Entry, entries_of
+from tokenwire.bus.log import Entry, entries_of, wire_form
 from tokenwire.bus.messages import Update
 from tokenwire.logs import about
 
@@ -20,7 +20,11 @@ from tokenwire.logs import about
 _REVIEW_INTERVAL = 1.0
 _REVIEW_SECONDS = 30
 _FORGOTTEN_SECONDS = 3600  # a claim this silent was dropped without a last update
-_INHERITED_FIELDS = ("prompt_ids", "prompt_tokens", "weights", "cached_tokens", "tail")
+_INHERITED_FIELDS = (
+    *("prompt_ids", "prompt_tokens", "cached_tokens", "tail"),
+    *("weights", "config", "context", "terms", "reply_format"),
+)
+_NO_ENTRY = (False, False, False)
 
 log = logging.getLogger(__name__)
 
@@ -73,8 +77,8 @@ class LogWriter:
     def close(self) -> None:
         self._closed.set()
 
-    def _run(self, script: str, *rows: str | int, **arguments: Any) -> Any:
-        return self._scripts[script](args=[to_json(arguments), *rows])
+    def _run(self, script: str, **arguments: Any) -> Any:
+        return self._scripts[script](args=[to_json(arguments)])
 
     def _write(self, batch: list[tuple[Update, Journal, list[Entry]]], now: float) -> list[str]:
         """Plain tokens and polls go as rows of the short path, and all else as JSON."""
@@ -89,21 +93,19 @@ class LogWriter:
             if update["tokens"] > 1:
                 gaps[0] += update["tokens"] - 1
             if _is_plain(update, entries) and not (is_first and entries):
-                entry = (entries[0].id, entries[0].event) if entries else ("", "")
+                entry = wire_form(entries[0]) if entries else _NO_ENTRY
                 rows += (update["address"], update["fence"], update["after"] + 1, *entry)
                 order[1].append(index)
             else:
-                stamped = [(entry.id, entry.event) for entry in entries]
-                long.append({**update, "events": stamped, "first": is_first})
+                long.append({**update, "events": list(map(wire_form, entries)), "first": is_first})
                 order[0].append(index)
-        answers = self._run("append", *rows, updates=long, gaps=list(gaps.items()))
-        outcomes = ["lost"] * len(batch)
-        for index, answer in zip(order[0] + order[1], answers, strict=True):
-            if answer.startswith("failed"):
+        outcomes, indices = ["running"] * len(batch), order[0] + order[1]
+        for position, outcome in self._run("append", rows=rows, updates=long, gaps=[*gaps.items()]):
+            index = indices[position - 1]
+            if outcome.startswith("failed"):
                 id = keys.id_of(batch[index][0]["address"])
-                log.error("the append %s", answer, extra=about(id))
-            else:
-                outcomes[index] = answer
+                log.error("the append %s", outcome, extra=about(id))
+            outcomes[index] = "lost" if outcome.startswith("failed") else outcome
         return outcomes
 
     def _restore_and_write(
@@ -124,7 +126,7 @@ class LogWriter:
             address=address,
             fence=fence,
             onto=last_id,
-            events=[(entry.id, entry.event) for entry in missing],
+            events=list(map(wire_form, missing)),
             record=[part for field in journal.record.items() for part in field],
             **{name: value for name, value in ending.items() if value},
         )

@@ -1,13 +1,14 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
--- Arguments: updates (each an Update of messages.py, with {entry id, event} for events, and `first`
---   until the claim has written a token), gaps ({ms, how many} between the batch's tokens). Then
---   the rows of the short path: address, fence, the log's length, and a token's entry id and
---   event, which are empty if there is none.
--- Answer: for each update and then each row 'running', 'paused', 'queued', 'lost', the finish
---   reason, 'short <the log's last entry id>' or 'failed: <why>'.
-local EARLY_RESEND_MS = 100
-local ROW = 5
+-- Arguments: updates (each an Update of messages.py, with log.py's `wire_form` for events, and
+--   `first` until the claim has written a token); rows, for the short path (in one flat list:
+--   address, fence, the log's length, and a token's wire form, with false for none); gaps ({ms, how
+--   many} between the batch's tokens).
+-- Answer: {position, outcome} for each update and then each row that is not 'running'. An outcome
+--   is 'paused', 'queued', 'lost', the finish reason, 'short <the log's last entry id>' or
+--   'failed: <why>'.
+local ROW = 6
 local ROWS_PER_READ = 1000 -- Lua can unpack only so many
+local call, rows = redis.call, args.rows
 local written, writer = 0, nil -- tokens, and the address of one that got some
 
 -- Only the record knows how long a claim's first token was waited for.
@@ -40,8 +41,7 @@ local function long_path(update)
   if update.finish then
     finish(g, update.finish, update.error)
   elseif settle(g) and update.release then
-    -- The leaving worker's own pending pop may swallow the task, so it is resent early.
-    enqueue(g, EARLY_RESEND_MS)
+    enqueue(g, true)
     tally(g.model, 'failovers', 'drain')
   end
   if g.state == 'running' then open_gate(g) end
@@ -49,39 +49,42 @@ local function long_path(update)
 end
 
 -- The log's length tells a retry, and a tail that Redis has lost, from the next token.
-local function short_path(at, is_open)
-  local address, length, id, event = ARGV[at], tonumber(ARGV[at + 2]), ARGV[at + 3], ARGV[at + 4]
-  if is_open and redis.call('XLEN', LOG .. address) == length then
-    if id ~= '' then
-      add_entry(address, id, event)
+local function short_path(at, gate, is_stopped)
+  local address, fence, length, id = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
+  if not is_stopped and (gate == fence or reopen_gate(address, fence))
+    and call('XLEN', LOG .. address) == length then
+    if id then
+      add_entry(address, id, rows[at + 4], rows[at + 5])
       written, writer = written + 1, address
+      if not gate then call('HSET', RECORD .. address, 'last_token', digits(now)) end
     end
     return 'running'
   end
-  local events = id ~= '' and { { id, event } } or {}
+  local events = id and { { id, rows[at + 4], rows[at + 5] } } or {}
   return long_path({
-    address = address, fence = ARGV[at + 1], after = length - 1, events = events,
-    tokens = #events, record = {},
+    address = address, fence = fence, after = length - 1, events = events, tokens = #events,
+    record = {},
   })
 end
 
 -- Lua doesn't roll back, so one request's failure must not hide what the others wrote.
-local outcomes = {}
+local outcomes, position = {}, 0
 local function answer(ok, outcome)
-  outcomes[#outcomes + 1] = ok and outcome or 'failed: ' .. tostring(outcome.err or outcome)
+  position = position + 1
+  if not ok then outcome = 'failed: ' .. tostring(outcome.err or outcome) end
+  if outcome ~= 'running' then table.insert(outcomes, { position, outcome }) end
 end
 
 for _, update in ipairs(args.updates) do answer(pcall(long_path, update)) end
 
-for first = 2, #ARGV, ROW * ROWS_PER_READ do
+for first = 1, #rows, ROW * ROWS_PER_READ do
   local names, count = {}, 0
-  for at = first, math.min(#ARGV, first + ROW * ROWS_PER_READ - 1), ROW do
-    names[count + 1], names[count + 2], count = GATE .. ARGV[at], STOP .. ARGV[at], count + 2
+  for at = first, math.min(#rows, first + ROW * ROWS_PER_READ - 1), ROW do
+    names[count + 1], names[count + 2], count = GATE .. rows[at], STOP .. rows[at], count + 2
   end
-  local values = redis.call('MGET', unpack(names))
+  local values = call('MGET', unpack(names))
   for row = 0, count / 2 - 1 do
-    local at = first + row * ROW
-    answer(pcall(short_path, at, values[2 * row + 1] == ARGV[at + 1] and not values[2 * row + 2]))
+    answer(pcall(short_path, first + row * ROW, values[2 * row + 1], values[2 * row + 2]))
   end
 end
 

@@ -1,6 +1,6 @@
 -- Writes again what Redis has lost of a log, or ends a generation whose log nobody can make whole.
 -- Arguments: address, fence; and from a worker that holds the lost part: onto (the last entry id,
---   which it has found among its own), events ({entry id, event} each), record (fields and
+--   which it has found among its own), events (in their wire form), record (fields and
 --   values), and how its claim ended, if it has: release, finish, error.
 -- Answer: as append.lua's for one update, but never 'short'.
 local g = load(args.address)
@@ -18,7 +18,7 @@ if last_entry_id(g) ~= args.onto then return is_claimed and 'running' or 'lost' 
 
 local tokens = 0
 for _, entry in ipairs(args.events) do
-  if string.find(entry[2], '^{"type":"token"') then tokens = tokens + 1 end
+  if string.find(entry[2], '^%S+ {"type":"token"') then tokens = tokens + 1 end
 end
 if tokens > 0 then redis.call('HSETNX', RECORD .. g.address, 'first_token', now) end
 tally(g.model, 'tokens', 'completion', tokens)
@@ -28,6 +28,6 @@ if args.finish then
   finish(g, args.finish, args.error)
 elseif g.state ~= 'paused' and (args.release or not is_claimed) then
   -- Whoever the record names knows nothing of these events, so it needs a new claim.
-  enqueue(g, 0)
+  enqueue(g, true)
 end
 return outcome_of(g)

@@ -35,15 +35,32 @@ local function id_of(g) return (string.match(g.address, '%.(.*)')) end
 -- Until its gate lapses, a claim may append tokens without a look at its record.
 local GATE_MS = 1000
 
+-- Returns whether it could: not once the deadline has passed or the watch has lapsed.
 local function open_gate(g)
   local ends = math.min(now + GATE_MS, g.deadline, g.unwatched == 'run' and g.deadline or g.watched)
-  if ends > now then redis.call('SET', GATE .. g.address, g.fence, 'PXAT', digits(ends)) end
+  return ends > now and redis.call('SET', GATE .. g.address, g.fence, 'PXAT', digits(ends))
+end
+
+-- For a gate that has only lapsed, at a third of the cost of a `load`.
+local function reopen_gate(address, fence)
+  local holder, deadline, watched, unwatched = read_fields(RECORD .. address, 'fence', 'deadline',
+    'watched', 'unwatched')
+  return holder == fence and open_gate({
+    address = address, fence = fence, deadline = tonumber(deadline), watched = tonumber(watched),
+    unwatched = unwatched,
+  })
 end
 
 -- Whatever ends a claim calls this, so that its worker's next append looks at the record.
 local function close_gate(g)
   redis.call('DEL', GATE .. g.address)
   set(g, 'seq', digits(g.seq), 'completion_tokens', digits(g.tokens))
+end
+
+-- The last seq of a generation that is running, for less than a `load`. Nil in any other state.
+local function running_seq(address)
+  local state, seq = read_fields(RECORD .. address, 'state', 'seq')
+  if state == 'running' then return math.max(seq, redis.call('XLEN', LOG .. address) - 1) end
 end
 
 local function owner_of(address) return (string.match(address, '[^.]*')) end

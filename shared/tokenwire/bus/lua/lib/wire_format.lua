@@ -1,12 +1,10 @@
 -- Events as viewers get them. Events and requests pass through the scripts as strings:
 -- cjson would round 64-bit seeds and turn [] into {}.
 
--- log.py describes an entry, and puts back the start that a token's is stored without.
-local function add_entry(address, id, event)
-  local _, start_ends = string.find(event, '^{"type":"token","id":"[^"]*","seq":%d+,')
-  redis.call('XADD', LOG .. address, id, 'event',
-    start_ends and string.sub(event, start_ends + 1) or event)
-  redis.call('PUBLISH', CHANNEL .. address, id .. ' ' .. event)
+-- The message is published, and stored from `from` on: see `wire_form` in log.py.
+local function add_entry(address, id, message, from)
+  redis.call('XADD', LOG .. address, id, 'event', string.sub(message, from))
+  redis.call('PUBLISH', CHANNEL .. address, message)
 end
 
 local function last_entry_id(g)
@@ -17,13 +15,14 @@ end
 -- An event of the scripts' own, under the stamp before it. The caller stores the new seq.
 local function emit(g, event)
   local stamp = g.seq >= 0 and string.match(last_entry_id(g) or '', '%-(%d+)') or digits(now)
-  add_entry(g.address, digits(g.seq + 1) .. '-' .. stamp, event)
+  local id = digits(g.seq + 1) .. '-' .. stamp
+  add_entry(g.address, id, id .. ' ' .. event, #id + 2)
   g.seq = g.seq + 1
 end
 
--- A worker's entries, {id, event} each, and its fields for the record.
+-- A worker's entries, in their wire form, and its fields for the record.
 local function write(g, entries, tokens, fields)
-  for _, entry in ipairs(entries) do add_entry(g.address, entry[1], entry[2]) end
+  for _, entry in ipairs(entries) do add_entry(g.address, unpack(entry)) end
   g.seq, g.tokens = g.seq + #entries, g.tokens + tokens
   if tokens > 0 then g.last_token = now end
   if #entries + #fields > 0 then
