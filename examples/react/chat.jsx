@@ -23,7 +23,11 @@ async function authorization() {
 const transport = new DefaultChatTransport({
   api: API,
   headers: authorization,
-  body: { tools: [{ type: "function", function: LOCAL_TIME }], truncation: "auto" },
+  body: {
+    tools: [{ type: "function", function: LOCAL_TIME }],
+    temperature: 0.5,
+    truncation: "auto",
+  },
 });
 
 // The conversation is the page's to keep. The gateway keeps the latest reply.

@@ -119,7 +119,9 @@ def test_stop_ends_the_models_work(chat, page, system):
     assert wait_for(lambda: chat.generations()[0]["finish_reason"]) == "user_stopped"
     chat.open()
     expect(chat.endings).to_have_text(["Stopped"])
-    assert script.computed <= 4
+    # One more token may be logged, and the step that overlaps its publishing is dropped.
+    assert chat.generations()[0]["text"] in ("aaa", "aaaa")
+    assert script.computed <= 5
 
 
 def test_a_killed_gateway_never_leaves_a_cut_reply_looking_complete(chat, page, system, locked):
