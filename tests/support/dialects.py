@@ -14,6 +14,7 @@ from tokenwire_gateway.web.errors import status_of
 class Reply(NamedTuple):
     id: str
     text: str
+    end: str  # in the dialect's own words
 
 
 @dataclass(frozen=True)
@@ -33,7 +34,8 @@ class Dialect:
 
     def call(self, gateway, text, headers=None, params=None, **options):
         response = self.post(gateway, text, headers, params, **options)
-        assert response.status_code == 200, response.text
+        if not response.is_success:
+            raise TokenwireError(response.json()["error"]["code"], response.text)
         query = {"subject": options["subject"]} if "subject" in options else params
         return self.read(response, lambda url: gateway.http.get(url, headers=headers, params=query))
 
@@ -64,14 +66,16 @@ class SocketDialect:
 
 
 def _read_frames(frames):
-    return Reply(frames[-1]["id"], text_of(frames)) if frames[-1]["type"] == "done" else None
+    if (done := frames[-1])["type"] != "done":
+        return None
+    return Reply(done["id"], text_of(frames), done["finish_reason"])
 
 
 def _read_response_events(frames):
-    if frames[-1]["type"] not in ("response.completed", "response.incomplete"):
+    if frames[-1]["type"] not in ("response.completed", "response.incomplete", "response.failed"):
         return None
     deltas = [frame["delta"] for frame in frames if frame["type"] == "response.output_text.delta"]
-    return Reply(frames[-1]["response"]["id"], "".join(deltas))
+    return Reply(frames[-1]["response"]["id"], "".join(deltas), frames[-1]["response"]["status"])
 
 
 def _chat(text, system=None, **options):
@@ -82,7 +86,7 @@ def _chat(text, system=None, **options):
 def _read_generation(response, get):
     id = response.json()["id"]
     lines = get(f"/v1/generations/{id}/events").text.split("\n")
-    return Reply(id, text_of(event for _, event in numbered(lines)))
+    return _read_frames([event for _, event in numbered(lines)])
 
 
 def _completion(text, system=None, **options):
@@ -94,7 +98,8 @@ def _completion(text, system=None, **options):
 def _read_choice(response, get):
     whole = response.json()
     choice = whole["choices"][0]
-    return Reply(whole["id"], choice["text"] if "text" in choice else choice["message"]["content"])
+    text = choice["text"] if "text" in choice else choice["message"]["content"]
+    return Reply(whole["id"], text, choice.get("native_finish_reason") or choice["finish_reason"])
 
 
 def _response(text, system=None, max_tokens=None, **options):
@@ -104,7 +109,7 @@ def _response(text, system=None, max_tokens=None, **options):
 def _read_response(response, get):
     whole = response.json()
     parts = [part for item in whole["output"] for part in item["content"]]
-    return Reply(whole["id"], "".join(part["text"] for part in parts))
+    return Reply(whole["id"], "".join(part["text"] for part in parts), whole["status"])
 
 
 def _message(text, max_tokens=16, **options):
@@ -113,7 +118,9 @@ def _message(text, max_tokens=16, **options):
 
 def _read_message(response, get):
     whole = response.json()
-    return Reply(whole["id"], "".join(block["text"] for block in whole["content"]))
+    return Reply(
+        whole["id"], "".join(block["text"] for block in whole["content"]), whole["stop_reason"]
+    )
 
 
 def _ui_chat(text, system=None, chat=None, **options):
@@ -127,9 +134,9 @@ def _ui_chat(text, system=None, chat=None, **options):
 
 
 def _read_ui_chat(response, get):
-    chunks = payloads(response.text.split("\n"))[:-1]
+    chunks = [each for each in payloads(response.text.split("\n")) if each != "[DONE]"]
     text = "".join(chunk["delta"] for chunk in chunks if chunk["type"] == "text-delta")
-    return Reply(chunks[0]["messageId"], text)
+    return Reply(chunks[0]["messageId"], text, chunks[-1].get("finishReason", chunks[-1]["type"]))
 
 
 DIALECTS = {

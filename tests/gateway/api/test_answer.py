@@ -59,19 +59,18 @@ def test_a_gateway_that_was_away_for_8_seconds_answers_in_full(pool, fault):
     assert (choice["text"], choice["finish_reason"]) == ("a" * TOKENS, "length")
 
 
-@pytest.mark.parametrize("fault", ["frozen", "cut off"])
-def test_a_gateway_that_was_away_too_long_answers_with_an_error(pool, fault):
-    with faulty_gateway(pool, outage_timeout=1) as gateway, ThreadPoolExecutor() as threads:
-        call = call_in_mid_reply(pool, gateway, threads)
-        gateway.signal(signal.SIGSTOP) if fault == "frozen" else gateway.line.hold()
-        wait_for(lambda: newest(pool)["state"] == "done", interval=0.1)
-        gateway.signal(signal.SIGCONT) if fault == "frozen" else gateway.line.release()
-        response = call.result(60)
-    assert (response.status_code, response.json()["error"]["code"]) == (503, "unavailable")
-    assert (newest(pool)["finish_reason"], newest(pool)["error"]["code"]) == (
-        "error",
-        "unavailable",
-    )
+def test_a_gateway_that_was_away_too_long_answers_with_an_error(cluster):
+    cluster.add_worker()
+    cluster.sound = cluster.add_gateway(outage_timeout=1)
+    with faulty_gateway(cluster, outage_timeout=1) as gateway, ThreadPoolExecutor() as threads:
+        for is_frozen in (True, False):
+            call = call_in_mid_reply(cluster, gateway, threads)
+            gateway.signal(signal.SIGSTOP) if is_frozen else gateway.line.hold()
+            wait_for(lambda: newest(cluster)["state"] == "done", interval=0.1)
+            gateway.signal(signal.SIGCONT) if is_frozen else gateway.line.release()
+            response, ended = call.result(60), newest(cluster)
+            assert (response.status_code, response.json()["error"]["code"]) == (503, "unavailable")
+            assert (ended["finish_reason"], ended["error"]["code"]) == ("error", "unavailable")
 
 
 def test_a_leaving_gateway_fails_a_plain_call_and_breaks_a_resumable_one(pool):
