@@ -9,6 +9,7 @@ from kombu import Queue
 
 from tokenwire.bus import keys
 from tokenwire.bus.connection import broker_settings
+from tokenwire.bus.failures import report
 from tokenwire.bus.messages import Task
 from tokenwire.logs import about
 
@@ -66,8 +67,7 @@ class TaskSender:
 
     def _send(self, task: Task) -> None:
         """The task holds the address alone: kombu may write a message to a temporary file."""
-        extra = about(keys.id_of(task.address))
-        log.debug("placed on worker %s", task.worker, extra=extra)
+        log.debug("placed on worker %s", task.worker, extra=about(keys.id_of(task.address)))
         try:
             self._app.send_task(
                 TASK_NAME,
@@ -78,4 +78,4 @@ class TaskSender:
                 ignore_result=True,
             )
         except Exception as error:  # kombu passes on whatever its transport raises
-            log.warning("task left to the sweep: %s", error, extra=extra)
+            report(error, "a task, which is left to the sweep")

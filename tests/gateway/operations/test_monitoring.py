@@ -7,11 +7,13 @@ import subprocess
 from pathlib import Path
 
 import httpx
+from prometheus_client.core import CounterMetricFamily
 from prometheus_client.parser import text_string_to_metric_families
 
 from tests.support.cluster import TOKENWIRE, Process, environment, wait_for
 from tests.support.ports import free_port
 from tests.support.wire import text_of
+from tokenwire_gateway.operations import key_metrics
 
 
 def scrape(gateway):
@@ -22,6 +24,8 @@ def scrape(gateway):
 def values(gateway):
     found = {}
     for sample in scrape(gateway):
+        if sample.name == "tokenwire_keys_file_error":
+            continue
         assert sample.labels.pop("model") == "tiny"
         found[" ".join([sample.name.removeprefix("tokenwire_"), *sample.labels.values()])] = (
             sample.value
@@ -71,6 +75,10 @@ def test_metrics_match_a_known_load_on_every_gateway(cluster):
         "finished_total user_stopped": 1,
         "refused_total queue": 1,
         "pauses_total": 1,
+        "gave_way_total": 0,
+        "queue_wait_seconds_count": 5,
+        "worker_prompt_tokens_total one": 13,  # since its restart
+        "redis_full": 0,
         "failovers_total lease": 1,
         "failovers_total drain": 0,
         "time_to_first_token_seconds_count": 4,
@@ -83,6 +91,8 @@ def test_metrics_match_a_known_load_on_every_gateway(cluster):
     assert {name: found[name] for name in expected} == expected
     assert found["time_between_tokens_seconds_sum"] > 1.5  # the lease that had to lapse
     assert values(second) == found
+    cluster.redis.client.config_set("maxmemory", 1)
+    wait_for(lambda: values(first)["redis_full"] == 1)
 
     lines = [json.loads(line) for line in worker.output.splitlines() if line.startswith("{")]
     (told,) = [line for line in lines if line.get("generation") == "logged"]
@@ -91,6 +101,9 @@ def test_metrics_match_a_known_load_on_every_gateway(cluster):
 
 def test_the_dashboard_asks_for_every_metric_and_for_no_other(system):
     labels = {sample.name: set(sample.labels) for sample in scrape(system.gateway)}
+    # These have no series until there are keys.
+    for name, (kind, _, label_names) in key_metrics._FAMILIES.items():
+        labels[f"tokenwire_{name}" + "_total" * (kind is CounterMetricFamily)] = set(label_names)
     dashboard = json.loads((Path(__file__).parents[3] / "deploy/grafana.json").read_text())
     asked = set()
     for target in (target for panel in dashboard["panels"] for target in panel["targets"]):

@@ -2,7 +2,6 @@
 
 import json
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 from celery import Celery, bootsteps, signals
@@ -11,7 +10,7 @@ from celery.worker import state
 from celery.worker.consumer import Consumer
 
 from tokenwire.bus.broker import Transport
-from tokenwire.bus.failures import FAILURES
+from tokenwire.bus.failures import Outage
 from tokenwire.bus.tasks import address_of
 from tokenwire.bus.worker import WorkerBus
 
@@ -53,7 +52,7 @@ class BatchingTransport(Transport):
 def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
     def revoked(request: Any, **_: Any) -> None:
         # Otherwise the generation would be placed again.
-        with suppress(*FAILURES):
+        with Outage("a revoke"):
             bus.stop(address_of(request.id))
 
     class DrainStep(bootsteps.StartStopStep):  # type: ignore[misc]

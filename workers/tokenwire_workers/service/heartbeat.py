@@ -41,7 +41,7 @@ class Heartbeat:
         self._health_file = settings.health_file
         self._health_failed = False
         self._wake = threading.Event()
-        self._thread = threading.Thread(target=self._loop, name="heartbeat", daemon=True)
+        self._thread = threading.Thread(target=self._run, name="heartbeat", daemon=True)
 
     def start(self) -> None:
         self._thread.start()
@@ -56,6 +56,13 @@ class Heartbeat:
         if self._thread.is_alive():
             self._thread.join()
         self._beat()
+
+    def _run(self) -> None:
+        try:
+            self._loop()
+        except Exception:
+            log.exception("the heartbeat has failed; exiting")
+            os._exit(1)  # or it would hold its GPU, out of the pool
 
     def _loop(self) -> None:
         while self._info.alive:

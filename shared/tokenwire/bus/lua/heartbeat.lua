@@ -31,10 +31,16 @@ sort_in(worker)
 
 -- Tokens are counted here, and only while somebody waits, so that an append need not.
 local contended, charged, own, lease = is_contended(model), {}, {}, digits(alive_until)
+local only_renews = info.alive and info.available and not (info.draining or contended)
 for fence, address in pairs(args.claims) do
-  local g = load(address)
+  -- An open gate says that the claim holds, and that its deadline has not passed.
+  local is_sure = only_renews and redis.call('GET', GATE .. address) == fence
+  local g = not is_sure and load(address)
+  if is_sure then
+    own[#own + 1] = { address = address, fence = fence }
+    redis.call('ZADD', DUE, lease, address)
   -- A timeout holds even for one that is stuck before its first step.
-  if g and g.fence == fence and (now < g.deadline or settle(g)) then
+  elseif g and g.fence == fence and (now < g.deadline or settle(g)) then
     if info.alive and info.available then
       own[#own + 1] = g
       redis.call('ZADD', DUE, lease, address)

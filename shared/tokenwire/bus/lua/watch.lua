@@ -40,8 +40,12 @@ end
 
 local reports = {}
 for i, address in ipairs(args.addresses) do
-  local g = load(address)
-  if not g then
+  local seq = not args.limits and running_seq(address) -- the common case, kept cheap
+  local g = not seq and load(address)
+  if seq then
+    renew_watch({ address = address })
+    reports[i] = { 'running', seq, 0 }
+  elseif not g then
     reports[i] = { 'missing', -1, 0 }
   else
     local refused = g.state == 'paused' and args.limits

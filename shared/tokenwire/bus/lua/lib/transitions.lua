@@ -61,9 +61,9 @@ local function pause(g)
 end
 
 -- Of a finished generation's request, only a Response's can be read again, by the next turn.
-local function drop_unreadable(g, prompt_tokens)
+local function drop_unreadable(g, was_refused)
   redis.call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
-  if prompt_tokens == 0 or redis.call('HEXISTS', RECORD .. g.address, METADATA) == 0 then
+  if was_refused or redis.call('HEXISTS', RECORD .. g.address, METADATA) == 0 then
     redis.call('HDEL', RECORD .. g.address, 'request')
   end
   local group = get(g, 'group')
@@ -93,7 +93,7 @@ local function finish(g, reason, error)
     redis.call('HINCRBY', MEMBER .. g.holder, 'prompt_tokens', prompt_tokens)
     redis.call('HINCRBY', MEMBER .. g.holder, 'cached_tokens', cached_tokens)
   end
-  drop_unreadable(g, prompt_tokens)
+  drop_unreadable(g, error and prompt_tokens == 0)
   list_as_done(g)
   close_account(g, reason, error, prompt_tokens, cached_tokens)
 end
@@ -145,5 +145,5 @@ end
 
 local function renew_watch(g)
   g.watched = now + WATCH_MS
-  set(g, 'watched', g.watched)
+  set(g, 'watched', digits(g.watched))
 end
