@@ -12,8 +12,10 @@ import pytest
 import yaml
 
 from tests.support.cluster import Process, environment, wait_for
+from tests.support.gguf_file import save_gguf
 from tests.support.ports import free_port
 from tests.support.teams import using
+from tokenwire.settings import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
 # The manual's example, which has a group of each kind.
@@ -154,7 +156,7 @@ class Pod:
             ).items():
                 (folder / name).write_text(content)
         env = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        for variable in self.container["env"]:
+        for variable in self.container.get("env", []):
             source = variable.get("valueFrom", {}).get("secretKeyRef")
             env[variable["name"]] = (
                 secrets[source["name"]][source["key"]] if source else variable["value"]
@@ -170,11 +172,8 @@ class Pod:
     def _passes(self, probe):
         if "exec" in probe:
             return not subprocess.run(probe["exec"]["command"], capture_output=True).returncode
-        (port,) = [
-            each["containerPort"]
-            for each in self.container["ports"]
-            if each["name"] == probe["httpGet"]["port"]
-        ]
+        named = {each["name"]: each["containerPort"] for each in self.container.get("ports", [])}
+        port = named.get(probe["httpGet"]["port"], probe["httpGet"]["port"])
         with suppress(httpx.TransportError):
             return httpx.get(
                 f"http://127.0.0.1:{port}{probe['httpGet']['path']}", trust_env=False
@@ -236,3 +235,20 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
         pod.process.signal(signal.SIGTERM)
     assert all(pod.process.wait() in (0, -signal.SIGTERM) for pod in pods)
     assert not any("is no setting" in pod.process.output for pod in pods)
+
+
+@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+def test_an_engine_and_its_worker_work_as_processes(cluster, tmp_path):
+    port, weights = free_port(), save_gguf(DEFAULT_MODEL, tmp_path / "model.gguf")
+    command = f"llama-server --port {port} --threads 1 --ctx-size 512 --api-key pw --model".split()
+    engine = {"image": "llama", "command": [*command, weights]}
+    upstream = {"url": f"http://127.0.0.1:{port}", "secret": "llama", "engine": engine}
+    values = {"workers": {"smol": {"model": DEFAULT_MODEL, "upstream": upstream}}}
+    spec = pod_of(render(yaml.safe_dump(values)), "worker-smol")
+    secrets = {"tokenwire-redis": {"url": cluster.redis.url}, "llama": {"api-key": "pw"}}
+    for kind in ("initContainers", "containers"):
+        pod = Pod({"containers": spec[kind]}, secrets, tmp_path / kind)
+        cluster.processes.append(pod.process)
+        pod.wait_until_healthy()
+    with cluster.add_gateway().wire() as wire:
+        assert wire.generate(prompt="Hi", max_tokens=3)[-1]["finish_reason"] == "max_length"
