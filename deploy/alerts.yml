@@ -4,11 +4,11 @@ groups:
   - name: tokenwire
     rules:
       - alert: TokenwireUnreachable
-        expr: absent(tokenwire_keys_file_error)
+        expr: absent(tokenwire_workers)
         for: 2m
         labels: {severity: critical}
         annotations:
-          summary: No gateway answers /metrics, so they or Redis are down
+          summary: No gateway reports a model, so the gateways, Redis or all workers are down
 
       - alert: TokenwireRedisFull
         expr: max by (namespace) (max_over_time(tokenwire_redis_full[2m])) == 1

@@ -8,7 +8,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenwire_gateway.web.dependencies import AuthenticatorDep, LedgerDep
+from tokenwire_gateway.web.dependencies import AuthenticatorDep, GenerationsDep, LedgerDep
 
 _FAMILIES = {
     "key_tokens": (CounterMetricFamily, "Tokens of ended generations", ["key", "model", "kind"]),
@@ -33,12 +33,15 @@ class _KeyCollector(Collector):
             yield family
 
 
-async def _key_metrics(ledger: LedgerDep, authenticator: AuthenticatorDep) -> bytes:
+async def _key_metrics(
+    ledger: LedgerDep, authenticator: AuthenticatorDep, generations: GenerationsDep
+) -> bytes:
     values = await ledger.totals(list(authenticator.webhooks))
     for name in authenticator.webhooks:
         # A counter must be seen at zero, or its first step is no increase.
         values.setdefault(("webhooks", name, "dropped"), 0)
-    values["keys_file_error",] = int(authenticator.file_error is not None)
+    if generations.settings.keys_file:
+        values["keys_file_error",] = int(authenticator.file_error is not None)
     return generate_latest(_KeyCollector(values))
 
 
