@@ -1,19 +1,23 @@
 """The Celery side of the bus: one queue per worker, one task per attempt at a generation."""
 
+import json
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
+from typing import Any
 
 from celery import Celery
 from kombu import Queue
 
 from tokenwire.bus import keys
+from tokenwire.bus.broker import Transport
 from tokenwire.bus.connection import broker_settings
 from tokenwire.bus.failures import report
 from tokenwire.bus.messages import Task
 from tokenwire.logs import about
 
 TASK_NAME = "tokenwire.generate"
+_POP_AT_ONCE = 256
 _SENDERS = 8  # sending blocks for a round trip, and kombu's pool has ten connections
 
 log = logging.getLogger(__name__)
@@ -39,7 +43,27 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
-def queue_of(worker_id: str) -> Queue:
+class _BatchingChannel(Transport.Channel):  # type: ignore[misc]
+    """kombu pops one task a round trip, while the slots that are kept for the others idle."""
+
+    def _brpop_read(self, **options: Any) -> None:
+        # Private, as is `_deliver`: kombu has no setting or hook for how much it pops.
+        super()._brpop_read(**options)
+        for queue in self.active_queues:
+            for message in self.client.rpop(queue, _POP_AT_ONCE) or ():
+                self.connection._deliver(json.loads(message), queue)
+
+
+class _BatchingTransport(Transport):
+    Channel = _BatchingChannel
+
+
+def consume_own_queue(app: Celery, worker_id: str) -> None:
+    app.conf.task_queues = [_queue_of(worker_id)]
+    app.conf.broker_transport = f"{__name__}:{_BatchingTransport.__name__}"
+
+
+def _queue_of(worker_id: str) -> Queue:
     """Not declared, since kombu would keep its binding in Redis for ever."""
     return Queue(keys.TASKS.removeprefix(keys.CELERY) + worker_id, no_declare=True)
 
@@ -73,7 +97,7 @@ class TaskSender:
                 TASK_NAME,
                 args=[task.address],
                 task_id=f"{task.address}.{secrets.token_hex(4)}",
-                queue=queue_of(task.worker),
+                queue=_queue_of(task.worker),
                 declare=[],
                 ignore_result=True,
             )

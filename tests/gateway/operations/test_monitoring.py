@@ -24,8 +24,6 @@ def scrape(gateway):
 def values(gateway):
     found = {}
     for sample in scrape(gateway):
-        if sample.name == "tokenwire_keys_file_error":
-            continue
         assert sample.labels.pop("model") == "tiny"
         found[" ".join([sample.name.removeprefix("tokenwire_"), *sample.labels.values()])] = (
             sample.value

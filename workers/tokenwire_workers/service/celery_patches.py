@@ -1,6 +1,5 @@
-"""Where Celery's worker is bent to fit: its remote controls (Flower's buttons), and its pace."""
+"""Where Celery's worker is bent to fit: its remote controls (Flower's buttons), its retries."""
 
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -9,12 +8,9 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.broker import Transport
 from tokenwire.bus.failures import Outage
 from tokenwire.bus.tasks import address_of
 from tokenwire.bus.worker import WorkerBus
-
-_POP_AT_ONCE = 256
 
 
 class ThreadTaskPool(TaskPool):  # type: ignore[misc]
@@ -32,21 +28,6 @@ class FastReconnectConsumer(Consumer):  # type: ignore[misc]
         steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
         connection.ensure_connection(callback=state.maybe_shutdown, **steps)
         return super().ensure_connected(connection)
-
-
-class _BatchingChannel(Transport.Channel):  # type: ignore[misc]
-    """kombu pops one task a round trip, while the slots that are kept for the others idle."""
-
-    def _brpop_read(self, **options: Any) -> None:
-        # Private, as is `_deliver`: kombu has no setting or hook for how much it pops.
-        super()._brpop_read(**options)
-        for queue in self.active_queues:
-            for message in self.client.rpop(queue, _POP_AT_ONCE) or ():
-                self.connection._deliver(json.loads(message), queue)
-
-
-class BatchingTransport(Transport):
-    Channel = _BatchingChannel
 
 
 def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:

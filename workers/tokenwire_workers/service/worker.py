@@ -14,7 +14,7 @@ from celery import signals
 from celery.exceptions import SecurityWarning
 
 from tokenwire.bus.messages import WorkerInfo
-from tokenwire.bus.tasks import TASK_NAME, TaskSender, celery_app, queue_of
+from tokenwire.bus.tasks import TASK_NAME, TaskSender, celery_app, consume_own_queue
 from tokenwire.bus.upgrade import check_no_old_worker
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
@@ -22,7 +22,6 @@ from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.attempts import Attempts, GenerationFailed
 from tokenwire_workers.service.celery_patches import (
-    BatchingTransport,
     FastReconnectConsumer,
     ThreadTaskPool,
     handle_remote_control,
@@ -51,8 +50,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         slots=model.slots,
     )
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
-    app.conf.task_queues = [queue_of(info.id)]
-    app.conf.broker_transport = f"{BatchingTransport.__module__}:{BatchingTransport.__name__}"
+    consume_own_queue(app, info.id)
     sender = TaskSender(app)
     attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
     heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)
