@@ -37,7 +37,7 @@ def publish(url: str, ids: list[str], tokens: int, rate: float) -> float:
     bus, claims = WorkerBus(url), {id: keys.address("", id) for id in ids}
     info = WorkerInfo(**WORKER, context=0, started=0, slots=0, chat_template=False)
     for id, address in claims.items():
-        assert bus.claim(address, id, "x", "")
+        assert bus.claim(address, id, "outside the pool", "")  # so that it needs no slot
     seqs, turns = dict.fromkeys(ids, 0), cycle(ids)
     started, beat = time.monotonic(), 0
     for step in range(len(ids) * tokens // BATCH):
