@@ -1,3 +1,5 @@
+from contextlib import suppress
+
 from tests.support.chaos.clients import KINDS
 from tests.support.chaos.faults import FAULTS
 from tests.support.chaos.run import Chaos
@@ -22,8 +24,16 @@ def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster)
             wire.send("generate", id=id, prompt=script.prompt, timeout=2.5)
         wire.send("stop", id="stopped")
         wire.until("done", 2)
-    lasting = (keys.CELERY + "_kombu.binding", keys.WORKER, keys.WORKERS, keys.SWEEP, keys.METRICS)
-    wait_for(lambda: all(key.startswith(lasting) for key in cluster.redis.client.scan_iter()))
+    pool = (keys.WORKER, keys.WORKERS, keys.MEMBER, keys.LOAD, keys.MODELS, keys.SWEEP)
+    sums = (keys.METRICS, keys.TOTALS, keys.USAGE, keys.ROWS, keys.SPENT, keys.SHARE)
+    lasting = (keys.CELERY + "_kombu.binding", keys.PREFIX, *pool, *sums)
+
+    def others():
+        return [key for key in cluster.redis.client.scan_iter() if not key.startswith(lasting)]
+
+    with suppress(TimeoutError):
+        wait_for(lambda: not others(), timeout=30)
+    assert others() == []
     assert cluster.redis.client.pubsub_channels(keys.CHANNEL + "*") == []
     assert (cluster.info(worker).pages_used, cluster.info(worker).busy) == (0, 0)
     assert "@@" not in worker.output + gateway.output

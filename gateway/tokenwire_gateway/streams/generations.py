@@ -12,7 +12,8 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, Progress, RedisUnavailable
+from tokenwire.bus.failures import RedisUnavailable
+from tokenwire.bus.gateway import GatewayBus, Progress
 from tokenwire.bus.history import History, Page
 from tokenwire.bus.log import Entry
 from tokenwire.bus.messages import Unwatched
