@@ -133,6 +133,13 @@ def test_a_strict_call_that_came_whole_and_wrong_is_a_violation():
         read(prepared, family.encode(turn.replace("Oslo", "Bonn")))
 
 
+def test_the_first_constrained_request_does_not_build_the_grammars_tokenizer(monkeypatch):
+    family = FAMILIES["qwen2.5"]
+    pipeline = pipeline_for(family.tokenizer)
+    monkeypatch.delattr("llguidance.hf.from_tokenizer")
+    assert prepare(pipeline, prompt="Hi", regex="a").constraint.fits(*family.encode("a"))
+
+
 def test_forced_tokens():
     family = FAMILIES["qwen2.5"]
     constraint = prepare(family.pipeline, prompt="Hi", regex="ab[cd]").constraint

@@ -17,15 +17,18 @@ class Defuser:
 
     def __init__(self, tokens: Collection[str]) -> None:
         by_initial = groupby(sorted(token for token in tokens if len(token) > 1), lambda t: t[0])
-        options = [
-            f"{re.escape(initial)}(?={_tree([token[1:] for token in group], may_end=False)})"
+        self._patterns = {
+            initial: re.compile(
+                f"{re.escape(initial)}(?={_tree([token[1:] for token in group], may_end=False)})"
+            )
             for initial, group in by_initial
-        ]
-        self._pattern = re.compile("|".join(options) or "(?!)")
+        }
 
     def defuse(self, value: Any) -> Any:
         if isinstance(value, str):
-            return self._pattern.sub(rf"\g<0>{BREAK}", value)
+            for initial, pattern in self._patterns.items():  # a constant is far quicker to put in
+                value = pattern.sub(initial.replace("\\", r"\\") + BREAK, value)
+            return value
         if isinstance(value, dict):
             return {self.defuse(key): self.defuse(member) for key, member in value.items()}
         return list(map(self.defuse, value)) if isinstance(value, list) else value

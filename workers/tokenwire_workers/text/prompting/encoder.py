@@ -49,13 +49,14 @@ class PromptEncoder:
 
         @cache
         def attempt(cut: int) -> list[int] | None:
+            if self._is_hopeless(truncation.kept(messages, cut)):
+                return None
             return self._tokenizer.encode(text_from(cut), special_tokens, self._context)
 
         def text_from(cut: int) -> str:
             if isinstance(request.prompt, str):
                 return request.prompt
-            kept = truncation.kept(messages, cut) if cut else messages
-            return self._renderer.render(request, kept)
+            return self._renderer.render(request, truncation.kept(messages, cut))
 
         def fits(cut: int) -> bool:
             ids = attempt(cut)
@@ -68,6 +69,12 @@ class PromptEncoder:
         if request.count_only and attempt(cut) is None:
             return self._tokenizer.encode_in_windows(text_from(cut), special_tokens)
         return attempt(cut)
+
+    def _is_hopeless(self, messages: list[Message]) -> bool:
+        """Rendering copies a text several times. A template may shorten only the assistant's."""
+        texts = [message.content for message in messages if message.role != "assistant"]
+        is_huge = sum(map(len, texts)) > 8 * self._context
+        return is_huge and self._tokenizer.exceeds(texts, self._context)
 
     def _reply_room(self, request: Request) -> int:
         return min(request.max_tokens or self._context // 8, self._context // 2)

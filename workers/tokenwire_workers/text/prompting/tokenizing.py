@@ -4,6 +4,7 @@ import threading
 from array import array
 from collections.abc import Iterator
 from functools import lru_cache
+from itertools import accumulate
 from typing import Any
 
 from tokenwire_workers.text.prompting.control_tokens import BREAK
@@ -26,14 +27,16 @@ class BoundedTokenizer:
 
     def encode(self, text: str, special_tokens: bool, most: int) -> list[int] | None:
         """The ids, which may be more than `most`; or None, if they are sure to be."""
-        if len(text.encode()) > max(2 * most, _WINDOW):
-            count = 0
-            for ids in self._by_window(text):
-                count += len(ids) - _CUT_ERROR
-                if count > most:
-                    return None
+        short = max(2 * most, _WINDOW)  # bytes
+        if len(text[: short + 1].encode()) > short and self.exceeds([text], most):
+            return None
         first, *others = text.split(BREAK)
         return self._start(first, special_tokens) + self._after_breaks(others)
+
+    def exceeds(self, texts: list[str], most: int) -> bool:
+        """Whether these are sure to make more than `most` tokens."""
+        counts = (len(ids) - _CUT_ERROR for text in texts for ids in self._by_window(text))
+        return any(total > most for total in accumulate(counts))
 
     def encode_in_windows(self, text: str, special_tokens: bool) -> list[int]:
         """For counting any length. A word that fills a window may be cut, and counted wrong."""

@@ -28,6 +28,8 @@ def cuts(messages: list[Message], step: int) -> list[int]:
 
 def kept(messages: list[Message], cut: int) -> list[Message]:
     """The leading system messages and the user's last always stay."""
+    if not cut:
+        return messages
     system = takewhile(lambda message: message.role in ("system", "developer"), messages)
     last_user = max(index for index, message in enumerate(messages) if message.role == "user")
     return [*system, *messages[last_user : min(cut, last_user + 1)], *messages[cut:]]
