@@ -16,6 +16,6 @@ import tokenwire_workers.assembly
 def test_engine_text_and_assembly_import_without_torch_numba_or_celery():
     done = subprocess.run([sys.executable, "-c", IMPORT_ALL], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
-    assert {"tokenwire_workers.engine.loop", "tokenwire_workers.text.grammar"} <= set(
+    assert {"tokenwire_workers.engine.loop", "tokenwire_workers.text.pipeline"} <= set(
         done.stdout.split()
     )
