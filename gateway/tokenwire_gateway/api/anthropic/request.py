@@ -8,6 +8,7 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import (
     ChatId,
+    GrammarText,
     Lenient,
     Metadata,
     Options,
@@ -87,6 +88,10 @@ class CountRequest(Options):
     chat: ChatId | None = None
     truncation: Truncation = "disabled"
     chat_template_kwargs: dict[str, Any] | None = None
+    regex: GrammarText | None = None
+    grammar: GrammarText | None = None
+    json_schema: Refused = None
+    response_format: Refused = None
     compaction: Refused = None
     container: Refused = None
     mcp_servers: Refused = None
@@ -94,6 +99,7 @@ class CountRequest(Options):
 
     def chat_request(self) -> Request:
         alike = {*Options.model_fields, "metadata", "chat", "truncation", "chat_template_kwargs"}
+        alike |= {"regex", "grammar"}
         messages = as_messages(self.system, self.messages)
         last = messages[-1] if messages else {}
         format = self.output_config.format or self.output_format

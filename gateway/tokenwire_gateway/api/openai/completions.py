@@ -13,7 +13,7 @@ from tokenwire.request import Refused, Request
 from tokenwire.validation import validate
 from tokenwire_gateway.api.answer import Answer, Event
 from tokenwire_gateway.api.call import CallDep
-from tokenwire_gateway.api.openai import shapes
+from tokenwire_gateway.api.openai import foreign, shapes
 from tokenwire_gateway.api.openai.choices import Choices, token_name
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.web.bodies import request_body
@@ -28,6 +28,7 @@ class CompletionRequest(ChoicesCall):
 
     prompt: list[Any]
     max_tokens: int = Field(16, ge=0)
+    n_predict: int | None = None
     logprobs: int | None = Field(None, ge=0, le=limits.TOP_LOGPROBS)
     echo: bool = False
     suffix: Refused = None
@@ -42,11 +43,14 @@ class CompletionRequest(ChoicesCall):
         several = isinstance(prompt, list) and prompt and isinstance(prompt[0], str | list)
         return prompt if several else [prompt]
 
-    def requests(self) -> list[Request]:
+    def requests(self, claimed: bool) -> list[Request]:
+        """With `claimed`, the caller's token has a `max_tokens`, and that is the default."""
         if (count := len(self.prompt) * self.n) > limits.CHOICES:
             message = f"prompt: prompts times n may be at most {limits.CHOICES}, got {count}"
             raise invalid(message, "prompt")
-        options = {"max_tokens": self.max_tokens, "echo": self.echo}
+        unset = "max_tokens" not in self.model_fields_set
+        open_ended = unset and (claimed or self.n_predict == foreign.NO_LIMIT)
+        options = {"max_tokens": None if open_ended else self.max_tokens, "echo": self.echo}
         scores = {"logprobs": self.logprobs is not None, "top_logprobs": self.logprobs}
         first = self.request(prompt=self.prompt[0], **options, **scores)
         # The options may be large, so they are checked once and shared.
@@ -105,8 +109,8 @@ class _Completions(Choices):
     prefix = "cmpl-"
     whole_object = chunk_object = "text_completion"
 
-    def __init__(self, call: CompletionRequest) -> None:
-        super().__init__(call, call.requests())
+    def __init__(self, call: CompletionRequest, prompts: list[Request]) -> None:
+        super().__init__(call, prompts)
         self._choices = [_Choice(request) for request in self.requests]
 
     def deltas(self, index: int, event: Event) -> list[Event]:
@@ -134,4 +138,6 @@ class _Completions(Choices):
 )
 async def create_completion(http: CallDep) -> Answer:
     """Continue one prompt or several."""
-    return await _Completions(await http.read(CompletionRequest)).answer(http)
+    call = await http.read(CompletionRequest)
+    prompts = call.requests(claimed=http.caller.claims.max_tokens is not None)
+    return await _Completions(call, prompts).answer(http)

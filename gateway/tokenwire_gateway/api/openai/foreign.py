@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenwire.errors import invalid
 
+NO_LIMIT = -1  # as `n_predict`
 _SPELLINGS = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens", "n_cmpl": "n"}
 
 # Each would change the answer. Clients send their defaults along, so those values pass.
@@ -83,10 +84,10 @@ def translated(fields: dict[str, Any], unsupported: Mapping[str, tuple[Any, ...]
         if fields.get(name) not in (None, "", [], {}, *harmless):
             raise invalid(f"{name}: not supported", name)
     fields = {name: value for name, value in fields.items() if value is not None}
-    if fields.get("n_predict") == -1:  # no limit
-        del fields["n_predict"]
     for theirs, ours in _SPELLINGS.items():
-        if theirs in fields and fields.setdefault(ours, fields[theirs]) != fields[theirs]:
+        if theirs not in fields or (theirs, fields[theirs]) == ("n_predict", NO_LIMIT):
+            continue
+        if fields.setdefault(ours, fields[theirs]) != fields[theirs]:
             raise invalid(f"{theirs}: differs from {ours}, which means the same", theirs)
     if fields.get("repetition_penalty", 1) != 1 and fields.get("repeat_last_n", -1) != -1:
         raise invalid("repeat_last_n: not supported; the penalty counts all", "repeat_last_n")

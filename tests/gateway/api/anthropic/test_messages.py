@@ -164,6 +164,9 @@ def test_a_call_that_is_cut_or_malformed_never_passes_for_whole(system, create):
 def test_structured_output(claude):
     parsed = claude.messages.parse(**BASE, messages=ask("Where?"), output_format=Forecast)
     assert isinstance(parsed.parsed_output, Forecast)
+    for fields in ({"regex": "Rome"}, {"grammar": 'root ::= "Rome"'}):
+        message = claude.messages.create(**BASE, messages=ask("Where?"), extra_body=fields)
+        assert message.content[0].text == "Rome"
 
 
 def test_a_last_assistant_message_goes_on(claude):
@@ -217,6 +220,7 @@ REFUSED = [
     ({"tools": TOOLS, "tool_choice": {"type": "tool", "name": "time"}}, 400, "needs the tool 'time'"),
     ({"mcp_servers": [{"url": "x"}]}, 400, "mcp_servers: not supported"),
     ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "wine"}}}}, 400, "output_config.format: can't be compiled"),
+    ({"response_format": {"type": "json_object"}}, 400, "response_format: not supported"),
     ({"model": "claude"}, 404, "choose from tiny"),
 ]  # fmt: skip
 

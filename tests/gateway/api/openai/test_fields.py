@@ -10,6 +10,7 @@ from openai.types.chat import completion_create_params as chat_create_params
 from openai.types.responses import response_create_params
 
 from tests.support.http import CALL, CITY, TOOLS, ask, body_for
+from tests.support.teams import mint, using
 from tokenwire_gateway.api.openai.chat import ChatRequest
 from tokenwire_gateway.api.openai.completions import CompletionRequest
 from tokenwire_gateway.api.openai.foreign import UNSUPPORTED
@@ -102,6 +103,18 @@ def test_llama_servers_spellings(system):
     assert (
         theirs == choices(repetition_penalty=9, max_tokens=30, n=2) != choices(max_tokens=30, n=2)
     )
+
+
+def test_a_completion_has_16_tokens_unless_the_call_or_its_token_says_otherwise(teams):
+    def length(credential="plain-key", **fields):
+        body = {"model": "tiny", "prompt": teams.script("a" * 40).prompt, **fields}
+        answer = teams.gateway.http.post("/v1/completions", json=body, headers=using(credential))
+        return len(text_of(answer))
+
+    assert (length(), length(n_predict=-1), length(n_predict=-1, max_tokens=3)) == (16, 40, 3)
+    for claim in (8, 30):
+        token = mint(teams.gateway, "plain-key", "ada", max_tokens=claim)
+        assert (length(token), length(token, n_predict=-1)) == (claim, claim)
 
 
 def test_a_last_assistant_message_goes_on_if_asked(system):

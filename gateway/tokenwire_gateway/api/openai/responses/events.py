@@ -40,7 +40,8 @@ class ResponseEvents:
         self._response |= dict.fromkeys(("completed_at", "error", "incomplete_details", "usage"))
         self._tools = by_function_name(note.description["tools"])
         summarised = note.description.get("reasoning", {}).get("summary")
-        self._thinking = output.Summary if summarised else output.Reasoning
+        whole = output.OpenReasoning if note.open_responses else output.Reasoning
+        self._thinking = output.Summary if summarised else whole
         self._item: output.Item | None = None
         self._unsent_scores: list[Event] = []
         self._reasoning_tokens = 0
@@ -168,10 +169,13 @@ class ResponseTranslator(OpenAIErrors):
         self.field_names = note.field_names
         self._events = ResponseEvents(id, note, self._keep)
         self._after = after
+        self._ends_with_done = streamed and note.open_responses
         self._frames: list[bytes] = []
 
     def add(self, index: int, event: Event) -> bytes:
         self._events.add(event)
+        if event["type"] == "done" and self._ends_with_done:
+            self._frames.append(sse.frame(b"[DONE]"))
         frames = b"".join(self._frames)
         self._frames.clear()
         return frames
@@ -186,5 +190,8 @@ class ResponseTranslator(OpenAIErrors):
         return sse.json_frame(error_event(error) | {"sequence_number": number}, name="error")
 
     def _keep(self, event: Event) -> None:
-        if self.streamed and event["sequence_number"] > self._after:
+        # The SDK raises on an error and hides its number, so a client that then resumes would meet
+        # the same error for ever. It gets the `response.failed` behind it.
+        after = self._after + 1 if event["type"] == "error" else self._after
+        if self.streamed and event["sequence_number"] > after:
             self._frames.append(sse.json_frame(event, name=event["type"]))

@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from tokenwire import limits
-from tokenwire.bus.messages import Entry
+from tokenwire.bus.log import Entry
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
 from tokenwire_gateway.access.caller import Caller
@@ -21,6 +21,7 @@ from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.generations import Generations
 
 PREFIX = "resp_"
+VERSION_HEADER = "OpenResponses-Version"
 _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 
 
@@ -64,7 +65,9 @@ class History:
         self._kept = kept or {}
         self._outputs = {id: past.output for id, past in self._kept.items()}
 
-    async def turn(self, call: ResponseRequest, generates: bool = True) -> Turn:
+    async def turn(
+        self, call: ResponseRequest, generates: bool = True, open_responses: bool = False
+    ) -> Turn:
         if call.background and not call.store:
             raise invalid("store: must be true for a background response", "store")
         previous = call.previous_response_id
@@ -78,7 +81,16 @@ class History:
             request = request.model_copy(update={"max_tokens": 1})
         model = self._caller.choose_model(call.model)
         description = call.description(await self._generations.pool.sampling_defaults(model))
-        note = Note(description, len(conversation), generates, call.field_names())
+        if open_responses and "schema" in (form := description["text"]["format"]):
+            form["schema"] = None
+        note = Note(
+            description,
+            len(conversation),
+            generates,
+            call.field_names(),
+            continues=call.continue_final_message,
+            open_responses=open_responses,
+        )
         return Turn(request, note, conversation)
 
     async def _conversation(self, id: str) -> list[Event]:

@@ -20,6 +20,8 @@ class Note:
     messages: int | None = None
     generates: bool = True  # False if it only warms the cache
     field_names: dict[str, str] = field(default_factory=lambda: {"messages": "input"})
+    continues: bool = False  # its reply is the rest of the conversation's last message
+    open_responses: bool = False  # its caller chose that schema where OpenAI's SDK differs
 
     def dumps(self) -> str:
         own = {name: value for name, value in vars(self).items() if name != "description"}
@@ -37,4 +39,10 @@ class Note:
         return messages[len(messages) - self.messages :]
 
     def followed_by(self, conversation: list[Event], reply: Parts) -> list[Event]:
-        return [*conversation, reply.message()] if self.generates else conversation
+        if not self.generates:
+            return conversation
+        message = reply.message()
+        if not self.continues:
+            return [*conversation, message]
+        *before, begun = conversation
+        return [*before, begun | message | {"content": begun.get("content", "") + reply.text}]

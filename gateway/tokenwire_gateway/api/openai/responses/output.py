@@ -91,6 +91,12 @@ class Reasoning(_WithPart):
         self._add_part(type=self.part_type)
 
 
+class OpenReasoning(Reasoning):
+    """The thinking, with its events named as Open Responses names them."""
+
+    text_event = "reasoning"
+
+
 class Summary(Reasoning):
     """The thinking as its own summary, which is all that some clients show."""
 

@@ -3,8 +3,9 @@
 import asyncio
 import json
 from contextlib import suppress
+from typing import Annotated
 
-from fastapi import APIRouter
+from fastapi import APIRouter, Header
 from fastapi.responses import JSONResponse, Response
 
 from tokenwire.bus.messages import Unwatched
@@ -14,7 +15,13 @@ from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents, ResponseTranslator
-from tokenwire_gateway.api.openai.responses.history import PREFIX, History, note_of, replay
+from tokenwire_gateway.api.openai.responses.history import (
+    PREFIX,
+    VERSION_HEADER,
+    History,
+    note_of,
+    replay,
+)
 from tokenwire_gateway.api.openai.responses.note import FIELD, Note
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
 from tokenwire_gateway.web.bodies import request_body
@@ -26,10 +33,13 @@ _CANCEL_WAIT = 2.0
 
 
 @router.post("", openapi_extra=request_body(ResponseRequest), responses=_RESPONSES)
-async def create_response(http: CallDep) -> Response:
+async def create_response(
+    http: CallDep, version: Annotated[str | None, Header(alias=VERSION_HEADER)] = None
+) -> Response:
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await http.read(ResponseRequest)
-    request, note, _ = await History(http.generations, http.caller).turn(call)
+    history = History(http.generations, http.caller)
+    request, note, _ = await history.turn(call, open_responses=version is not None)
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
     new = await http.start(id, [request], unwatched, note=note.dumps(), store=call.store)

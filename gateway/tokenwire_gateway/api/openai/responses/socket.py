@@ -4,7 +4,7 @@ import asyncio
 import secrets
 from collections import OrderedDict
 from contextlib import suppress
-from typing import Any
+from typing import Any, NamedTuple
 
 from pydantic import Field
 from pydantic_core import to_json
@@ -21,7 +21,13 @@ from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.api.answer import Event, failure_of
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents, error_event
-from tokenwire_gateway.api.openai.responses.history import PREFIX, History, Past, Turn
+from tokenwire_gateway.api.openai.responses.history import (
+    PREFIX,
+    VERSION_HEADER,
+    History,
+    Past,
+    Turn,
+)
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
 from tokenwire_gateway.api.sockets import Socket, SocketClosed
 from tokenwire_gateway.streams.events import in_a_turn, parsed
@@ -39,6 +45,11 @@ class _Envelope(Lenient):
 
 class _Create(ResponseRequest):
     generate: bool = True
+
+
+class _Place(NamedTuple):
+    lane: str | None
+    size: int  # of its frame, if it had to wait: admission has not seen that yet
 
 
 class Kept:
@@ -71,8 +82,9 @@ class ResponseSocket(Socket):
     ) -> None:
         super().__init__(socket, generations, authenticator)
         self._group = asyncio.TaskGroup()
-        self._open: dict[asyncio.Task[None], str | None] = {}  # each with its lane, oldest first
+        self._open: dict[asyncio.Task[None], _Place] = {}  # oldest first
         self._kept = Kept()
+        self._names_a_version = VERSION_HEADER in socket.headers
 
     async def serve(self) -> None:
         async with self._group:
@@ -100,9 +112,13 @@ class ResponseSocket(Socket):
         if len(self._open) >= OPEN_RESPONSES:
             message = f"one socket may have at most {OPEN_RESPONSES} responses running or waiting"
             raise TokenwireError("rate_limited", message, retry_after=1)
-        ahead = [task for task, its_lane in self._open.items() if its_lane == lane]
+        ahead = [task for task, place in self._open.items() if place.lane == lane]
+        size = len(to_json(frame)) if ahead else 0
+        if size + sum(place.size for place in self._open.values()) > limits.CALL_BYTES:
+            message = f"at most {limits.CALL_BYTES} bytes may wait in the lanes of one socket"
+            raise TokenwireError("rate_limited", message, retry_after=1)
         task = self._group.create_task(self._take_turn(frame, ahead))
-        self._open[task] = lane
+        self._open[task] = _Place(lane, size)
         task.add_done_callback(self._open.pop)
 
     async def _take_turn(self, frame: dict[str, Any], ahead: list[asyncio.Task[None]]) -> None:
@@ -128,7 +144,7 @@ class ResponseSocket(Socket):
     async def _start(self, caller: Caller, id: str, call: _Create) -> Turn:
         history = History(self.generations, caller, self._kept.of(caller))
         try:
-            turn = await history.turn(call, call.generate)
+            turn = await history.turn(call, call.generate, self._names_a_version)
         except TokenwireError as error:
             if (error.code, error.param) == ("not_found", "previous_response_id"):
                 error.code = "previous_response_not_found"
@@ -145,7 +161,9 @@ class ResponseSocket(Socket):
         def keep(event: Event) -> None:
             if event["type"] == "error" and events.failure:
                 event = event | _socket_error(events.failure)
-            frames.append(_encode(event, lane))
+            # Clients end a turn at its error, and would take a second ending for the next turn's.
+            if event["type"] != "response.failed":
+                frames.append(_encode(event, lane))
 
         events, reply = ResponseEvents(id, turn.note, keep), Parts()
         # As over HTTP, a prompt that its worker refuses at once gets the error alone.

@@ -11,6 +11,7 @@ from websockets.exceptions import ConnectionClosed
 from tests.support.cluster import wait_for
 from tests.support.http import CALL, WEATHER, ask
 from tests.support.teams import mint
+from tokenwire import limits
 from tokenwire_gateway.api.openai.responses.socket import OPEN_RESPONSES
 
 ENDS = ("response.completed", "response.incomplete", "response.failed", "error")
@@ -126,10 +127,11 @@ def test_a_refusal_or_a_failure_leaves_the_socket_usable(system, socket):
     socket.response.steer(input="Shorter", previous_response_id="resp_1")
     (refused,) = until(socket, "response.steer.failed")
     assert (refused.error.code, refused.steer.input) == ("steering_not_supported", "Shorter")
-    error = turn(socket, input=system.script("abc", fault="raise", fault_at=2).prompt)
-    failed = socket.recv()
+    socket.response.create(input=system.script("abc", fault="raise", fault_at=2).prompt)
+    *before, error = until(socket, *ENDS)
     assert (error.status, error.error.code) == (500, "engine_error")
-    assert (failed.type, failed.sequence_number) == ("response.failed", error.sequence_number + 1)
+    assert error.sequence_number == len(before)
+    # A failure has one ending, so the next that comes is the next turn's.
     assert turn(socket, input=system.script("red").prompt).response.output_text == "red"
 
 
@@ -138,6 +140,24 @@ def test_a_socket_holds_only_so_many_responses(system, socket):
     for _ in range(OPEN_RESPONSES + 1):
         socket.response.create(model="tiny", input=prompt, store=False)
     assert until(socket, "error")[-1].status == 429
+
+
+def test_only_so_many_bytes_wait_in_its_lanes(system, socket):
+    socket.response.create(input=system.script("a", gated=True).prompt, store=False)
+    size = limits.MESSAGE_BYTES - 1000
+    for _ in range(limits.CALL_BYTES // size + 1):
+        socket.response.create(input="a" * size, store=False)
+    error = until(socket, "error")[-1]
+    assert (error.status, "bytes may wait" in error.error.message) == (429, True)
+
+
+def test_the_open_responses_header_holds_for_a_socket(system, sdk):
+    with sdk.responses.connect(extra_headers={"OpenResponses-Version": "latest"}) as socket:
+        socket.response.create(input=system.script("<think>H</think>Well").prompt)
+        events = (json.loads(socket.recv_bytes()) for _ in range(5))
+        assert [event["type"] for event in events if "delta" in event] == [
+            "response.reasoning.delta"
+        ]
 
 
 def assert_turned_away(socket):

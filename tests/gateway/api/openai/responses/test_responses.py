@@ -11,7 +11,7 @@ import pytest
 from openai.types.responses import Response, ResponseStreamEvent
 
 from tests.support.cluster import wait_for
-from tests.support.http import CALL, WEATHER, payloads, stream
+from tests.support.http import CALL, WEATHER, ask, payloads, stream
 
 TOOLS = [{"type": "function", **WEATHER}]
 
@@ -138,6 +138,24 @@ def test_incomplete_failed_and_empty(system, sdk):
         assert events.get_final_response().output[0].content[0].text == ""
 
 
+def test_a_client_that_resumes_after_each_error_comes_to_the_failure(system, sdk):
+    prompt, seen = system.script("abc", fault="raise", fault_at=2).prompt, []
+    with pytest.raises(openai.APIError, match="the model failed"):
+        seen += sdk.responses.create(input=prompt, background=True, stream=True)
+    after = seen[-1].sequence_number
+    (last,) = sdk.responses.retrieve(seen[0].response.id, stream=True, starting_after=after)
+    assert (last.type, last.response.output_text) == ("response.failed", "ab")
+
+
+def test_a_message_that_was_continued_is_one_message_in_the_next_turn(system, sdk):
+    opening = ask(system.script(" then").prompt)
+    begun = [*opening, {"role": "assistant", "content": "Well"}]
+    first = sdk.responses.create(input=begun, extra_body={"continue_final_message": True})
+    whole = [*opening, {"role": "assistant", "content": "Well then"}, *ask("More")]
+    count = sdk.responses.input_tokens.count
+    assert count(input="More", previous_response_id=first.id) == count(input=whole)
+
+
 def test_a_call_cut_short_while_text_is_held_back(system):
     said = 'Sure\n<tool_call>{"name": "weather", "arguments": {"city": "🐱'
     body = {
@@ -175,6 +193,23 @@ def test_every_response_object_has_what_open_responses_requires(system):
         assert response["text"]["format"] == form | {"description": None, "strict": True}
         assert response["reasoning"] == {"effort": "low", "summary": None}
         assert (response["temperature"], response["top_p"]) == (1, 0.5)
+
+
+def test_a_header_chooses_open_responses_where_the_sdk_differs(system):
+    http, headers = system.gateway.http, {"OpenResponses-Version": "latest"}
+    body = {"input": system.script("<think>H</think>a").prompt, "stream": True}
+    answer = http.post("/v1/responses", json=body, headers=headers)
+    *events, last = payloads(answer.text.split("\n"))
+    thinking = [event["type"] for event in events if "reasoning" in event["type"]]
+    assert (thinking, last) == (["response.reasoning.delta", "response.reasoning.done"], "[DONE]")
+    path = f"/v1/responses/{events[0]['response']['id']}?stream=true"
+    assert payloads(system.other_gateway.http.get(path).text.split("\n")) == [*events, last]
+
+    form = {"type": "json_schema", "name": "a", "schema": {"const": 1}}
+    body = {"input": "Hi", "text": {"format": form}}
+    response = http.post("/v1/responses", json=body, headers=headers).json()
+    assert response["text"]["format"]["schema"] is None
+    assert response["output"][0]["content"][0]["text"] == "1"
 
 
 def test_temperature_and_top_p_are_those_that_the_model_sampled_with(cluster, tmp_path):
