@@ -11,6 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire_gateway.access.calls import current_call
 
 _STATUS = {
     "invalid_request": 400,
@@ -65,6 +66,8 @@ def refusal(
     path: str, shapes: Shapes, error: TokenwireError, status: int | None = None
 ) -> JSONResponse:
     """An error in the shape of the dialect that `path` belongs to."""
+    if call := current_call.get():
+        call.error = error.code  # for its line in the log
     status = status or status_of(error)
     for prefix, shape in shapes.items():
         if path.startswith(prefix):

@@ -12,6 +12,7 @@ for _, address in ipairs(addresses) do
   local g = load(address)
   if g then
     found = found + 1
+    if g.state == 'running' then note_lost_attempt(g, 'ended') end
     if g.state ~= 'done' then
       local asked = not args.error or redis.call('EXISTS', STOP .. address) == 1
       finish(g, asked and 'user_stopped' or 'error', not asked and args.error or nil)
