@@ -41,6 +41,7 @@ SPENT = VERSION + "spent:"  # + day; hash of tokens, by a key's or an end user's
 TOTALS = VERSION + "totals"  # hash of counters, by [metric, key, labels...] as JSON
 WEBHOOKS = VERSION + "webhooks:"  # + key's tag; its pending webhooks, by their next try
 WEBHOOK = VERSION + "webhook:"  # + address, time of acceptance and kind; hash
+SPANS = VERSION + "spans"  # list of the waits and attempts that no worker can export, as JSON
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
 TASKS = CELERY + "worker:"  # + worker id; its Celery queue
 

@@ -5,7 +5,6 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
-from tokenwire.bus.log import Entry as Entry
 from tokenwire.request import Request
 
 # Of the bus's messages. Raise it when a request gains a field: a worker that can't read a request

@@ -107,10 +107,12 @@ class Attempts:
             if claim.needs_isolation and ending:
                 while len(generation.token_ids) == replayed and not ending.done():
                     wait([ending], _RETRY_INTERVAL)
+        outcome = ending.result() if ending else outcome
+        dropped = generation.outbox.take()["tokens"]  # computed while its end was on the way
         return {
-            "outcome": ending.result() if ending else outcome,
+            "outcome": outcome,
             "prompt_tokens": len(generation.prompt_ids),
-            "completion_tokens": len(generation.token_ids),
+            "completion_tokens": len(generation.token_ids) - dropped,
         }
 
     def _prepare(self, claim: Claim) -> Generation:
