@@ -40,7 +40,7 @@ log = logging.getLogger(__name__)
 def check_server(client: redis.Redis, database: int) -> None:
     # INFO would tell the same, but an ACL without `@dangerous` forbids it.
     try:
-        fields = client.execute_command("HELLO", 2)  # type: ignore[no-untyped-call]
+        fields = client.execute_command("HELLO", 2)
     except redis.ResponseError as error:
         if "unknown command" not in str(error):
             raise

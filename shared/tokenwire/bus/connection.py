@@ -13,8 +13,9 @@ from redis.retry import Retry
 
 from tokenwire.bus import keys
 from tokenwire.bus.checks import check_server
-from tokenwire.bus.failures import FAILURES as FAILURES
-from tokenwire.bus.primary import TIMEOUT, Primary
+from tokenwire.bus.failures import FAILURES
+from tokenwire.bus.primary import TIMEOUT as TIMEOUT
+from tokenwire.bus.primary import Primary
 from tokenwire.errors import SetupError
 from tokenwire.settings.redis_url import RedisUrl
 
@@ -54,15 +55,16 @@ class _QueueingClient(redis.asyncio.Redis):
 
 def connect_async(url: str) -> redis.asyncio.Redis:
     retry = AsyncRetry(NoBackoff(), 1, (redis.ConnectionError,))
-    options = {"max_connections": 2 * _CONCURRENT_CALLS, "timeout": TIMEOUT, "retry": retry}
-    options |= Primary.at(url).pool_options(is_async=True)
+    limits = {"max_connections": 2 * _CONCURRENT_CALLS, "timeout": TIMEOUT, "retry": retry}
+    options: dict[str, Any] = limits | Primary.at(url).pool_options(is_async=True)
     pool = redis.asyncio.BlockingConnectionPool(decode_responses=True, **options)
     return _QueueingClient.from_pool(pool)
 
 
 def subscriber(url: str) -> AbstractConnection:
     """A pub/sub connection, not yet connected. Reads never time out: a channel may be quiet."""
-    options = Primary.at(url).pool_options(is_async=True) | {"socket_timeout": None}
+    options = Primary.at(url).pool_options(is_async=True)
+    options["socket_timeout"] = None
     pool = redis.asyncio.ConnectionPool(decode_responses=True, **options)
     connection: AbstractConnection = pool.make_connection()
     return connection

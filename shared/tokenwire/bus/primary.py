@@ -106,9 +106,10 @@ class _Blocking:
 
     def _connect(self) -> socket.socket:
         self._primary.aim(self)
-        self._line: socket.socket = super()._connect()  # type: ignore[misc]
+        line: socket.socket = super()._connect()  # type: ignore[misc]
+        self._line = line
         self._primary.enlist(self)
-        return self._line
+        return line
 
     def cut(self) -> None:
         with suppress(OSError):

@@ -84,7 +84,7 @@ class Sentinels:
         """Sentinels may have no password, their own, or that of the servers."""
 
         def connect(**login: str | None) -> redis.Redis:
-            place = {"host": sentinel[0], "port": sentinel[1], "db": 0}
+            place: dict[str, Any] = {"host": sentinel[0], "port": sentinel[1], "db": 0}
             client = redis.Redis.from_pool(redis.ConnectionPool(**self._options | place | login))
             client.ping()
             return client
@@ -100,8 +100,8 @@ class Sentinels:
     def _ask(self, client: redis.Redis) -> _View:
         # In this order, so that a new epoch never comes with the old address.
         name = self._url.primary_name
-        fields = client.execute_command("SENTINEL", "MASTER", name)  # type: ignore[no-untyped-call]
-        host, port = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)  # type: ignore[no-untyped-call]
+        fields = client.execute_command("SENTINEL", "MASTER", name)
+        host, port = client.execute_command("SENTINEL", "GET-MASTER-ADDR-BY-NAME", name)
         return _View(int(fields[fields.index("config-epoch") + 1]), (host, int(port)))
 
     def _take(self, sentinel: Address, view: _View) -> None:

@@ -144,9 +144,9 @@ class LogWriter:
         ended = [(claim, journal) for claim, journal in journals.items() if journal.ended]
         lengths = [(address, journal.length) for (address, _), journal in ended]
         for position, last_id in self._run("review", lengths=lengths) if ended else ():
-            claim, journal = ended[position - 1]
+            (address, fence), journal = ended[position - 1]
             if journal.after(last_id) is not None:
-                self._restore(*claim, journal, last_id)
+                self._restore(address, fence, journal, last_id)
         for claim, journal in journals.items():
             patience = _REVIEW_SECONDS if journal.ended else _FORGOTTEN_SECONDS
             if now - journal.written_at > patience:
