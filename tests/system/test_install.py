@@ -1,5 +1,7 @@
 """The product as installed outside the checkout."""
 
+import os
+import re
 import shlex
 import shutil
 import signal
@@ -118,15 +120,25 @@ esac
 
 @pytest.mark.skipif(sys.platform != "linux", reason="elsewhere, pip's torch has no CUDA")
 @pytest.mark.parametrize(
-    ("pip_config", "uv_status", "asks_uv", "warns"),
-    [("", "0", True, False), ("", "1", True, True), ("global.index-url='x'", "0", False, False)],
+    ("pip_config", "uv_status", "build", "warns"),
+    [
+        ("", "0", "auto", False),
+        ("", "0", "cpu", False),
+        ("", "1", "auto", True),
+        (":env:.find-links='x'", "0", None, False),
+    ],
 )
-def test_make_picks_the_torch_for_the_machine(tmp_path, pip_config, uv_status, asks_uv, warns):
+def test_make_picks_the_torch_for_the_machine(tmp_path, pip_config, uv_status, build, warns):
+    if build == "cpu" and (shutil.which("nvidia-smi") or Path("/proc/driver/nvidia").exists()):
+        pytest.skip("this machine has NVIDIA's driver")
     python = tmp_path / "bin/python"
     python.parent.mkdir()
     python.write_text(FALSE_PYTHON)
     python.chmod(0o755)
-    variables = [f"PIP_CONFIG={pip_config}", f"UV_STATUS={uv_status}"]
+    if build == "auto":
+        python.with_name("nvidia-smi").symlink_to(python)
+    path = f"PATH={python.parent}:{os.environ['PATH']}"
+    variables = [path, f"PIP_CONFIG={pip_config}", f"UV_STATUS={uv_status}"]
     result = run("env", *variables, "sh", ROOT / "scripts/get-torch.sh", tmp_path)
-    assert ("--torch-backend auto" in result.stdout) == asks_uv
+    assert re.findall(r"--torch-backend (\w+)", result.stdout) == ([build] if build else [])
     assert ("its default one" in result.stderr) == warns

@@ -1,5 +1,8 @@
 """Sinks, heads that differ by layer, shared keys, LongRoPE and experts on the batched back end."""
 
+import gc
+import weakref
+
 import numpy as np
 import pytest
 import torch
@@ -110,6 +113,12 @@ def test_other_families_equal_an_uncached_forward(tmp_path, architecture, option
 def test_layers_that_share_keys_take_no_room():
     ten_pages = 10 * (page_bytes(2, 16) + page_bytes(2, 32)) / 2**20  # two of its four layers
     assert Batched(random_model("gemma4", 301), hardware(cache_mb=ten_pages), 4096).pages == 10
+
+
+def test_a_back_end_that_is_given_up_frees_its_cache_for_the_next():
+    cache = weakref.ref(Batched(random_model("llama", 301), hardware(), 4096).cache)
+    gc.collect()
+    assert cache() is None
 
 
 @pytest.mark.parametrize("backend", ["batched", "plain"])

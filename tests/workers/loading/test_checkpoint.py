@@ -114,6 +114,9 @@ def adding(*names):
         ("llama", dict, {"num_hidden_layers": 1}, r"lacks: model\.layers\.1\."),
         ("llama", dict, {"intermediate_size": 64}, r"down_proj.weight is \[48, 80\], and LlamaForCausalLM needs \[48, 64\]"),
         ("qwen3_moe", without("model.layers.0.mlp.experts.2.up_proj.weight"), {}, r"experts\.2\.up_proj\.weight"),
+        ("qwen3_moe", without("model.layers.0.mlp.experts.3.down_proj.weight"), {}, r"experts\.3\.down_proj\.weight"),
+        ("llama", lambda w: {k: v for k, v in w.items() if "layers" in k or "norm" in k}, {"tie_word_embeddings": True}, "needs: model.embed_tokens.weight"),
+        ("llama", lambda w: w | {DOWN: w[DOWN].to(torch.int8)}, {}, f"scale others: {DOWN}_scale"),
         ("llama", old_gptq, {"quantization_config": {"quant_method": "gptq", "bits": 4}}, "quantised with gptq, .*--upstream$"),
         ("llama", dict, {"quantization_config": {"quant_method": "exl2"}}, "quantised with exl2, .*--upstream$"),
         ("llama", dict, {"quantization_config": {"bits": 4, "group_size": 64}}, "quantised with a method .*--upstream$"),
@@ -134,6 +137,20 @@ def test_an_adapter_is_refused_beside_its_model_or_alone(tmp_path):
     (tmp_path / "config.json").unlink()
     with pytest.raises(SetupError, match="only an adapter; merge"):
         ModelMetadata(folder)
+
+
+def test_a_file_that_is_cut_short_is_named(tmp_path):
+    folder, file = save_model(tmp_path), tmp_path / "model.safetensors"
+    file.write_bytes(file.read_bytes()[:-100])
+    with pytest.raises(SetupError, match=r"model\.safetensors is damaged or cut short"):
+        Checkpoint(ModelMetadata(folder))
+
+
+def test_gguf_is_sent_upstream(tmp_path):
+    (file := tmp_path / "model.gguf").write_bytes(b"GGUF\x03\xff")
+    for source in (file, tmp_path):
+        with pytest.raises(SetupError, match=r"it is GGUF; .*--upstream"):
+            ModelMetadata(str(source))
 
 
 def test_weights_that_change_nothing_are_let_through(tmp_path):
@@ -171,6 +188,9 @@ def test_fp8_weights_are_scaled(tmp_path, block):
     stated["activation_scheme"] = "dynamic" if block else "static"
     rewrite(folder, lambda w: w | small | scales, quantization_config=stated)
     check_reply(local.load(str(folder)), str(exact))
+    rewrite(folder, without(f"{DOWN}_scale_inv"))
+    with pytest.raises(SetupError, match=f"{DOWN}_scale_inv; its files are incomplete$"):
+        Checkpoint(ModelMetadata(str(folder)))
 
 
 def test_mxfp4_gpt_oss_is_batched(tmp_path):
@@ -192,6 +212,9 @@ def test_mxfp4_gpt_oss_is_batched(tmp_path):
     model = local.load(str(folder))
     assert model.decoder.name == "batched"
     check_reply(model, str(exact))
+    rewrite(folder, without(lost := "model.layers.1.mlp.experts.down_proj_scales"))
+    with pytest.raises(SetupError, match=f"{lost}; its files are incomplete$"):
+        Checkpoint(ModelMetadata(str(folder)))
 
 
 class HalvedConfig(QuantizationConfigMixin):

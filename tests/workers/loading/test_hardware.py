@@ -1,7 +1,9 @@
 """What a worker says when its model doesn't fit, or its GPU isn't there."""
 
 import json
+from types import SimpleNamespace
 
+import psutil
 import pytest
 import torch
 
@@ -25,6 +27,15 @@ def test_a_model_that_is_too_large_is_refused_before_its_weights_are_read(tmp_pa
         Checkpoint(
             ModelMetadata(folder), hardware.Hardware(HardwareSettings(_env_file=None, device="cpu"))
         )
+
+
+def test_a_mac_is_held_to_its_whole_memory_and_not_to_what_is_free(monkeypatch):
+    mac = hardware.Hardware(HardwareSettings(_env_file=None, device="cpu"))
+    total = psutil.virtual_memory().total
+    monkeypatch.setattr(hardware, "sys", SimpleNamespace(platform="darwin"))
+    mac.check_room(total)
+    with pytest.raises(SetupError, match="doesn't fit"):
+        mac.check_room(total + 1)
 
 
 def test_memory_that_runs_out_at_start_up_is_one_line(model_folder, monkeypatch):

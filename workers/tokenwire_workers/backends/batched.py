@@ -67,15 +67,18 @@ class Batched:
 
     @torch.inference_mode()
     def run(self, batch: Batch) -> torch.Tensor:
-        current_pass.set(Pass(self.cache, self._windows, self._cache_layers))
         if self._long_rope:
             self._long_rope.lengths = batch.lengths
-        logits: torch.Tensor = self._model(
-            input_ids=batch.tokens[None],
-            position_ids=batch.positions[None],
-            use_cache=False,
-            logits_to_keep=batch.logit_rows,
-        ).logits[0]
+        before = current_pass.set(Pass(self.cache, self._windows, self._cache_layers))
+        try:
+            logits: torch.Tensor = self._model(
+                input_ids=batch.tokens[None],
+                position_ids=batch.positions[None],
+                use_cache=False,
+                logits_to_keep=batch.logit_rows,
+            ).logits[0]
+        finally:
+            current_pass.reset(before)  # or the cache would outlive a back end that is given up
         # A few models take no notice of `logits_to_keep`.
         return (
             logits if len(logits) == len(batch.logit_rows) else logits[batch.logit_rows]

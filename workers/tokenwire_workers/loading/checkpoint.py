@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 import transformers
+from safetensors import SafetensorError
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, PreTrainedModel
 
 from tokenwire_workers.loading import weights
@@ -52,7 +53,9 @@ class Checkpoint:
         if quantisation_of(config) and not is_expanded(config, hardware.device):
             return 0  # only its quantiser knows
         with torch.device("meta"):
-            model = _without_towers(self._model_class().from_config(config))
+            model = _without_towers(
+                self._model_class().from_config(config, trust_remote_code=False)
+            )
         dtype = (
             (self.metadata.config.dtype or torch.bfloat16) if hardware.is_cpu else hardware.dtype
         )
@@ -70,13 +73,18 @@ class Checkpoint:
                     ignore_mismatched_sizes=True,  # or its error would name none of them
                     **options,
                 )
-            except RuntimeError:
-                weights.check_experts(source)
+            except (RuntimeError, SafetensorError):
+                weights.check_parts(source)
                 raise
             if is_quantised(model):  # a quantiser may look for its kernels only now
                 with torch.no_grad():
                     model(input_ids=torch.tensor([[0, 1]], device=self._device))
+        if report["mismatched_keys"]:  # as is a stack of experts that lacks one
+            weights.check_parts(source)
         weights.check_report(model, report)
+        quantisation = quantisation_of(self.metadata.config)
+        if not quantisation or quantisation.get("quant_method") == "fp8":
+            weights.check_scales(source)
         return model
 
     def _load(self) -> Any:

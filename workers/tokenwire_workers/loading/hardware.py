@@ -5,6 +5,7 @@ import logging
 import math
 import os
 import re
+import sys
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
@@ -77,7 +78,10 @@ class Hardware:
     def check_room(self, weight_bytes: int) -> None:
         """Refuse in advance, since a process that fills the main memory is killed with no word."""
         free = self._free_memory()
-        if weight_bytes > free + (psutil.swap_memory().free if self.is_cpu else 0):
+        swap = psutil.swap_memory().free if self.is_cpu else 0
+        # macOS compresses and swaps out other programs on demand, so what is free says little.
+        room = psutil.virtual_memory().total if sys.platform == "darwin" else free + swap
+        if weight_bytes > room:
             raise SetupError(
                 f"the model doesn't fit: its weights need {weight_bytes / 1e9:.1f} GB, and "
                 f"{self.device} has {free / 1e9:.1f} GB free; {_TOO_LARGE}"

@@ -81,6 +81,12 @@ class ModelMetadata:
 
     def _reason(self, error: BaseException) -> str:
         folder, cause = Path(self.source), error.__cause__ or error.__context__
+        only_gguf = any(folder.glob("*.gguf")) and not any(folder.glob("*.safetensors"))
+        if only_gguf or self.source.lower().endswith("gguf"):
+            return (
+                "it is GGUF; run it in llama-server, and give that as --upstream, with the model "
+                "that it was made from as --model"
+            )
         if folder.is_dir():
             if not (folder / "config.json").exists():
                 adapter = (folder / "adapter_config.json").exists()

@@ -9,6 +9,8 @@ from typing import Any
 import torch
 from transformers.quantizers.auto import AutoHfQuantizer
 
+from tokenwire_workers.loading.weights import WrongWeights
+
 _EXPANDED_OFF_CUDA = {"fp8", "mxfp4"}  # transformers can turn these back into ordinary weights
 
 log = logging.getLogger(__name__)
@@ -42,7 +44,7 @@ def quantiser_options(config: Any, device: torch.device) -> Iterator[dict[str, A
             yield {"config": expanded}
         else:
             yield {"device_map": device}
-    except (MemoryError, torch.OutOfMemoryError):
+    except (MemoryError, torch.OutOfMemoryError, WrongWeights):
         raise
     except Exception as error:  # each quantiser has its own
         reason = " ".join(str(error).split())[:200]

@@ -6,7 +6,7 @@ from itertools import product
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 from transformers.utils.hub import cached_file
 
 _CAUSES = {
@@ -24,6 +24,12 @@ _HARMLESS = re.compile(
 )
 _FILES = ("model*.safetensors", "*.safetensors", "pytorch_model*.bin")
 _EXPERT = re.compile(r"(.*\.experts\.)(\d+)(\..*)")
+_MXFP4_PART = re.compile(r"(.*_proj)_(blocks|scales)")
+_SCALED_TYPES = {"F8_E4M3", "F8_E5M2", "I8"}
+
+
+class WrongWeights(ValueError):
+    """The fault is in the checkpoint's files, and not in the library that reads them."""
 
 
 def weight_files(source: str) -> list[Path]:
@@ -47,7 +53,9 @@ def refuse_adapter(source: str) -> None:
 def check_report(model: Any, report: dict[str, Any]) -> None:
     """`report` is what `from_pretrained` says of the weights that it could not place."""
     name, unused = type(model).__name__, sorted(report["unexpected_keys"])
-    if missing := sorted(report["missing_keys"]):  # they would be left random
+    # A head that is tied to the embedding goes missing with it, so it is named last.
+    missing = sorted(report["missing_keys"], key=lambda key: ("lm_head" in key, key))
+    if missing:  # they would be left random
         cause = _cause(unused, "its files are incomplete, or belong to another config.json")
         raise ValueError(f"it lacks weights that {name} needs: {_some(missing)}; {cause}")
     if stray := [key for key in unused if _belongs_inside(model, key)]:
@@ -60,19 +68,46 @@ def check_report(model: Any, report: dict[str, Any]) -> None:
         )
 
 
-def check_experts(source: str) -> None:
-    """transformers stacks a layer's experts, and if one is missing, fails without its name."""
-    names: set[str] = set()
-    for path in weight_files(source):
-        if path.suffix == ".safetensors":
-            with safe_open(path, "pt") as file:
-                names.update(file.keys())
+def check_parts(source: str) -> None:
+    """transformers joins some weights from parts, and if one is missing, fails without its name."""
+    names = _stored_types(source).keys()
     found = [match.groups() for name in names if (match := _EXPERT.fullmatch(name))]
     layers, experts, parts = ({each[index] for each in found} for index in range(3))
-    if missing := sorted({"".join(each) for each in product(layers, experts, parts)} - names):
-        raise ValueError(
-            f"it lacks an expert's weights: {_some(missing)}; its files are incomplete"
+    needed = {"".join(each) for each in product(layers, experts, parts)}
+    packed = [match[1] for name in names if (match := _MXFP4_PART.fullmatch(name))]
+    needed |= {name + part for name in packed for part in ("_blocks", "_scales")}
+    if missing := sorted(needed - names):
+        raise WrongWeights(f"it lacks weights: {_some(missing)}; its files are incomplete")
+
+
+def check_scales(source: str) -> None:
+    """transformers takes an 8-bit weight that has no scale for an ordinary one."""
+    types = _stored_types(source)
+
+    def has_scale(key: str) -> bool:
+        layer = key.removesuffix("weight")
+        spellings = (f"{key}_scale_inv", f"{key}_scale", f"{layer}scale", f"{layer}qscale_weight")
+        return any(name in types for name in spellings)
+
+    small = [key for key, kind in types.items() if kind in _SCALED_TYPES and "scale" not in key]
+    if missing := sorted(f"{key}_scale_inv" for key in small if not has_scale(key)):
+        raise WrongWeights(
+            f"it lacks weights that scale others: {_some(missing)}; its files are incomplete"
         )
+
+
+def _stored_types(source: str) -> dict[str, str]:
+    """The type of each weight by its name in the files, of which only the headers are read."""
+    types: dict[str, str] = {}
+    for path in weight_files(source):
+        if path.suffix == ".safetensors":
+            try:
+                with safe_open(path, "pt") as file:
+                    names = file.keys()
+                    types |= {name: file.get_slice(name).get_dtype() for name in names}
+            except SafetensorError as error:
+                raise WrongWeights(f"{path.name} is damaged or cut short ({error})") from None
+    return types
 
 
 def _some(keys: Collection[str]) -> str:
