@@ -20,6 +20,14 @@ from tokenwire.settings import DEFAULT_MODEL
 ROOT = Path(__file__).parents[2]
 # The manual's example, which has a group of each kind.
 (EXAMPLE,) = re.findall(r"```yaml\n(.*?)```", (ROOT / "docs/kubernetes.md").read_text(), re.S)
+BARE = """
+keys: {secret: ""}
+images: {pullSecrets: [{name: pull}]}
+volumes: [{name: ca, configMap: {name: ca}}]
+volumeMounts: [{name: ca, mountPath: /etc/ca}]
+gateway: {podAnnotations: {prometheus.io/scrape: "true"}}
+workers: {a: {model: m, gpus: 0}}
+"""
 
 pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
 
@@ -57,6 +65,11 @@ def pod_of(objects, name):
     return objects["Deployment", f"tokenwire-{name}"]["spec"]["template"]["spec"]
 
 
+def device_of(objects, group):
+    (container,) = pod_of(objects, f"worker-{group}")["containers"]
+    return {each["name"]: each.get("value") for each in container["env"]}.get("TOKENWIRE_DEVICE")
+
+
 @pytest.mark.skipif(
     not all(map(shutil.which, ("kube-apiserver", "etcd"))), reason="needs kube-apiserver and etcd"
 )
@@ -72,9 +85,8 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
             else {}
         )
         create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
-    bare = "{keys: {secret: ''}, workers: {a: {model: m, gpus: 0}}, images: {pullSecrets: [{name: pull}]}}"
     others = set()
-    for namespace, values in (("llm", EXAMPLE), ("bare", bare)):
+    for namespace, values in (("llm", EXAMPLE), ("bare", BARE)):
         for (kind, name), body in render(values).items():
             if "." in body["apiVersion"]:  # only KEDA and the Prometheus Operator know these
                 others.add(kind)
@@ -112,6 +124,11 @@ def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():
         {"engine": 2, "worker": None},
         {"worker": None},
     ]
+    assert [device_of(objects, name) for name in ("small", "large", "remote")] == [
+        "cuda",
+        None,
+        None,
+    ]
     assert "replicas" not in objects["Deployment", "tokenwire-worker-small"]["spec"]
     scaled = objects["ScaledObject", "tokenwire-worker-small"]["spec"]
     assert (scaled["scaleTargetRef"]["name"], scaled["minReplicaCount"]) == (
@@ -123,6 +140,17 @@ def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():
     )
 
 
+def test_files_reach_every_role_and_a_group_on_cpus_asks_for_no_gpu():
+    objects = render(BARE, "--set=flower.enabled=true")
+    for name in ("gateway", "flower", "worker-a"):
+        (container,) = pod_of(objects, name)["containers"]
+        assert {"name": "ca", "mountPath": "/etc/ca"} in container["volumeMounts"]
+        assert {"name": "ca", "configMap": {"name": "ca"}} in pod_of(objects, name)["volumes"]
+    assert (container["resources"], device_of(objects, "a")) == ({}, None)
+    template = objects["Deployment", "tokenwire-gateway"]["spec"]["template"]
+    assert template["metadata"]["annotations"] == {"prometheus.io/scrape": "true"}
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -132,6 +160,11 @@ def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():
         ("workers: {Qwen3.5: {model: m}}", "Qwen3.5"),
         ("workers: {a: {model: m, autoscaling: {enabled: true}}}", "monitoring.prometheusUrl"),
         ("workers: {a: {model: m, upstream: {engine: {image: e}}}}", "workers.a.upstream.url"),
+        (
+            "workers: {a: {model: m, upstream: {url: 'http://127.0.0.1', engine: {image: e}}}}",
+            "port",
+        ),
+        ("workers: {a: {model: m, pod: {volumes: []}}}", "pod.volumes"),
     ],
 )
 def test_wrong_values_are_named(values, message):
@@ -219,6 +252,8 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
 
     gateway = run("gateway")
     assert 'tokenwire_queue_depth{model="tiny"} 0' in gateway.get("/metrics").text
+    (listed,) = gateway.get("/v1/models", headers=using("key")).json()["data"]
+    assert (listed["id"], listed["max_model_len"]) == ("tiny", None)
     body = {"id": "early", "model": "tiny", "prompt": "Hi", "max_tokens": 3, "background": True}
     assert gateway.post("/v1/generations", json=body).status_code == 401
     assert gateway.post("/v1/generations", json=body, headers=using("key")).is_success
@@ -228,6 +263,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
         '"finish_reason":"max_length"'
         in gateway.get("/v1/generations/early/events", headers=using("key")).text
     )
+    assert gateway.get("/v1/models/tiny", headers=using("key")).json()["max_model_len"]
     flower = run("flower")
     assert flower.get("/api/workers").status_code == 401
     wait_for(lambda: flower.get("/api/workers?refresh=1", auth=("op", "pw")).json())

@@ -15,10 +15,12 @@ keys:
   key: keys.toml
 
 # `settings` are those of docs/settings.md, by their names. `env` is as a container takes it.
-# These two go to every role.
+# These four go to every role.
 settings:
   log_format: json
 env: []
+volumes: []  # for files such as a CA's certificate or a chat template
+volumeMounts: []
 
 gateway:
   replicas: 2
@@ -29,6 +31,7 @@ gateway:
   resources:
     requests: {cpu: 500m, memory: 256Mi}
   pod: {}  # further fields of the pod's spec, such as nodeSelector and tolerations
+  podAnnotations: {}
 
 # A group for each model, under a short name. Each takes the fields of `workerDefaults`.
 workers: {}
@@ -60,6 +63,7 @@ workerDefaults:
   env: []
   resources: {}
   pod: {}
+  podAnnotations: {}
 
 flower:
   enabled: false
@@ -69,6 +73,7 @@ flower:
   env: []
   resources: {}
   pod: {}
+  podAnnotations: {}
 
 monitoring:
   prometheusUrl: ""  # where autoscaling reads the queues

@@ -30,8 +30,9 @@ class ApiKey:
 
     settings: GatewaySettings = field(repr=False)
     name: str = ""
-    signing_key: bytes | None = field(default=None, repr=False)  # None with keys off
+    secret: str = field(default="", repr=False)  # empty with keys off
     policy: Policy = field(default_factory=Policy)
+    signing_key: bytes | None = field(default=None, repr=False)  # once it has been derived
     revoked: asyncio.Event = field(default_factory=asyncio.Event)
 
 

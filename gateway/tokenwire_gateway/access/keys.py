@@ -4,6 +4,7 @@ import asyncio
 import hashlib
 import logging
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
@@ -14,6 +15,7 @@ from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
 from tokenwire_gateway.access.policy import Policy, Webhook
 
 RELOAD_INTERVAL = 1.0
+_HASHES_AT_START = 4  # at once; each takes 16 MiB
 
 log = logging.getLogger(__name__)
 
@@ -35,13 +37,11 @@ class Authenticator:
         self._anonymous = Caller(ApiKey(settings))
         # By digest, so that the time of a look-up says nothing about a key.
         self._keys: dict[bytes, ApiKey] = {}
-        self._waiting: list[_Entry] = []  # new keys, whose signing keys are yet to be derived
         path = settings.keys_file
         self._in_force = keys_file.read(path) if path else ""
         self._apply(self._entries(keys_file.parse(path, self._in_force) if path else {}))
-        while self._waiting:
-            entry = self._waiting.pop()
-            self._admit(entry, tokens.signing_key(entry.name, entry.key))
+        with ThreadPoolExecutor(_HASHES_AT_START) as threads:
+            list(threads.map(tokens.signing_key_of, self._keys.values()))
 
     def identify(self, credential: str | None) -> Caller:
         if not self.requires_keys:
@@ -66,12 +66,11 @@ class Authenticator:
                 if str(error) != self.file_error:
                     log.error("keeping the last good keys: %s", error)
                 self.file_error = str(error)
-            # Hundreds of new keys take seconds, for which a removal should not wait.
+            # Hashing hundreds of new keys takes seconds, for which no change should wait.
             next_look = time.monotonic() + RELOAD_INTERVAL
-            while self._waiting and time.monotonic() < next_look:
-                entry = self._waiting.pop()
-                derived = await asyncio.to_thread(tokens.signing_key, entry.name, entry.key)
-                self._admit(entry, derived)
+            for key in self._keys.values():
+                if key.signing_key is None and time.monotonic() < next_look:
+                    await asyncio.to_thread(tokens.signing_key_of, key)
             await asyncio.sleep(next_look - time.monotonic())
 
     async def _reload(self, path: Path, text: str) -> None:
@@ -100,12 +99,9 @@ class Authenticator:
                 key.policy = entries[digest].policy
             else:
                 self._keys.pop(digest).revoked.set()
-        self._waiting = [entry for digest, entry in entries.items() if digest not in self._keys]
+        for digest in entries.keys() - self._keys.keys():
+            self._keys[digest] = ApiKey(self._settings, *entries[digest])
         self.webhooks = {e.name: e.policy.webhook for e in entries.values() if e.policy.webhook}
-
-    def _admit(self, entry: _Entry, signing_key: bytes) -> None:
-        key = ApiKey(self._settings, entry.name, signing_key, entry.policy)
-        self._keys[_digest(entry.key)] = key
 
 
 def _digest(key: str) -> bytes:

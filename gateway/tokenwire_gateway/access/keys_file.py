@@ -37,7 +37,7 @@ def read(path: Path) -> str:
 def parse(path: Path, text: str) -> dict[str, Table]:
     try:
         tables = tomllib.loads(text)
-    except tomllib.TOMLDecodeError as error:
+    except (ValueError, RecursionError) as error:
         raise SetupError(f"{path}: not valid TOML: {error}") from None
     parsed = {}
     for number, (name, table) in enumerate(tables.items(), 1):

@@ -22,13 +22,20 @@ def signing_key(name: str, api_key: str) -> bytes:
     return hashlib.scrypt(api_key.encode(), salt=name.encode(), n=2**14, r=8, p=1)
 
 
+def signing_key_of(key: ApiKey) -> bytes:
+    """Derived ahead of its use, unless a token comes only moments after its key was added."""
+    if key.signing_key is None:
+        key.signing_key = signing_key(key.name, key.secret)
+    return key.signing_key
+
+
 def mint(issuer: ApiKey, subject: str, expires_at: int, claims: Claims) -> str:
-    if issuer.signing_key is None:
+    if not issuer.secret:
         raise invalid("tokens are minted from API keys: set TOKENWIRE_API_KEYS or a keys file")
     payload = {"iss": issuer.name, "sub": subject, "exp": expires_at}
     if limits := claims.model_dump(include=set(Claims.model_fields), exclude_none=True):
         payload |= {"aud": _AUDIENCE, **limits}
-    token = jwt.PyJWS().encode(to_json(payload), issuer.signing_key, _ALGORITHM)
+    token = jwt.PyJWS().encode(to_json(payload), signing_key_of(issuer), _ALGORITHM)
     if len(token) > _LENGTH:
         message = f"a token may have {_LENGTH} characters, and these claims make {len(token)}"
         raise invalid(message, "system" if claims.system else "models")
@@ -42,11 +49,11 @@ def verify(token: str, issuers: Iterable[ApiKey]) -> Caller:
         audience = _AUDIENCE if "aud" in unverified else None
         # A name has several keys while one replaces another.
         for issuer in issuers:
-            if issuer.name == unverified.get("iss") and issuer.signing_key:
+            if issuer.name == unverified.get("iss"):
                 try:
                     payload = jwt.decode(
                         token,
-                        issuer.signing_key,
+                        signing_key_of(issuer),
                         [_ALGORITHM],
                         {"require": ["sub", "exp"]},
                         audience=audience,

@@ -12,13 +12,15 @@ router = APIRouter()
 
 
 class Model(BaseModel):
+    """What only a worker can tell is null for an expected model that has none."""
+
     id: str
     object: Literal["model"] = "model"
-    created: int
+    created: int = 0
     owned_by: str = "tokenwire"
-    max_model_len: int
-    chat_template: bool
-    diffusion: bool
+    max_model_len: int | None = None
+    chat_template: bool | None = None
+    diffusion: bool | None = None
 
 
 class ModelList(BaseModel):
@@ -28,9 +30,11 @@ class ModelList(BaseModel):
 
 @router.get("/v1/models")
 async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
-    """What live workers serve, of the models that the caller may use."""
+    """What live workers serve and `expected_models`, of those that the caller may use."""
     caller.check_generation(None)
-    served = {
+    # A client that picks from this list could otherwise never bring a model up from zero.
+    served = {name: Model(id=name) for name in generations.settings.expected_models}
+    served |= {
         worker.model: Model(
             id=worker.model,
             created=worker.started,
@@ -39,9 +43,9 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
             diffusion=worker.diffusion,
         )
         for worker in await generations.pool.refresh()
-        if worker.serving and caller.may_use(worker.model)
+        if worker.serving
     }
-    return ModelList(data=[served[name] for name in sorted(served)])
+    return ModelList(data=[served[name] for name in sorted(served) if caller.may_use(name)])
 
 
 @router.get("/v1/models/{name:path}")

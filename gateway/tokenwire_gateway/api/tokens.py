@@ -1,5 +1,6 @@
 """/v1/tokens: trades an API key for an end user's token."""
 
+import asyncio
 import math
 import time
 
@@ -34,5 +35,6 @@ async def mint_token(http: Request, caller: ApiKeyCaller) -> MintedToken:
     for model in body.models or []:
         caller.choose_model(model)
     expires_at = math.ceil(time.time()) + body.expires_in
-    token = mint(caller.api_key, body.subject, expires_at, body)
+    # In a thread, since a key that was just added needs its slow hash first.
+    token = await asyncio.to_thread(mint, caller.api_key, body.subject, expires_at, body)
     return MintedToken(token=token, expires_at=expires_at)

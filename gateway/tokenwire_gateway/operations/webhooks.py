@@ -15,7 +15,7 @@ from typing import Any
 import aiohttp
 from pydantic_core import to_json
 
-from tokenwire.bus.gateway import RedisUnavailable
+from tokenwire.bus.failures import RedisUnavailable
 from tokenwire.bus.ledger import Ledger, OwedWebhook
 from tokenwire.logs import about
 from tokenwire_gateway.access.keys import Authenticator

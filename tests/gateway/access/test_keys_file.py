@@ -4,6 +4,7 @@ import subprocess
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
@@ -17,6 +18,7 @@ from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access import keys_file, tokens
 from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.access.policy import Claims
 
 SHOP = f"""# The shop
 [shop]
@@ -72,6 +74,7 @@ def test_the_file_reads_the_same_however_it_was_saved(tmp_path, content):
         (SHOP.replace("[shop", "[env"), "[env] is also a name in TOKENWIRE_API_KEYS"),
         (SHOP.replace("[shop", '["shop:ann"'), "table 1: a name may not"),
         (SHOP[: SHOP.index("-2")], "not valid TOML"),
+        ("[shop]\nkeys = " + "[" * 5000, "not valid TOML"),
         ('[shop]\nkeys = "hidden"', "[shop] keys: Input should be a valid list"),
         ("[shop]", "[shop] keys: Field required"),
         ('hidden = "shop"', "entry 1 is no table"),
@@ -106,7 +109,7 @@ def test_the_start_of_a_file_being_written_is_not_taken_though_it_parses(tmp_pat
     assert not caller.revoked.is_set()
 
 
-def test_hundreds_of_new_keys_hold_up_neither_the_event_loop_nor_a_removal(tmp_path, monkeypatch):
+def test_hundreds_of_new_keys_work_at_once_and_are_hashed_off_the_event_loop(tmp_path, monkeypatch):
     keys, threads, derive = load(tmp_path, SHOP), [], tokens.signing_key
     caller = keys.identify("hidden-1")
     monkeypatch.setattr(
@@ -118,6 +121,10 @@ def test_hundreds_of_new_keys_hold_up_neither_the_event_loop_nor_a_removal(tmp_p
     follow(keys, monkeypatch, [SHOP + many] * 2 + [many] * 2)
     assert caller.revoked.is_set() and 0 < len(threads) < 300
     assert threading.main_thread() not in threads
+    new = [keys.identify(f"key{number}").api_key for number in range(300)]
+    unhashed = next(key for key in new if key.signing_key is None)
+    elsewhere = replace(unhashed)  # as another gateway has it
+    assert keys.identify(tokens.mint(elsewhere, "ann", 2**40, Claims())).key == unhashed.name
 
 
 def test_a_gateway_does_not_start_on_a_wrong_file(teams, tmp_path):

@@ -48,6 +48,9 @@ env:
 
 {{/* Takes the root and a role's values. */}}
 {{- define "tokenwire.pod" -}}
+{{- range $field := list "volumes" "containers" "initContainers" "terminationGracePeriodSeconds" }}
+  {{- if hasKey (last $).pod $field }}{{ fail (printf "pod.%s is the chart's own; see its values.yaml" $field) }}{{ end }}
+{{- end }}
 {{- $spec := dict "automountServiceAccountToken" false }}
 {{- /* A Service named tokenwire would set TOKENWIRE_PORT. */}}
 {{- $_ := set $spec "enableServiceLinks" false }}

@@ -13,6 +13,7 @@ spec:
   template:
     metadata:
       labels: {{- include "tokenwire.labels" $component | nindent 8 }}
+      annotations: {{ toJson $flower.podAnnotations }}
     spec:
       {{- include "tokenwire.pod" (list . $flower) | nindent 6 }}
       containers:
@@ -32,6 +33,8 @@ spec:
             httpGet: {path: /healthcheck, port: http}
             timeoutSeconds: 5
             failureThreshold: 6
+          volumeMounts: {{ toJson .Values.volumeMounts }}
+      volumes: {{ toJson .Values.volumes }}
 ---
 apiVersion: v1
 kind: Service

@@ -3,7 +3,12 @@
 {{- $models := list }}
 {{- range include "tokenwire.groups" . | fromYaml }}{{ $models = append $models .servedName }}{{ end }}
 {{- $settings := dict "drain_timeout" $gateway.drainSeconds "expected_models" (uniq $models) }}
+{{- $volumes := .Values.volumes }}
+{{- $mounts := .Values.volumeMounts }}
 {{- if .Values.keys.secret }}
+  {{- /* The whole folder: a file mounted by subPath is never updated. */}}
+  {{- $mounts = append $mounts (dict "name" "keys" "mountPath" "/etc/tokenwire" "readOnly" true) }}
+  {{- $volumes = append $volumes (dict "name" "keys" "secret" (dict "secretName" .Values.keys.secret)) }}
   {{- $_ := set $settings "keys_file" (print "/etc/tokenwire/" .Values.keys.key) }}
 {{- else }}
   {{- /* Without keys, a gateway answers only under names that it has been told. */}}
@@ -24,6 +29,7 @@ spec:
   template:
     metadata:
       labels: {{- include "tokenwire.labels" $component | nindent 8 }}
+      annotations: {{ toJson $gateway.podAnnotations }}
     spec:
       {{- include "tokenwire.pod" (list . $gateway) | nindent 6 }}
       terminationGracePeriodSeconds: {{ add $gateway.drainSeconds 15 }}
@@ -50,13 +56,8 @@ spec:
           {{- /* It takes new calls until the Service has stopped sending them. */}}
           lifecycle:
             preStop: {sleep: {seconds: 5}}
-      {{- with .Values.keys.secret }}
-          {{- /* The whole folder: a file mounted by subPath is never updated. */}}
-          volumeMounts: [{name: keys, mountPath: /etc/tokenwire, readOnly: true}]
-      volumes:
-        - name: keys
-          secret: {secretName: {{ quote . }}}
-      {{- end }}
+          volumeMounts: {{ toJson $mounts }}
+      volumes: {{ toJson $volumes }}
 ---
 apiVersion: v1
 kind: Service

@@ -5,7 +5,12 @@
 {{- $gpus := dict }}
 {{- if $group.gpus }}{{ $gpus = dict "limits" (dict $group.gpuResource $group.gpus) }}{{ end }}
 {{- $settings := dict "model" $group.model "served_name" $group.servedName "health_file" "/tmp/healthy" }}
-{{- if $upstream.url }}{{ $_ := set $settings "upstream" $upstream.url }}{{ end }}
+{{- if $upstream.url }}
+  {{- $_ := set $settings "upstream" $upstream.url }}
+{{- else if $group.gpus }}
+  {{- /* Left to choose, a worker that can't reach its GPU would crawl on the CPU. */}}
+  {{- $_ := set $settings "device" "cuda" }}
+{{- end }}
 {{- /* A worker touches this file for as long as its engine makes progress. */}}
 {{- $healthy := dict "exec" (dict "command" (list "sh" "-c" "find /tmp/healthy -mmin -0.25 | grep -q .")) "timeoutSeconds" 5 }}
 ---
@@ -26,12 +31,14 @@ spec:
   template:
     metadata:
       labels: {{- include "tokenwire.labels" $component | nindent 8 }}
+      annotations: {{ toJson $group.podAnnotations }}
     spec:
       {{- include "tokenwire.pod" (list $ $group) | nindent 6 }}
       terminationGracePeriodSeconds: {{ $group.drainSeconds }}
       {{- with $upstream.engine }}
-      {{- $url := required (printf "workers.%s.upstream.url must say where the engine listens" $name) $upstream.url }}
-      {{- $health := dict "path" "/health" "port" (regexFind "[0-9]+$" (urlParse $url).host | int) }}
+      {{- $port := regexFind ":[0-9]+$" (urlParse $upstream.url).host | trimPrefix ":" }}
+      {{- $port = required (printf "workers.%s.upstream.url must say on which port the engine listens" $name) $port }}
+      {{- $health := dict "path" "/health" "port" (int $port) }}
       {{- $engine := dict "name" "engine" "restartPolicy" "Always" "resources" $gpus }}
       {{- $_ := set $engine "startupProbe" (dict "httpGet" $health "periodSeconds" 5 "failureThreshold" (div $group.startSeconds 5)) }}
       {{- $_ := set $engine "livenessProbe" (dict "httpGet" $health "timeoutSeconds" 10 "failureThreshold" 12) }}
@@ -59,7 +66,7 @@ spec:
           livenessProbe:
             {{- toYaml $healthy | nindent 12 }}
             failureThreshold: 12
-          volumeMounts: [{name: cache, mountPath: /home/tokenwire/.cache}]
+          volumeMounts: {{ append $.Values.volumeMounts (dict "name" "cache" "mountPath" "/home/tokenwire/.cache") | toJson }}
       volumes:
         - name: cache
           {{- if $group.cacheClaim }}
@@ -69,6 +76,9 @@ spec:
           {{- end }}
         {{- if $upstream.engine }}
         - {name: shm, emptyDir: {medium: Memory}}
+        {{- end }}
+        {{- range $.Values.volumes }}
+        - {{ toJson . }}
         {{- end }}
 ---
 {{ include "tokenwire.disruptionBudget" $component }}
