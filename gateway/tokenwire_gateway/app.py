@@ -25,7 +25,7 @@ from tokenwire_gateway.api.openai import chat, completions, responses
 from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
-from tokenwire_gateway.operations import health, metrics, status, usage
+from tokenwire_gateway.operations import health, metrics, owed_spans, status, usage
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
 from tokenwire_gateway.web.request_log import logged
@@ -66,8 +66,8 @@ def create_app(generations: Generations) -> ASGIApp:
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
-        with exporting_spans("gateway"):
-            async with generations.running(), _following_keys_file(settings, authenticator, ledger):
+        with exporting_spans("gateway") as traced:
+            async with generations.running(), _upkeep(settings, authenticator, ledger, traced):
                 yield
             await bus.close()
 
@@ -108,12 +108,12 @@ def create_app(generations: Generations) -> ASGIApp:
 
 
 @asynccontextmanager
-async def _following_keys_file(
-    settings: GatewaySettings, authenticator: Authenticator, ledger: Ledger
+async def _upkeep(
+    settings: GatewaySettings, authenticator: Authenticator, ledger: Ledger, traced: bool
 ) -> AsyncIterator[None]:
-    """Reload the keys file, and send the webhooks that it asks for."""
+    """Reload the keys file, and send webhooks and spans, as far as these are configured."""
     async with asyncio.TaskGroup() as group:
-        loops = []
+        loops = [group.create_task(owed_spans.export_forever(ledger))] if traced else []
         if settings.keys_file:
             from tokenwire_gateway.operations.webhooks import WebhookSender  # slow to import
 

@@ -17,8 +17,11 @@ _tracers: list["Tracer"] = []  # one, while spans are exported
 
 
 @contextmanager
-def exporting_spans(role: str) -> Iterator[None]:
-    """Clusters set these variables for everything, so what can't be honoured is a warning."""
+def exporting_spans(role: str) -> Iterator[bool]:
+    """Gives whether any are exported.
+
+    Clusters set these variables for everything, so what can't be honoured is only a warning.
+    """
     with ExitStack() as on_exit:
         try:
             if _is_asked_for():
@@ -28,7 +31,7 @@ def exporting_spans(role: str) -> Iterator[None]:
                 on_exit.callback(_tracers.clear)
         except ImportError:
             log.warning("no traces are sent: they need the otel extra")
-        yield
+        yield bool(_tracers)
 
 
 def _provider(role: str) -> "TracerProvider":

@@ -15,7 +15,6 @@ from tests.support.cluster import Process, environment, wait_for
 from tests.support.gguf_file import save_gguf
 from tests.support.ports import free_port
 from tests.support.teams import using
-from tokenwire.settings import DEFAULT_MODEL
 
 ROOT = Path(__file__).parents[2]
 # The manual's example, which has a group of each kind.
@@ -275,16 +274,17 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
 
 @pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
 def test_an_engine_and_its_worker_work_as_processes(cluster, tmp_path):
-    port, weights = free_port(), save_gguf(DEFAULT_MODEL, tmp_path / "model.gguf")
+    port, weights = free_port(), save_gguf(cluster.model, tmp_path / "model.gguf")
     command = f"llama-server --port {port} --threads 1 --ctx-size 512 --api-key pw --model".split()
     engine = {"image": "llama", "command": [*command, weights]}
     upstream = {"url": f"http://127.0.0.1:{port}", "secret": "llama", "engine": engine}
-    values = {"workers": {"smol": {"model": DEFAULT_MODEL, "upstream": upstream}}}
-    spec = pod_of(render(yaml.safe_dump(values)), "worker-smol")
+    values = {"workers": {"tiny": {"model": str(cluster.model), "upstream": upstream}}}
+    spec = pod_of(render(yaml.safe_dump(values)), "worker-tiny")
     secrets = {"tokenwire-redis": {"url": cluster.redis.url}, "llama": {"api-key": "pw"}}
     for kind in ("initContainers", "containers"):
         pod = Pod({"containers": spec[kind]}, secrets, tmp_path / kind)
         cluster.processes.append(pod.process)
         pod.wait_until_healthy()
     with cluster.add_gateway().wire() as wire:
-        assert wire.generate(prompt="Hi", max_tokens=3)[-1]["finish_reason"] == "max_length"
+        done = wire.generate(prompt="Hi", max_tokens=3, ignore_eos=True)[-1]
+    assert done["finish_reason"] == "max_length"

@@ -71,6 +71,7 @@ def test_one_trace_shows_a_request_its_waits_and_both_attempts_around_a_kill(clu
         last.values["gen_ai.usage.output_tokens"],
         last.values["gen_ai.request.max_tokens"],
     ) == (second.name, 5, 9)
+    assert lost.values["gen_ai.request.max_tokens"] == 9
     assert lost.start < lost.end <= wait.end == last.start < last.end
     on_socket = next(span for span in spans_at(receiver) if span.name == "generate /v1/ws")
     assert {span.name for span in spans_at(receiver) if span.parent == on_socket.id} == {

@@ -1,6 +1,7 @@
 """Who is calling, how a request says so, and what that caller may do."""
 
 import asyncio
+import json
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -11,6 +12,7 @@ from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
+from tokenwire.spans import request_attributes
 from tokenwire_gateway.access.calls import current_call
 from tokenwire_gateway.access.policy import (
     Claims,
@@ -131,10 +133,12 @@ class Caller:
 
     def account_for(self, request: Request) -> Account:
         """The account of a new generation, whose end is counted and announced."""
+        account, settings = self.account, self.api_key.settings
+        if account.traceparent:
+            account = replace(account, traced=json.dumps(request_attributes(request)))
         if request.count_only:
-            return self.account
-        settings = self.api_key.settings
-        account = replace(self.account, usage_days=settings.usage_days)
+            return account
+        account = replace(account, usage_days=settings.usage_days)
         if not self.api_key.policy.webhook:
             return account
         repeated = request.model_dump_json(include={"chat", "metadata"})

@@ -38,6 +38,7 @@ class Account:
     webhook_ms: int | None = None  # how long it is tried
     request_id: str | None = None
     traceparent: str | None = None
+    traced: str | None = None  # the request's attributes for a span, as JSON
 
     def arguments(self) -> dict[str, Any]:
         """As `args.account`. What is None is left out, since JSON's null is true in Lua."""

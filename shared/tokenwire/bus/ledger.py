@@ -1,4 +1,4 @@
-"""What ended generations leave behind in Redis: usage, and webhooks that are owed."""
+"""What generations leave behind in Redis: usage, and the webhooks and spans that are owed."""
 
 import json
 from collections.abc import Collection, Mapping
@@ -26,7 +26,7 @@ class OwedWebhook(NamedTuple):
 
 
 class Ledger:
-    """Reads usage, and takes and settles webhooks, for a gateway."""
+    """Reads usage, and takes webhooks and spans, for a gateway."""
 
     def __init__(self, bus: GatewayBus) -> None:
         self._bus = bus
@@ -52,6 +52,9 @@ class Ledger:
         return {tuple(json.loads(field)): int(value) for field, value in counters} | {
             ("webhooks_pending", name): count for name, count in zip(names, pending, strict=True)
         }
+
+    async def take_spans(self, count: int) -> list[dict[str, Any]]:
+        return [json.loads(each) for each in await self._bus.run("take_spans", count=count)]
 
     async def take_webhooks(
         self, sending: Mapping[str, Collection[str]], most: int

@@ -1,8 +1,8 @@
--- Whose a generation is, and what its end leaves behind: usage, and a webhook to send.
+-- Whose a generation is, and what it leaves behind: usage, and webhooks and spans to send.
 local DAY_MS = 24 * 3600 * 1000
 local LAST_TRY_MS = 60000 -- what a webhook's last try may take
 local ACCOUNT_FIELDS = {
-  'key', 'subject', 'usage_days', 'webhook', 'webhook_ms', 'request_id', 'traceparent',
+  'key', 'subject', 'usage_days', 'webhook', 'webhook_ms', 'request_id', 'traceparent', 'traced',
 }
 
 local function today() return math.floor(now / DAY_MS) end
@@ -20,13 +20,30 @@ local function open_account(g, account)
   if #fields > 0 then set(g, unpack(fields)) end
 end
 
--- A worker that is gone can't write its attempt's spans, so this is left for the next one.
-local function note_lost_attempt(g)
-  local traceparent, earlier, number, worker, waited, began = read_fields(RECORD .. g.address,
-    'traceparent', 'lost_attempts', 'attempts', 'worker', 'waited', 'claimed_at')
-  if not traceparent then return end
-  local attempt = { tonumber(number), worker, tonumber(waited), tonumber(began), now }
-  set(g, 'lost_attempts', (earlier or '') .. cjson.encode(attempt) .. '\n')
+-- Leaves a gateway the spans that no worker will write. `turn` is a Turn of spans.py.
+local function owe_spans(g, turn, outcome)
+  turn.traceparent, turn.id, turn.model, turn.ended = get(g, 'traceparent'), id_of(g), g.model, now
+  local owed = { turn = turn, attributes = get(g, 'traced'), outcome = outcome }
+  redis.call('RPUSH', SPANS, cjson.encode(owed))
+  redis.call('LTRIM', SPANS, -10000, -1)
+  redis.call('PEXPIRE', SPANS, 600000)
+end
+
+-- For a claim that ends without its worker: it is gone, or else `outcome` says why.
+local function note_lost_attempt(g, outcome)
+  local traced, number, worker, waited, began = read_fields(RECORD .. g.address, 'traced',
+    'attempts', 'worker', 'waited', 'claimed_at')
+  if not traced then return end
+  owe_spans(g, {
+    number = tonumber(number), worker = worker, waited = tonumber(waited), began = tonumber(began),
+  }, outcome or 'lost')
+end
+
+local function note_unserved_wait(g)
+  local traced, attempts, queued_at = read_fields(RECORD .. g.address, 'traced', 'attempts',
+    'queued_at')
+  if not traced then return end
+  owe_spans(g, { number = (attempts or 0) + 1, waited = now - (queued_at or now), began = now })
 end
 
 -- `series` is a metric's name, a key's name and any further labels.
