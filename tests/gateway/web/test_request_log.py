@@ -43,9 +43,11 @@ def test_refusals_are_logged_by_their_route_alone(teams):
         ("/v1/models", {"Origin": "https://elsewhere.example"}, (None, None, 403)),
         ("/v1/plain-key", {}, (None, None, 404)),
     ]:
-        id = teams.gateway.http.get(path, headers=headers).headers["x-request-id"]
+        answer = teams.gateway.http.get(path, headers=headers)
+        id = answer.headers["x-request-id"]
         (line,) = wait_for(lambda id=id: log_lines(teams.gateway, request_id=id, level="info"))
         assert (line.get("key"), line.get("route"), line["status"]) == expected and len(id) == 24
+        assert line["error"] == answer.json()["error"]["code"]
 
 
 def test_each_generation_on_a_socket_has_a_line(teams):
