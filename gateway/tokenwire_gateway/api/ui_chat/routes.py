@@ -2,13 +2,13 @@
 
 import asyncio
 from contextlib import suppress
-from typing import Annotated, Literal
+from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Path, Response
-from pydantic import BaseModel, ConfigDict, Field, ValidationError
+from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tokenwire import limits
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import TokenwireError
 from tokenwire.protocol import Generate
 from tokenwire.request import ChatId, Lenient
 from tokenwire_gateway.api.call import CallDep, HttpCall
@@ -19,6 +19,7 @@ from tokenwire_gateway.web.bodies import request_body, validate_body
 _HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 _RECENT = 20  # how many of a chat's generations a stop looks at
 _MAKE_ROOM_SECONDS = 2
+_WITHOUT_A_CHUNK = ("logprobs", "top_logprobs", "echo", "drafts")
 
 router = APIRouter(prefix="/v1/ui/chat")
 
@@ -34,6 +35,16 @@ class UiChatTurn(Lenient):
     messages: list[UiMessage] = Field(min_length=1, max_length=limits.MESSAGES)
     trigger: Literal["submit-message", "regenerate-message"] = "submit-message"
     messageId: str | None = None
+
+    @model_validator(mode="after")
+    def _options_can_be_honoured(self) -> Self:
+        options = self.model_extra or {}
+        if options.get("chat", self.id) != self.id:
+            raise ValueError("chat: the chat is named by id")
+        for name in _WITHOUT_A_CHUNK:
+            if options.get(name):
+                raise ValueError(f"{name}: useChat's stream has no place for its result")
+        return self
 
 
 class UiChatStop(Lenient):
@@ -60,8 +71,6 @@ async def send_turn(call: CallDep) -> Response:
     """Answer the last message, and stop the chat's reply before. To hang up only pauses."""
     turn = await call.read(UiChatTurn)
     options = turn.model_extra or {}
-    if options.get("chat", turn.id) != turn.id:
-        raise invalid("chat: the chat is named by id", "chat")
     messages = [each for message in turn.messages for each in message.chat_messages()]
     request = await validate_body(Generate, options | {"messages": messages, "chat": turn.id})
     id, last = call.name("ui_"), turn.messages[-1]
@@ -108,8 +117,9 @@ async def _replace_reply(
     try:
         await call.start(id, [request], unwatched, stored)
     except TokenwireError as error:
-        # The reply before may be what fills the caller's quota.
-        if error.code != "rate_limited" or not (stopped := await _stop_before(call, chat, id)):
+        # The reply before may be what fills the caller's quota. A stop lifts no other limit.
+        quota_full = error.code == "rate_limited" and "generations open" in error.message
+        if not quota_full or not (stopped := await _stop_before(call, chat, id)):
             raise
         with suppress(TimeoutError), call.generations.view(call.caller, stopped[0]) as viewer:
             async with asyncio.timeout(_MAKE_ROOM_SECONDS):

@@ -184,6 +184,16 @@ def test_a_turn_fits_the_quota_that_the_one_before_fills_and_a_leaving_gateway_b
     assert chat.stop(subject="bob").json()["state"] in ("running", "done")
 
 
+def test_a_turn_that_is_over_the_rate_limit_spares_the_one_before(system):
+    gateway = system.add_gateway(requests_per_minute=1)
+    chat, message = Chat(gateway), user(system.script("a", endless=True).prompt)
+    with chat.streaming(message, subject="eve") as first:
+        until(first, "text-delta")
+        assert chat.send(message, subject="eve").status_code == 429
+        assert chat.stop(subject="eve").json()["state"] == "running"
+    gateway.kill()
+
+
 def test_bad_input_is_refused_by_name(chat):
     picture = {"role": "user", "parts": [{"type": "file", "mediaType": "image/png", "url": "x"}]}
     for messages, options, problem in (
@@ -194,6 +204,7 @@ def test_bad_input_is_refused_by_name(chat):
         ([user("Hi")], {"temprature": 1}, "did you mean temperature"),
         ([user("Hi")], {"count_only": True}, "count_only"),
         ([user("Hi")], {"chat": "another"}, "chat: "),
+        ([user("Hi")], {"top_logprobs": 2}, "top_logprobs: useChat's stream has no place"),
         ([user("Hi")], {"id": ""}, "id: "),
     ):
         response = chat.send(*messages, **options)
