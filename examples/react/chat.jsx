@@ -35,6 +35,7 @@ const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { id: generateId(), 
 
 function Chat() {
   const [position, setPosition] = useState(null);
+  const [notice, setNotice] = useState(null);
   const chat = useChat({
     ...saved,
     transport,
@@ -66,6 +67,7 @@ function Chat() {
 
   function send(event) {
     event.preventDefault();
+    setNotice(null);
     chat.sendMessage({ text: event.target.message.value });
     event.target.reset();
   }
@@ -75,7 +77,14 @@ function Chat() {
     chat.stop();
     chat.clearError();
     const body = JSON.stringify({ messageId: last.id });
-    await fetch(`${API}/${id}/stop`, { method: "POST", headers: await authorization(), body });
+    try {
+      const headers = await authorization();
+      const answer = await fetch(`${API}/${id}/stop`, { method: "POST", headers, body });
+      // A 404 means that there was no reply to stop.
+      if (!answer.ok && answer.status !== 404) throw new Error((await answer.json()).error.message);
+    } catch ({ message }) {
+      setNotice(`The reply is only paused, and a reload carries it on: ${message}`);
+    }
   }
 
   return (
@@ -84,6 +93,7 @@ function Chat() {
         <Message key={message.id} {...message} live={busy && message === last} />
       ))}
       <p role="status">{status === "submitted" && position && `Number ${position} in the queue`}</p>
+      {notice && <p role="alert">{notice}</p>}
       {error && <p role="alert">{cut ? "Reconnecting…" : error.message}</p>}
       {error && !cut && <button onClick={() => chat.regenerate()}>Try again</button>}
       <form onSubmit={send}>

@@ -135,6 +135,8 @@ def test_a_killed_gateway_never_leaves_a_cut_reply_looking_complete(chat, page, 
         for _ in range(2):
             expect(page.get_by_role("alert")).to_have_text("Reconnecting…")
             expect(chat.endings).to_have_text(["Unfinished"])
+            page.get_by_role("button", name="Stop").click()
+            expect(page.get_by_role("alert")).to_contain_text("The reply is only paused")
             page.reload()
     finally:
         locked.start()
