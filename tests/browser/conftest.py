@@ -7,6 +7,14 @@ from tests.support.ports import free_port
 
 expect.set_options(timeout=30_000)
 
+# An emulated GPU, and the pages that draw each window's address bar, cost a third of a test.
+LEAN = [
+    "--disable-gpu",
+    "--disable-software-rasterizer",
+    "--disable-features=WebUIOmniboxPopup,WebUIOmniboxAimPopup,InitialWebUI,WebUIReloadButton,"
+    "PreloadTopChromeWebUI,SpareRendererForSitePerProcess",
+]
+
 
 # Not for the whole session: while Playwright runs, its event loop makes `asyncio.run` raise.
 @pytest.fixture(scope="module")
@@ -15,14 +23,14 @@ def browser():
     if not path:
         pytest.skip("chromium is not on PATH")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path)
+        yield playwright.chromium.launch(executable_path=path, args=LEAN)
 
 
 @pytest.fixture
 def page(browser):
     """A tab that fails its test on an uncaught error or a breach of the security policy."""
     problems = []
-    with browser.new_context() as context:
+    with browser.new_context(reduced_motion="reduce") as context:  # animations are dear too
         page = context.new_page()
         page.on("pageerror", problems.append)
         page.on("console", lambda line: "Security Policy" in line.text and problems.append(line))
@@ -38,19 +46,6 @@ def locked(_standing_system):
     gateway = _standing_system.add_gateway(api_keys=f"shop:{key}", cors_origins=origin)
     gateway.key, gateway.page_port = key, port
     return gateway
-
-
-@pytest.fixture(scope="session")
-def _spare(_standing_system):
-    return _standing_system.add_gateway()
-
-
-@pytest.fixture
-def doomed(_spare):
-    """A gateway of the shared system that a test may kill."""
-    if _spare.exit_code is not None:
-        _spare.start()
-    return _spare.wait_until_up()
 
 
 @pytest.fixture

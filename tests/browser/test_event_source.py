@@ -11,10 +11,8 @@ WATCH = """id => {
 
 
 def test_an_event_source_carries_on_through_another_gateway_and_stops_at_the_end(system, page):
-    dying, script = (
-        system.add_gateway(),
-        system.script("Hello", " world", "日", "\n\n", "!", gated=True),
-    )
+    dying = system.add_gateway()
+    script = system.script("Hello", " world", "日", "\n\n", "!", gated=True)
     id = dying.http.post("/v1/generations", json={"prompt": script.prompt}).json()["id"]
     with Forwarder(lambda: [dying.port, system.gateway.port]) as balancer:
         page.goto(f"{balancer.url}/health")

@@ -48,6 +48,7 @@ def test_stars_that_are_not_emphasis_stay_as_written(tab):
         "a**b**c",
         "(a+b)**2 + (c+d)**-1",
         "f(**kw) is x**(2)",
+        "f(**kw) is under 10**-3, and g(**kw) is x**.5",
         "src/**/tests/**/a.py and **/b/** too",
         "char **argv, char **envp",
         "a * b * c, __init__ and snake_case_name",

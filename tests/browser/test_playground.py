@@ -25,8 +25,7 @@ def test_send_watch_tokens_arrive_and_stop(page, system):
     expect(last(page, "state")).to_have_text("Stopped")
     id = commands[0]["id"]
     assert wait_for(lambda: system.gateway.generation(id)["finish_reason"]) == "user_stopped"
-    # The page doesn't wait long for the end, so a busy machine may add a token after it.
-    assert system.gateway.generation(id)["text"].startswith(last(page, "reply").inner_text())
+    expect(last(page, "reply")).to_have_text(system.gateway.generation(id)["text"])
 
     # The focus has come back to the box, and Escape stops too.
     page.keyboard.type(script.prompt + "\n")

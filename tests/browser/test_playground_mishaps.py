@@ -6,6 +6,30 @@ from playwright.sync_api import expect
 from tests.support.cluster import wait_for
 from tests.support.models import CONTEXT
 from tests.support.playground import last, record_commands, say, visit
+from tests.support.ports import free_port
+from tests.support.proxy import Proxy
+
+
+class Network(Proxy):
+    """The way from a page to a gateway, which a test can cut."""
+
+    def __init__(self, gateway):
+        super().__init__(gateway.port)
+        self.url, self._gateway = f"http://127.0.0.1:{self.port}", gateway
+
+    def cut(self):
+        self.target = free_port()
+        self.drop()
+
+    def mend(self):
+        self.target = self._gateway.port
+
+
+@pytest.fixture
+def network(system):
+    network = Network(system.gateway)
+    yield network
+    network.kill()
 
 
 def press(page, name):
@@ -42,12 +66,11 @@ def test_a_turn_is_sent_as_shown_or_is_marked(page, system):
     say(page, failing.prompt)
     ends(page, "Failed")
     say(page, slow.prompt)
-    while not slow.entered:
-        page.wait_for_timeout(10)
+    wait_for(lambda: slow.entered)
     press(page, "Stop")
     ends(page, "Stopped")  # while the model is still in its prefill
-    slow.allow()
     say(page, cut.prompt)
+    slow.allow()
     ends(page, "Failed")
     say(page, final.prompt)
     ends(page, "Finished")
@@ -56,20 +79,19 @@ def test_a_turn_is_sent_as_shown_or_is_marked(page, system):
     assert contents(commands[-1]) == [cut.prompt, "ab", final.prompt]
 
 
-def test_trying_again_keeps_the_reply_until_the_new_one_is_accepted(page, system, doomed):
+def test_trying_again_keeps_the_reply_until_the_new_one_is_accepted(page, system, network):
     script = system.script("red")
     page.clock.install()
-    visit(page, doomed)
+    visit(page, network)
     say(page, script.prompt)
     ends(page, "Finished")
     page.route("**/v1/models", lambda route: None)  # so that the page doesn't notice first
-    doomed.kill()
+    network.cut()
     press(page, "Try again")
     expect(last(page, "problem")).to_contain_text("Couldn't try again: can't reach")
     expect(last(page, "reply")).to_have_text("red")
     page.unroute_all(behavior="ignoreErrors")
-    doomed.start()
-    doomed.wait_until_up()
+    network.mend()
     page.reload()
     expect(page.get_by_label("Model")).to_be_enabled()
     expect(last(page, "reply")).to_have_text("red")
@@ -79,15 +101,15 @@ def test_trying_again_keeps_the_reply_until_the_new_one_is_accepted(page, system
     expect(last(page, "problem")).to_be_hidden()
 
 
-def test_a_long_outage_is_waited_out_and_a_stop_in_one_shows_at_once(page, system, doomed):
+def test_a_long_outage_is_waited_out_and_a_stop_in_one_shows_at_once(page, system, network):
     commands = record_commands(page)
-    first, second = system.script("abcd", gated=True), system.script("x", endless=True)
+    first, second = system.script("abcd", gated=True), system.script("x", endless=True, gated=True)
     page.clock.install()
-    visit(page, doomed)
+    visit(page, network)
     say(page, first.prompt)
     first.allow(2)
     expect(last(page, "reply")).to_have_text("ab")
-    doomed.kill()
+    network.cut()
     first.allow()
     for _ in range(3):
         expect(last(page, "problem")).to_contain_text("can't reach a gateway")
@@ -96,21 +118,29 @@ def test_a_long_outage_is_waited_out_and_a_stop_in_one_shows_at_once(page, syste
         while not attempt.value.is_closed():
             page.wait_for_timeout(10)
     ends(page, "Reconnecting")
-    doomed.start()
+    network.mend()
     ends(page, "Finished")
     expect(last(page, "reply")).to_have_text("abcd")
 
     expect(page.get_by_label("Model")).to_be_enabled()
     say(page, second.prompt)
-    ends(page, "Streaming")
+    second.allow(2)
+    expect(last(page, "reply")).to_have_text("xx")
     id = commands[-1]["id"]
-    doomed.kill()
+    network.cut()
     ends(page, "Reconnecting")
     press(page, "Stop")
     ends(page, "Stopped")
     expect(page.get_by_role("button", name="Stop")).to_be_hidden()
-    doomed.start()
+    second.allow(4)  # the model goes on while the stop is on its way
+    wait_for(lambda: system.gateway.generation(id)["text"].startswith("xxx"))
+    network.mend()
+    while commands[-1] != {"type": "stop", "id": id}:
+        page.wait_for_timeout(10)
+    second.allow()
     assert wait_for(lambda: system.gateway.generation(id)["finish_reason"]) == "user_stopped"
+    expect(last(page, "reply")).to_have_text(system.gateway.generation(id)["text"])
+    ends(page, "Stopped")
 
 
 def test_two_tabs_keep_each_others_settings_and_their_own_drafts(page, system):
@@ -179,9 +209,8 @@ def test_a_full_context_offers_a_way_forward(page, system):
     expect(page.locator(".turn")).to_have_count(0)
 
 
-@pytest.mark.parametrize("width", [320, 390])
-def test_long_numbers_fit_their_boxes_on_a_phone(browser, system, width):
-    phone = {"viewport": {"width": width, "height": 640}, "is_mobile": True, "has_touch": True}
+def test_long_numbers_fit_their_boxes_on_the_narrowest_phone(browser, system):
+    phone = {"viewport": {"width": 320, "height": 640}, "is_mobile": True, "has_touch": True}
     with browser.new_context(**phone) as context:
         page = context.new_page()
         visit(page, system.gateway)

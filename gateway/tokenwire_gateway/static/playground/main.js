@@ -69,8 +69,10 @@ function show(turn) {
 
 async function run(turn) {
   const clock = setInterval(redrawSoon, 500); // silence has to show too
+  const isLatest = () => turn === turns.at(-1);
   while (!turn.ended) {
-    const current = (stream = follow(new Client({ token: currentKey() }), turn, redrawSoon));
+    const client = new Client({ token: currentKey() });
+    const current = (stream = follow(client, turn, { changed: redrawSoon, isLatest }));
     if (turn.stopping) stop();
     save();
     redraw();

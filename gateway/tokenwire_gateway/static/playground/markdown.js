@@ -13,7 +13,8 @@ const PLAIN = /[^\n][^\n`*]{0,200}/uy;
 const UNSPACED = String.raw`\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}，：；！？（）`;
 const OPENS = String.raw`(?<![^\s(\["'“‘«—–|>${UNSPACED}])\*\*(?![\s,)/])`;
 const CLOSES = String.raw`(?<![\s(\[{/])\*\*(?![^\s.,:;!?)\]"'”’»—–|<\-${UNSPACED}])`;
-const BOLD = new RegExp(String.raw`${OPENS}([^*\n]{1,400})${CLOSES}`, "uy");
+const NO_EXPONENT = String.raw`(?![\-.]\d)`;
+const BOLD = new RegExp(String.raw`${OPENS}([^*\n]{1,400})${CLOSES}${NO_EXPONENT}`, "uy");
 
 /** Gives the same pieces however the text is cut up. */
 export class Markdown {

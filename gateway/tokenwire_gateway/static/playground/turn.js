@@ -24,13 +24,16 @@ export function newTurn(prompt, earlier, model, { system, options }) {
 const message = (role, content) => ({ role, content });
 
 /** Starts the turn's generation, or goes back to it, and keeps the turn up to date. */
-export function follow(client, turn, changed) {
+export function follow(client, turn, { changed, isLatest }) {
   const arrivals = [];
   const startedAt = turn.id ? null : Date.now();
   let replayedUpTo = -1;
 
   function onEvent(event, stream) {
-    if (turn.ended) return; // later requests may hold it already, as it stands
+    // The page doesn't wait for a stop to be confirmed. When it is, the turn takes the server's
+    // ending, unless a later request already holds the turn as it stands.
+    const confirms = event.type === "done" && !event.error && turn.id === stream.id && isLatest();
+    if (turn.ended && !confirms) return;
     turn.reconnecting = event.type === "reconnecting" && event.error.message;
     turn.position = stream.position;
     if (event.type === "accepted") turn.request = turn.replaced = undefined;
