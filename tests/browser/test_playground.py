@@ -188,6 +188,17 @@ def test_the_picked_model_is_picked_again_when_its_worker_is_back(page, system):
     expect(picker).to_have_value("second")
 
 
+def test_a_model_of_which_only_the_name_is_known_gets_a_chat(page, system):
+    commands, prompt = record_commands(page), system.script("a", endless=True).prompt
+    list_models(page, [{"id": "tiny", "chat_template": None, "max_model_len": None}])
+    visit(page, system.gateway)
+    page.get_by_label("Max tokens").fill("2")
+    say(page, prompt)
+    expect(last(page, "state")).to_have_text("Reached the token limit")
+    expect(last(page, "advice")).to_be_hidden()
+    assert commands[0]["messages"] == [{"role": "user", "content": prompt}]
+
+
 def test_the_system_prompt_is_kept_while_a_model_has_no_use_for_it(page, system):
     models = [{"id": "chat", "chat_template": True}, {"id": "base", "chat_template": False}]
     list_models(page, models)

@@ -191,9 +191,9 @@ export interface ToolCall {
 
 export interface Model {
   id: string;
-  max_model_len: number;
-  chat_template: boolean;
-  diffusion: boolean;
+  max_model_len: number | null;
+  chat_template: boolean | null;
+  diffusion: boolean | null;
 }
 
 /** What one event adds to the reply. */
