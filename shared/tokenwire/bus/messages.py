@@ -90,7 +90,6 @@ class Claim:
     request_id: str | None = None
     traceparent: str | None = None
     terms: dict[str, Any] = field(default_factory=dict)  # the options that its first worker fixed
-    lost_attempts: str = ""  # a line of JSON for each, if it is traced
     attempt: int = 1
     waited_ms: int = 0  # since it last queued
 

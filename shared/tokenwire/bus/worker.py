@@ -16,7 +16,7 @@ from tokenwire.logs import about
 _SCRIPTS = ("claim", "place", "stop", "heartbeat", "workers")
 _CLAIMED = (
     *("request", "version", "prompt_ids", "terms", "reply_format", "strikes"),
-    *("request_id", "traceparent", "attempts", "lost_attempts", "waited"),
+    *("request_id", "traceparent", "attempts", "waited"),
 )
 
 log = logging.getLogger(__name__)
@@ -66,7 +66,6 @@ class WorkerBus:
             request_id=record["request_id"],
             traceparent=record["traceparent"],
             terms=json.loads(record["terms"] or "{}"),
-            lost_attempts=record["lost_attempts"] or "",
             attempt=int(record["attempts"]),
             waited_ms=int(record["waited"]),
         )

@@ -22,6 +22,7 @@ end
 
 -- Every change of state ends the previous claim, which is what fences its worker out.
 local function enter(g, state, fence)
+  if g.state == 'queued' and state ~= 'running' then note_unserved_wait(g) end
   leave(g, state)
   for _, tag in ipairs({ key_tag(g.address), owner_of(g.address) }) do
     if state == 'queued' then
