@@ -1,6 +1,7 @@
 """Vision and quantised checkpoints, and those that must be refused."""
 
 import json
+import logging
 import re
 import subprocess
 import sys
@@ -62,12 +63,14 @@ GEMMA_TEXT = {"num_hidden_layers": 2, "sliding_window": 20}
         ("qwen3_5", "qwen3_5", QWEN_TOWER, {}, "plain"),
     ],
 )  # fmt: skip
-def test_the_text_part_of_a_vision_checkpoint_is_served(tmp_path, kind, text, vision, fields, backend):  # fmt: skip
+def test_the_text_part_of_a_vision_checkpoint_is_served(tmp_path, kind, text, vision, fields, backend, caplog, monkeypatch):  # fmt: skip
+    monkeypatch.setattr(logging.getLogger("transformers"), "propagate", True)
     folder = save_vision_model(tmp_path, kind, text, vision, **fields)
     (tmp_path / "chat_template.jinja").unlink()
     (tmp_path / "chat_template.json").write_text(json.dumps({"chat_template": CHAT_TEMPLATE}))
     model = local.load(folder)
     assert (model.decoder.name, model.metadata.tokenizer.chat_template) == (backend, CHAT_TEMPLATE)
+    assert "undefined behavior" not in caplog.text
     check_reply(model, load_stock(folder, AutoModelForImageTextToText))
     kept = [name for name, _ in model.decoder._backend._model.named_modules()]
     assert not [name for name in kept if re.search("vision_tower|visual", name)]

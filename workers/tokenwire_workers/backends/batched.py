@@ -52,9 +52,9 @@ class Batched:
             self._dtype = hardware.place(model)
         self._probe = [(7 * i + 3) % config.vocab_size for i in range(_PROBE_TOKENS)]
         try:
-            model.set_attn_implementation("eager")
+            _set_attention(model, "eager")
             self._expected = self._stock_logits(self._probe, hardware.device)
-            model.set_attn_implementation(IMPLEMENTATION)
+            _set_attention(model, IMPLEMENTATION)
             self._long_rope = install_long_rope(model)
             shapes = self._find_shapes(hardware.device)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
@@ -140,3 +140,10 @@ class Batched:
         error = (found - self._expected[half:]).norm() / self._expected[half:].norm()
         if not error < (1e-3 if self._dtype == torch.float32 else 0.15):
             raise Unsupported(f"its logits in a batch are off by {error:.1%}")
+
+
+def _set_attention(model: Any, name: str) -> None:
+    """Not that of a vision model's towers, which are gone: transformers would warn of them."""
+    config, text_config = model.config, model.config.get_text_config()
+    text = [key for key in config.sub_configs if getattr(config, key) is text_config]
+    model.set_attn_implementation(dict.fromkeys(["", *text], name) if text else name)
