@@ -191,9 +191,10 @@ export interface ToolCall {
 
 export interface Model {
   id: string;
-  max_model_len: number | null;
-  chat_template: boolean | null;
-  diffusion: boolean | null;
+  /** 0 while the model is scaled to zero. */
+  max_model_len: number;
+  chat_template: boolean;
+  diffusion: boolean;
 }
 
 /** What one event adds to the reply. */

@@ -9,7 +9,7 @@ export function newTurn(prompt, earlier, model, { system, options }) {
   const request = { model: model.id, ...options };
   if (model.diffusion) request.drafts = true;
   // Of a model whose workers are all asleep, nothing but the name is known.
-  if (model.chat_template !== false) {
+  if (model.chat_template) {
     const history = earlier
       .filter(isHistory)
       .flatMap((turn) => [message("user", turn.prompt), message("assistant", turn.text)]);
@@ -87,6 +87,6 @@ function summary({ finish_reason, usage, timings }, context) {
   const seconds = (timings.total_ms - timings.queue_ms) / 1000;
   const speed = usage.completion_tokens && seconds > 0 ? usage.completion_tokens / seconds : null;
   const used = usage.prompt_tokens + usage.completion_tokens;
-  const contextFull = finish_reason === "max_length" && used >= (context ?? Infinity);
+  const contextFull = finish_reason === "max_length" && used >= (context || Infinity);
   return { finishReason: finish_reason, firstTokenMs: timings.first_token_ms, speed, contextFull };
 }
