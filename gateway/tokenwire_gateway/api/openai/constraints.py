@@ -43,13 +43,15 @@ Choices = Annotated[list[str] | None, AfterValidator(_few_enough)]
 
 
 class _NamedSchema(Lenient):
+    name: str | None = None
     schema_: Schema | None = Field(None, alias="schema")
 
 
-class Format(_NamedSchema):
+class Format(Lenient):
     """The form that a reply must have: any text, any JSON object, or JSON that fits a schema."""
 
     type: Literal["text", "json_object", "json_schema"]
+    schema_: Schema | None = Field(None, alias="schema")
     json_schema: _NamedSchema | None = None  # where chat has the schema
 
     def constraint(self, source: str) -> Constraint:

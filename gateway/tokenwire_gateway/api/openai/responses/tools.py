@@ -84,9 +84,10 @@ ResponseTools = Annotated[
 ]
 
 
-class NamedTool(Lenient):
+class NamedTool(ChatFunction):
+    """A choice of one tool. It may repeat the tool's definition, but only its name counts."""
+
     type: Literal["function", "custom", "namespace"]
-    name: str
     namespace: str | None = None
 
 
