@@ -39,7 +39,7 @@ def _one_of(choices: list[str] | None) -> str | None:
 SchemaOrText = Annotated[Schema | None, BeforeValidator(_parsed)]
 # llama-server's clients send "" for none.
 Pattern = Annotated[GrammarText | None, BeforeValidator(lambda text: None if text == "" else text)]
-Choices = Annotated[list[str] | None, AfterValidator(_few_enough)]
+Choices = Annotated[list[str] | None, Field(min_length=1), AfterValidator(_few_enough)]
 
 
 class _NamedSchema(Lenient):

@@ -72,6 +72,7 @@ def test_what_would_change_the_reply_is_refused_by_name(system, route):
         ({"regex": "a", "guided_json": CITY}, "guided_json"),
         ({"guided_regex": "("}, "guided_regex"),
         ({"guided_json": "{"}, "guided_json"),
+        ({"guided_choice": []}, "guided_choice"),
         ({"structured_outputs": {"json": {"type": "wine"}}}, "structured_outputs.json"),
         ({"structured_outputs": {"structural_tag": "{}"}}, "structured_outputs.structural_tag"),
         ({"response_format": {"type": "structural_tag"}}, "response_format.type"),
