@@ -34,6 +34,7 @@ def main() -> None:
     report = {
         "seconds": round(time.monotonic() - started),
         "faults": chaos.faults,
+        "seconds in each": {fault: round(seconds) for fault, seconds in chaos.seconds.items()},
         "streams": Counter(stream.kind for stream in chaos.streams),
         "tokens in whole replies": verdict.tokens,
         "moved in mid-reply": chaos.moved,

@@ -2,6 +2,7 @@
 
 import json
 import tempfile
+from collections import Counter
 from pathlib import Path
 
 import psutil
@@ -38,7 +39,8 @@ def main() -> None:
         cluster.wait_until_idle()
         redis = cluster.redis.client
         wait_for(lambda: not redis.keys(keys.RECORD + "*") and not redis.keys(keys.LOG + "*"))
-        print(json.dumps({"MB after each 1,000": megabytes, "keys left": sorted(redis.keys())}))
+        kinds = Counter(key.split(":")[1] for key in redis.scan_iter())
+        print(json.dumps({"MB after each 1,000": megabytes, "keys left": kinds}))
 
 
 if __name__ == "__main__":

@@ -21,12 +21,14 @@ _BREAKS = (aiohttp.ClientError, OSError)
 @dataclass
 class Stream:
     kind: str
+    name: str  # its X-Request-Id, which Redis keeps in its record
     id: str  # for an OpenAI call, known only from its answer
     request: dict
     frames: list = field(default_factory=list)  # all that came, with no cleaning up
     completion: dict | None = None  # the text, finish reason and usage of an OpenAI call
     error: str | None = None  # what the client was told, if not in a `done`
     exposed: bool = False  # it was open in a failover, which loses Redis's last writes
+    unreplicated: bool = False  # and the promoted replica did not have its request
 
     @property
     def has_ended(self):
@@ -35,6 +37,10 @@ class Stream:
     @property
     def done(self):
         return next((frame for frame in self.frames[-1:] if frame["type"] == "done"), None)
+
+    @property
+    def headers(self):
+        return {"X-Request-Id": self.name}
 
     def place(self):
         return self.frames[-1]["seq"], zlib.crc32(text_of(self.frames).encode())
@@ -46,7 +52,8 @@ def new_stream(kind, seed):
     request = {"prompt": prompt, "seed": seed, "max_tokens": rng.randrange(30, 180)}
     extras = [{}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"stop": ["red!", " EN?"]}]
     extra = rng.choice([*extras, {"regex": "[a-zé日 ]{400}"}])
-    return Stream(kind, f"chaos-{seed}", request | {"ignore_eos": True} | extra)
+    name = f"chaos-{seed}"
+    return Stream(kind, name, name, request | {"ignore_eos": True} | extra)
 
 
 class Clients:
@@ -88,7 +95,7 @@ class Clients:
         if stream.frames:
             after, crc = stream.place()
             command = {"type": "attach", "after": after, "crc": crc}
-        async with self._session.ws_connect(f"{url}/v1/ws") as socket:
+        async with self._session.ws_connect(f"{url}/v1/ws", headers=stream.headers) as socket:
             await socket.send_json(command | {"id": stream.id})
             with self._cuttable(socket._response):  # aiohttp has no other way to its transport
                 async for message in socket:
@@ -107,7 +114,8 @@ class Clients:
     async def _events(self, stream, url):
         url += "/v1/generations"
         if not stream.frames:
-            async with self._session.post(url, json=stream.request | {"id": stream.id}) as response:
+            body = stream.request | {"id": stream.id}
+            async with self._session.post(url, json=body, headers=stream.headers) as response:
                 if await _was_refused(stream, response):
                     return
         headers = {"Last-Event-ID": "{}-{}".format(*stream.place())} if stream.frames else {}
@@ -119,9 +127,10 @@ class Clients:
                             stream.frames.append(frame)
 
     async def _idempotent(self, stream, url):
-        await self._whole(stream, url, {"Idempotency-Key": stream.id})
+        await self._whole(stream, url, {"Idempotency-Key": stream.name})
 
     async def _whole(self, stream, url, headers=None):
+        headers = stream.headers | (headers or {})
         call = self._session.post(f"{url}/v1/completions", json=stream.request, headers=headers)
         async with call as response:
             if not await _was_refused(stream, response):
@@ -129,7 +138,8 @@ class Clients:
 
     async def _streamed(self, stream, url):
         body = stream.request | {"stream": True, "stream_options": {"include_usage": True}}
-        async with self._session.post(f"{url}/v1/completions", json=body) as response:
+        call = self._session.post(f"{url}/v1/completions", json=body, headers=stream.headers)
+        async with call as response:
             if await _was_refused(stream, response):
                 return
             chunks = [json.loads(d) async for d in _data_lines(response) if d != "[DONE]"]

@@ -18,7 +18,8 @@ FAULTS = ("kill worker", "freeze worker", "terminate worker", "cut sockets", "ki
 FAULTS += ("restart redis", *FAILOVERS, *GATEWAY_FAULTS)
 SMALL_CONTEXT = 128  # which cuts about half of the replies short
 _AWAY_SECONDS = 8
-_DURABLE = {"appendonly": "yes", "appendfsync": "always"}
+# Only the process is killed, so what it has written is safe without a wait for the disk.
+_DURABLE = {"appendonly": "yes", "appendfsync": "no"}
 
 
 class Victim(Cluster):
@@ -27,6 +28,7 @@ class Victim(Cluster):
     def __init__(self, folder, model, seed, slots):
         super().__init__(folder, model, redis=SentinelGroup(folder))
         self._rng, self._slots = random.Random(seed), slots
+        self.replicated = set()  # the ids and request ids that the last promoted replica had open
 
     def populate(self):
         for server in (self.redis.primary, self.redis.replica):
@@ -50,9 +52,9 @@ class Victim(Cluster):
         sound = [each for each in self.gateways if not self._ailing[each].locked()]
         return random.choice(sound or self.gateways)
 
-    def open_records(self, *fields):
+    def open_records(self, *fields, server=None):
         """Some fields of each queued or running generation, by its address."""
-        client = self.redis.client
+        client = (server or self.redis).client
         addresses = client.zrange(keys.OPEN + keys.address("", "").rstrip("."), 0, -1)
         pipeline = client.pipeline(transaction=False)
         for address in addresses:
@@ -101,6 +103,8 @@ class Victim(Cluster):
 
     def _fail_over(self, fault):
         self.redis.lag()
+        records = self.open_records("request_id", server=self.redis.replica)
+        self.replicated = {*map(keys.id_of, records), *(id for (id,) in records.values())}
         time.sleep(self._rng.choice([0, 0.1, 0.3]))
         self.redis.kill_primary() if fault == "kill primary" else self.redis.fail_over()
         self._line.target = self.redis.primary.port

@@ -2,6 +2,7 @@
 
 import asyncio
 import random
+import time
 from collections import Counter, defaultdict
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
@@ -21,11 +22,11 @@ class Chaos:
     """One run. Each kind of client has the same share of `clients`."""
 
     def __init__(self, seed, clients, kinds_of_fault=FAULTS):
-        self.streams, self.faults = [], Counter()
+        self.streams, self.faults, self.seconds = [], Counter(), Counter()
         self._seed, self._clients, self._kinds_of_fault = seed, clients, kinds_of_fault
         self._rng, self._seeds = random.Random(seed), count(seed * 10**6)
         self._open, self._workers = {}, defaultdict(set)
-        self._over = self._failing_over = False
+        self._over = False
 
     @property
     def moved(self):
@@ -63,7 +64,7 @@ class Chaos:
                 enough = self.faults.total() >= faults and len(self.streams) >= streams
                 if enough and self.moved >= moved:
                     break
-                await asyncio.sleep(self._rng.uniform(0.2, 0.7))
+                await asyncio.sleep(self._rng.uniform(0.05, 0.4))
                 plan = plan or self._rng.sample(self._kinds_of_fault, len(self._kinds_of_fault))
                 fault = plan.pop()
                 self.faults[fault] += 1
@@ -78,14 +79,15 @@ class Chaos:
             self._over = True
 
     async def _strike(self, fault):
-        if fault not in FAILOVERS:
-            await asyncio.to_thread(self._cluster.strike, fault)
-            return
-        self._failing_over = True
-        for stream in self._open.values():
-            stream.exposed = True
+        began, already, first = time.monotonic(), list(self._open.values()), len(self.streams)
+        unanswered = [stream for stream in already if not stream.frames]
         await asyncio.to_thread(self._cluster.strike, fault)
-        self._failing_over = False
+        self.seconds[fault] += time.monotonic() - began
+        if fault in FAILOVERS:
+            for stream in already + self.streams[first:]:
+                stream.exposed = True
+            for stream in unanswered + self.streams[first:]:
+                stream.unreplicated |= stream.name not in self._cluster.replicated
 
     async def _observe(self):
         while not self._over:
@@ -101,7 +103,6 @@ class Chaos:
         while not self._over:
             seed = next(self._seeds)
             stream = self._open[seed] = new_stream(kind, seed)
-            stream.exposed = self._failing_over
             self.streams.append(stream)
             try:
                 async with asyncio.timeout(_STREAM_SECONDS):

@@ -14,7 +14,8 @@ from tokenwire.bus import keys
 from tokenwire.bus.log import entries_of
 
 _BATCH = 64
-_USAGE = ("prompt_tokens", "cached_tokens", "completion_tokens")
+_MADE = "completion_tokens"
+_USAGE = ("prompt_tokens", "cached_tokens", _MADE)
 
 
 class Verdict:
@@ -23,6 +24,7 @@ class Verdict:
     def __init__(self, cluster, streams):
         self._cluster = cluster
         self.problems, self.errors, self.tokens, self.cut_short = [], Counter(), 0, 0
+        self._stored = set()  # the request ids that Redis holds
         logs = self._finished_logs()
         self._check_usage([log[-1]["usage"] for log in logs.values()])
         self._check_writers({stream.id for stream in streams if not stream.exposed})
@@ -46,7 +48,9 @@ class Verdict:
         logs = {}
         for key in set(client.scan_iter(keys.RECORD + "*", count=1000)):
             address = key.removeprefix(keys.RECORD)
-            id, reason = keys.id_of(address), client.hget(key, "finish_reason")
+            id = keys.id_of(address)
+            reason, request_id = client.hmget(key, "finish_reason", "request_id")
+            self._stored.add(request_id)
             self._require(id, {"user_stopped, though nobody asked": reason != "user_stopped"})
             if not reason:
                 http.post(f"/v1/generations/{id}/stop").raise_for_status()
@@ -76,15 +80,19 @@ class Verdict:
     def _judge_error(self, stream):
         cause = _error_of(stream)
         excused = set() if stream.kind in RESUMING else {BROKEN, "unavailable"}
-        if stream.exposed:
+        # Only a request that Redis lost is beyond saving: no worker makes a record.
+        if stream.unreplicated and stream.name not in self._stored:
             excused |= {"stream_lost", "not_found"}
         self.errors[f"{cause} ({stream.kind})"] += 1
-        self._require(stream.id, {f"{cause}, with no fault to excuse it": cause in excused})
+        self._require(stream.name, {f"{cause}, with no fault to excuse it": cause in excused})
 
     def _request_as_limited(self, stream):
         """The first worker's context is the reply's, wherever it goes on."""
         room = SMALL_CONTEXT - len(stream.request["prompt"])
-        is_small = self._cluster.record(stream.id).get("context") == str(SMALL_CONTEXT)
+        record = self._cluster.record(stream.id)
+        is_small = record.get("context") == str(SMALL_CONTEXT)
+        if stream.unreplicated and not record:  # it ended on the old primary
+            is_small = (stream.completion or stream.done or {}).get("usage", {}).get(_MADE) == room
         if is_small and room < stream.request["max_tokens"]:
             self.cut_short += 1
             return stream.request | {"max_tokens": room}
@@ -104,16 +112,24 @@ class Verdict:
         else:
             text, usage = text_of(frames), frames[-1].get("usage", {})
             checks |= {
-                "the log holds something else": stream.exposed or log == frames,
+                "the log holds something else": _is_log_of(stream, log),
                 "not exactly one done": [frame["type"] for frame in frames].count("done") == 1,
                 "another finish": frames[-1].get("finish_reason") == unbroken.finish,
                 "other tokens": ids_of(frames) == unbroken.ids,
             }
-        counts = (usage.get("prompt_tokens"), usage.get("completion_tokens"))
+        counts = (usage.get("prompt_tokens"), usage.get(_MADE))
         checks["other usage"] = counts == (len(stream.request["prompt"]), len(unbroken.ids))
         checks["other text"] = text == unbroken.text
         self.tokens += len(unbroken.ids)
         self._require(f"{stream.id} ({stream.kind})", checks)
+
+
+def _is_log_of(stream, log):
+    if log is None:
+        return stream.unreplicated
+    # A `done` that was lost and written again has other timings.
+    end = -1 if stream.exposed else None
+    return log[:end] == stream.frames[:end]
 
 
 def _error_of(stream):
