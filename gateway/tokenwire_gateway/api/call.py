@@ -10,8 +10,8 @@ from fastapi import Request as HttpRequest
 
 from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError
-from tokenwire.request import Request
-from tokenwire.validation import Model
+from tokenwire.request import Lenient, Request
+from tokenwire.validation import Model, validate
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Translator
@@ -43,7 +43,9 @@ class HttpCall:
     async def read(self, model: type[Model], optional: bool = False) -> Model:
         """The body without its `subject`, whom the call acts as from then on."""
         fields = await read_fields(self._http, optional)
-        self.caller = self.caller.acting_as(fields.pop("subject", None))
+        subject = fields.pop("subject", None)
+        validate(Lenient, {"subject": subject})  # as every field is checked for being text
+        self.caller = self.caller.acting_as(subject)
         return await validate_body(model, fields)
 
     def name(self, prefix: str) -> str:

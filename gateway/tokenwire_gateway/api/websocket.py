@@ -91,7 +91,7 @@ class Connection(Socket):
 
     async def _generate(self, command: Generate, ref: str | None) -> None:
         id = command.id or secrets.token_hex(12)
-        self._check_socket_limit(id)
+        self._check_can_watch(id, command.subject)
         unwatched: Unwatched = "run" if command.background else "pause"
         await self.generations.start(
             self.caller.acting_as(command.subject), id, [command], unwatched
@@ -100,7 +100,7 @@ class Connection(Socket):
 
     async def _attach(self, command: Attach, ref: str | None) -> None:
         id, subject = command.id, self._subject_of(command)
-        self._check_socket_limit(id)
+        self._check_can_watch(id, subject)
         progress, after = await self.generations.attach(
             self.caller.acting_as(subject), id, command.after, command.crc
         )
@@ -109,9 +109,14 @@ class Connection(Socket):
         await self.send([_with_ref(attached, ref)])
         self._follow(id, subject, after, None)
 
-    def _check_socket_limit(self, id: str) -> None:
+    def _check_can_watch(self, id: str, subject: str | None) -> None:
         limit = limits.GENERATIONS_PER_SOCKET
-        if len(self._watches) >= limit and id not in self._watches:
+        if watch := self._watches.get(id):
+            # Frames name only the id, so those of two owners could not be told apart.
+            if self.caller.acting_as(watch.subject).owner != self.caller.acting_as(subject).owner:
+                message = f"this socket is watching {id} of another subject; detach that first"
+                raise TokenwireError("conflict", message, param="id")
+        elif len(self._watches) >= limit:
             message = f"one socket may watch at most {limit} generations at a time"
             raise TokenwireError("rate_limited", message, retry_after=1)
 

@@ -116,6 +116,14 @@ def test_a_reply_for_a_subject_is_that_users_with_its_chat_and_metadata(
     assert listed(locked, subject=user) == [own]
 
 
+@pytest.mark.parametrize("subject", ["", 5, "a" * 257, "half of \ud83d"], ids=range(4))
+def test_a_bad_subject_is_named(system, locked, subject):
+    body = json.dumps({"prompt": "Hi", "subject": subject})
+    for route in ("generations", "completions", "generations/any/stop"):
+        response = locked.http.post(f"/v1/{route}", content=body)
+        assert (response.status_code, response.json()["error"]["param"]) == (400, "subject")
+
+
 def test_a_subject_in_the_body_of_a_stop_and_of_a_delete(system, locked):
     body = {"prompt": system.script("a", endless=True).prompt, "subject": "ann"}
     path = "/v1/generations/" + locked.http.post("/v1/generations", json=body).json()["id"]
@@ -154,6 +162,17 @@ def test_a_subject_on_the_socket(system, locked):
         wire.send("attach", id=id, subject="bob")
         assert wire.until("done")[1:] == frames
     assert locked.generation(id, params={"subject": "bob"})["text"] == text_of(frames)
+
+
+def test_one_id_of_two_subjects_on_a_socket_is_refused_and_the_first_goes_on(system, locked):
+    id, script = secrets.token_hex(4), system.script("abc", gated=True)
+    with locked.wire(additional_headers=using(KEY)) as wire:
+        wire.send("generate", id=id, subject="ann", prompt=script.prompt)
+        wire.send("generate", id=id, subject="bob", prompt="Hi", max_tokens=1)
+        frames = wire.until("error")
+        assert frames[-1]["code"] == "conflict"
+        script.allow()
+        assert text_of(frames[:-1] + wire.until("done")) == "abc"
 
 
 @pytest.mark.parametrize("stream", [False, True])

@@ -9,7 +9,7 @@ from starlette.websockets import WebSocket
 
 from tokenwire.bus.gateway import Progress
 from tokenwire.settings import GatewaySettings
-from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.access.caller import ApiKey, Caller
 from tokenwire_gateway.api.websocket import Connection
 
 
@@ -39,7 +39,8 @@ class Rig:
         self.watching = 0
         self.commands.put_nowait({"type": "websocket.connect"})
         scope = {"type": "websocket", "headers": [], "query_string": b"", "path": "/v1/ws"}
-        anyone = SimpleNamespace(requires_keys=False, identify=lambda credential: Caller())
+        caller = Caller(ApiKey(self.settings))
+        anyone = SimpleNamespace(requires_keys=False, identify=lambda credential: caller)
         socket = WebSocket(scope, self.commands.get, self.sent.put)
         self.serving = asyncio.create_task(Connection(socket, self, anyone).serve())
 
