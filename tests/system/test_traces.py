@@ -88,6 +88,22 @@ def test_one_trace_shows_a_request_its_waits_and_both_attempts_around_a_kill(clu
     assert not [secret for secret in (script.prompt, "shop-key", "eyJ") if secret in said]
 
 
+def test_a_wait_that_no_worker_ends_has_its_span(cluster, monkeypatch):
+    with Receiver() as receiver:
+        for name, value in export_to(receiver).items():
+            monkeypatch.setenv(name, value)
+        gateway = cluster.add_gateway(expected_models="tiny")
+        headers = {"traceparent": f"00-{TRACE}-{CALLER}-01"}
+        answer = gateway.http.post(
+            "/v1/completions", json={"prompt": "Hi", "timeout": 0.2}, headers=headers
+        )
+        assert answer.status_code == 504
+        wait_for(lambda: len(spans_at(receiver)) >= 2)
+    request, wait = sorted(spans_at(receiver), key=lambda span: span.name)
+    assert (wait.name, wait.trace, wait.parent) == ("wait", TRACE, request.id)
+    assert wait.end - wait.start >= 0.2e9 and wait.values["tokenwire.attempt"] == 1
+
+
 @pytest.mark.parametrize(
     ("variables", "warning"),
     [

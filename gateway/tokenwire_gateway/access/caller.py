@@ -6,6 +6,8 @@ import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 
+from pydantic import BaseModel, Field
+
 from tokenwire.bus.account import Account, Limits
 from tokenwire.bus.messages import RANKS
 from tokenwire.errors import TokenwireError, invalid
@@ -13,6 +15,7 @@ from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire.spans import request_attributes
+from tokenwire.validation import validate
 from tokenwire_gateway.access.calls import current_call
 from tokenwire_gateway.access.policy import (
     Claims,
@@ -23,7 +26,9 @@ from tokenwire_gateway.access.policy import (
     impose_system,
 )
 
-SUBJECT_LENGTH = 256
+
+class EndUser(BaseModel):
+    subject: str = Field(strict=True, min_length=1, max_length=256)
 
 
 @dataclass
@@ -68,11 +73,10 @@ class Caller:
             return self
         if self.expires_at:
             raise forbidden("subject: only an API key may act as an end user", "subject")
-        if not isinstance(subject, str) or not 1 <= len(subject) <= SUBJECT_LENGTH:
-            raise invalid(f"subject: must be text of 1 to {SUBJECT_LENGTH} characters", "subject")
-        if self.subject not in (None, subject):
+        named = validate(EndUser, {"subject": subject}).subject
+        if self.subject not in (None, named):
             raise invalid("subject: the query and the body name different ones", "subject")
-        return replace(self, subject=subject).noted()
+        return replace(self, subject=named).noted()
 
     def noted(self) -> "Caller":
         """Put the caller in the current call's log line."""

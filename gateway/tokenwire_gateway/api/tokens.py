@@ -7,7 +7,7 @@ import time
 from fastapi import APIRouter, Request
 from pydantic import BaseModel, ConfigDict, Field
 
-from tokenwire_gateway.access.caller import SUBJECT_LENGTH
+from tokenwire_gateway.access.caller import EndUser
 from tokenwire_gateway.access.policy import Claims
 from tokenwire_gateway.access.tokens import mint
 from tokenwire_gateway.web.bodies import read_body, request_body
@@ -16,10 +16,9 @@ from tokenwire_gateway.web.dependencies import ApiKeyCaller
 router = APIRouter()
 
 
-class TokenRequest(Claims):
+class TokenRequest(Claims, EndUser):
     model_config = ConfigDict(strict=True, extra="forbid")
 
-    subject: str = Field(min_length=1, max_length=SUBJECT_LENGTH)
     expires_in: int = Field(900, ge=1, le=24 * 3600)
 
 

@@ -138,6 +138,16 @@ def test_a_keys_holder_starts_a_reply_that_only_its_token_may_watch_from_a_url(t
     ] == [403, 400, 400]
 
 
+@pytest.mark.parametrize(
+    "subject", ["", "a" * 257, 7, ["ann"], "half an emoji \ud83d"], ids=range(5)
+)
+def test_a_bad_subject_is_named(teams, subject):
+    for route, fields in (("generations", {"prompt": "Hi"}), ("tokens", {})):
+        body = json.dumps({"subject": subject, **fields})
+        answer = teams.gateway.http.post(f"/v1/{route}", content=body, headers=using("plain-key"))
+        assert outcome(answer) == (400, "subject")
+
+
 def test_only_a_token_with_claims_has_an_audience_which_an_older_gateway_refuses(teams):
     key = signing_key("plain", "plain-key")
     assert jwt.decode(mint(teams.gateway, "plain-key", "ann"), key, ["HS256"])["sub"] == "ann"
