@@ -12,15 +12,15 @@ router = APIRouter()
 
 
 class Model(BaseModel):
-    """What only a worker can tell is null for an expected model that has none."""
+    """The defaults stand in for what only a worker can tell, while an expected model has none."""
 
     id: str
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "tokenwire"
-    max_model_len: int | None = None
-    chat_template: bool | None = None
-    diffusion: bool | None = None
+    max_model_len: int = 0
+    chat_template: bool = True
+    diffusion: bool = False
 
 
 class ModelList(BaseModel):
