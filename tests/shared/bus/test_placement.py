@@ -95,6 +95,35 @@ def test_a_key_gains_nothing_by_having_many_users_or_by_having_been_idle(pool):
     assert 8 <= pool.order_of_starts()[:20].count("many") <= 12
 
 
+@pytest.mark.parametrize("paused", [False, True])
+def test_a_newcomer_is_not_owed_what_was_served_while_nobody_waited(pool, paused):
+    worker = pool.add_worker(4)
+    early = [pool.create(f"early-{index}", "a", "pause", max_tokens=320) for index in range(4)]
+    for address in early:
+        pool.redis.hset(keys.RECORD + address, "watched", FOREVER)
+    for _ in range(300):
+        pool.step()
+    for address in early:
+        pool.redis.hincrby(keys.RECORD + address, "claimed_at", -3_600_000)
+    if paused:
+        pool.redis.hset(keys.SWEEP, mapping={"heard": FOREVER, "excused": 0})
+        for address in early:
+            pool.redis.hset(keys.RECORD + address, "watched", 0)
+            pool.redis.delete(keys.GATE + address)
+        pool.step()
+        assert not worker.ids
+        for address in early:
+            pool.run(pool.bus.readmit(address))
+            pool.redis.hset(keys.RECORD + address, "watched", FOREVER)
+    for index in range(60):
+        for owner in "ab":
+            pool.create(owner + str(index), owner, max_tokens=20)
+    pool.beat(worker)
+    served = Counter(keys.tenant_of(address) for _ in range(300) for address in pool.step())
+    first, second = (served[keys.tenant_of(keys.address(owner, ""))] for owner in "ab")
+    assert first == pytest.approx(second, rel=0.2)
+
+
 def test_users_with_one_request_each_are_served_as_they_came(pool):
     for index in range(30):
         pool.create(str(index), f"a:{index}", max_tokens=1)
@@ -300,6 +329,25 @@ def test_a_reply_that_no_worker_can_continue_blocks_nobody_and_then_fails(pool, 
     pool.age(address, "stranded")
     pool.sweep(address)
     assert "no worker can continue" in pool.last_event(address)["error"]["message"]
+
+
+def test_a_stranded_reply_has_its_grace_anew_after_a_pause(pool):
+    first = pool.add_worker(1)
+    address = pool.create("begun")
+    pool.step()
+    first.info.alive = False
+    pool.beat(first)
+    pool.add_worker(1, weights="other")
+    pool.sweep(address)
+    pool.age(address, "stranded")
+    pool.redis.hset(keys.RECORD + address, mapping={"unwatched": "pause", "watched": 0})
+    pool.redis.hset(keys.SWEEP, mapping={"heard": FOREVER, "excused": 0})
+    pool.sweep(address)
+    assert pool.record(address)["state"] == "paused"
+    pool.redis.hset(keys.RECORD + address, "unwatched", "run")
+    pool.run(pool.bus.readmit(address))
+    pool.sweep(address)
+    assert pool.record(address)["state"] == "queued"
 
 
 @pytest.mark.parametrize("newer", [False, True])

@@ -83,9 +83,12 @@ local function lift(model, tag, above, class)
 end
 
 local function join_line(g, rank)
+  -- With its microseconds, or those that came in one millisecond would go by their ids.
+  local micro = g.created == now and clock[2] % 1000 or 0
+  local place = string.format('%d.%03d', rank * BAND + g.created, micro)
   for _, tags in ipairs(levels(g.address)) do
     lift(g.model, tags[1], tags[2], g.class)
-    list(of(LINE, tags[1], g.model), digits(rank * BAND + g.created), g.address)
+    list(of(LINE, tags[1], g.model), place, g.address)
   end
   redis.call('HSET', of(SHARE, key_tag(g.address), g.model), 'weight', g.weight)
   redis.call('PEXPIRE', of(SHARE, '', g.model), LONGEST_MS)
@@ -117,20 +120,37 @@ local function use_share(g)
   leave_queue(g.model, g.address)
 end
 
--- Counts what a generation was served since the last time. The caller reorders.
-local function charge(g)
-  local prompt, cached, charged = read_fields(RECORD .. g.address, 'prompt_tokens',
-    'cached_tokens', 'charged')
-  local cost = math.max(1, g.tokens + ((prompt or 0) - (cached or 0)) * PROMPT_COST)
-  if cost <= (tonumber(charged) or 0) then return end
-  set(g, 'charged', cost)
-  for _, tags in ipairs(levels(g.address)) do
-    local served, weight = read_fields(of(SHARE, tags[1], g.model), 'served', 'weight')
-    set_served(g.model, tags[1], tags[2], (served or 0) + (cost - (charged or 0)) / (weight or 1))
-  end
+local function is_contended(model) return redis.call('EXISTS', QUEUE .. model) == 1 end
+
+-- To be called before a generation joins the queue.
+local function note_contention(model)
+  if is_contended(model) then return end
+  redis.call('HSET', of(SHARE, '', model), 'contended_at', now)
+  redis.call('PEXPIRE', of(SHARE, '', model), LONGEST_MS)
 end
 
-local function is_contended(model) return redis.call('EXISTS', QUEUE .. model) == 1 end
+-- The part of the time since `from` in which somebody has been waiting.
+local function contended_part(model, from)
+  if not is_contended(model) then return 0 end
+  local since = tonumber(redis.call('HGET', of(SHARE, '', model), 'contended_at')) or from
+  return since <= from and 1 or math.max(0, now - since) / math.max(1, now - from)
+end
+
+-- Counts what a generation was served since the last time. What it got while nobody waited is
+-- free, or a newcomer would be owed all of that. The caller reorders.
+local function charge(g)
+  local prompt, cached, charged, charged_at, claimed_at = read_fields(RECORD .. g.address,
+    'prompt_tokens', 'cached_tokens', 'charged', 'charged_at', 'claimed_at')
+  local total = math.max(1, g.tokens + ((prompt or 0) - (cached or 0)) * PROMPT_COST)
+  if total <= (tonumber(charged) or 0) then return end
+  set(g, 'charged', total, 'charged_at', now)
+  local cost = (total - (charged or 0))
+    * contended_part(g.model, math.max(charged_at or 0, claimed_at or 0))
+  for _, tags in ipairs(cost > 0 and levels(g.address) or {}) do
+    local served, weight = read_fields(of(SHARE, tags[1], g.model), 'served', 'weight')
+    set_served(g.model, tags[1], tags[2], (served or 0) + cost / (weight or 1))
+  end
+end
 
 -- Whether `count` more would leave a key within its even share of a queue of `most`.
 local function within_queue_share(model, address, count, most)

@@ -8,7 +8,7 @@ local function leave(g, next_state)
   elseif g.state == 'queued' or g.state == 'running' then
     local had_slot = g.state == 'running' or g.reserved
     if g.state == 'running' then
-      if is_contended(g.model) then charge(g) end
+      if next_state ~= 'done' or is_contended(g.model) then charge(g) end
       if g.holder then free_slot(g.holder, g.address) end
       redis.call('ZREM', FIRST .. g.model, g.address)
     end
@@ -49,6 +49,7 @@ local function enqueue(g, moved, rank)
   enter(g, 'queued')
   g.queued_at = now
   set(g, 'queued_at', now)
+  note_contention(g.model)
   if moved or g.reserved then return go_first(g) end
   index(QUEUE .. g.model, g.created, g)
   join_line(g, rank or g.seq > 0 and RESUMED_RANK or g.rank)
@@ -57,6 +58,7 @@ end
 
 local function pause(g)
   enter(g, 'paused')
+  redis.call('HDEL', RECORD .. g.address, 'stranded') -- its grace begins anew
   tally(g.model, 'pauses', '')
   index(DUE, g.unwatched == 'stop' and now or g.deadline, g)
 end
