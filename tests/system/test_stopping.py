@@ -1,5 +1,7 @@
 """A stop stops the model."""
 
+import re
+
 import pytest
 
 from tests.support.cluster import wait_for
@@ -33,6 +35,8 @@ def test_at_most_one_token_follows_the_stop_key(system, wire, way):
     assert (text_of(frames), frames[-1]["finish_reason"]) == ("abcd", "user_stopped")
     assert frames[-1]["usage"]["completion_tokens"] == 4
     assert script.computed in (4, 5)  # the next step runs while this one is published
+    told = wait_for(lambda: re.search(rf"{id} outcome=(.*)", system.worker.output))
+    assert re.match(r"user_stopped prompt_tokens=\d+ completion_tokens=4\b", told[1])
 
 
 def test_a_generation_stopped_while_queued_never_reaches_the_model(system, wire):

@@ -53,6 +53,7 @@ class Attempts:
         self._outage_timeout = outage_timeout
         self._isolation = threading.Lock()
         self._errors: dict[str, str] = {}  # error codes by fence
+        self._refused: dict[str, int] = {}  # by fence: tokens that came too late for the log
         self.engine = Engine(model.decoder, self._publish, model.is_sound, overlap=True)
         self.engine.start()
 
@@ -71,6 +72,7 @@ class Attempts:
         finally:
             del self.claims[fence]
             code = self._errors.pop(fence, "timeout or stream_lost")
+            self._refused.pop(fence, None)
             gave_way = self._refill(address, fence)
         if gave_way:
             summary["outcome"] = "gave way"
@@ -109,6 +111,7 @@ class Attempts:
                     wait([ending], _RETRY_INTERVAL)
         outcome = ending.result() if ending else outcome
         dropped = generation.outbox.take()["tokens"]  # computed while its end was on the way
+        dropped += self._refused.get(claim.fence, 0)
         return {
             "outcome": outcome,
             "prompt_tokens": len(generation.prompt_ids),
@@ -128,8 +131,11 @@ class Attempts:
         for update in updates:
             if "error" in update:
                 self._errors[update["fence"]] = json.loads(update["error"])["code"]
-        outcomes = self._retry(lambda: self._bus.append(updates))
-        return ["lost"] * len(updates) if outcomes is None else outcomes
+        outcomes = self._retry(lambda: self._bus.append(updates)) or ["lost"] * len(updates)
+        for update, outcome in zip(updates, outcomes, strict=True):
+            if outcome == "lost":
+                self._refused[update["fence"]] = update["tokens"]
+        return outcomes
 
     def _retry(self, call: Callable[[], Result]) -> Result | None:
         return persist(call, self._outage_timeout, lambda: self.draining)
