@@ -1,6 +1,7 @@
 """Real workers are given work fairly, near its prefix, and with one task for each attempt."""
 
 import json
+import re
 import shutil
 import signal
 from collections import Counter
@@ -8,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 
-from tests.support.cluster import Cluster, wait_for
+from tests.support.cluster import Cluster, Worker, wait_for
 from tests.support.http import ask
 from tests.support.proxy import Proxy
 from tests.support.teams import metric, mint, start, using
@@ -57,7 +58,8 @@ def test_a_flood_gives_way_to_a_chat_and_loses_nothing(pool, between):
         gate.allow(140)
         wire.until("done")
     (id,) = [id for id in ids if "gave_way" in pool.record(id, owner)]
-    assert int(pool.record(id, owner)["gave_way_after"]) > 0
+    kept = int(pool.record(id, owner)["gave_way_after"])
+    assert kept > 0
     stop_all(pool, but=[id])
     gate.allow()
     with gateway.wire(additional_headers=using(flooder)) as wire:
@@ -66,7 +68,8 @@ def test_a_flood_gives_way_to_a_chat_and_loses_nothing(pool, between):
         unbroken = wire.generate(**SAMPLED, seed=ids.index(id), max_tokens=200)
     assert (ids_of(frames), text_of(frames)) == (ids_of(unbroken), text_of(unbroken))
     assert seqs_of(frames) == seqs_of(unbroken)
-    assert "outcome=gave way" in pool.worker.output
+    told = re.search(rf"{id} outcome=gave way .* completion_tokens=(\d+)", pool.worker.output)
+    assert int(told[1]) == kept
 
 
 @pytest.mark.parametrize(("key", "weight"), [("a", 1), ("heavy", 3)])
@@ -180,6 +183,16 @@ def test_an_expected_model_queues_with_no_worker_and_shows_it(cluster):
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert not cluster.redis.client.keys(keys.CELERY + "*worker:*")
+
+
+def test_a_worker_that_has_loaded_its_model_waits_for_redis(cluster):
+    cluster.redis.kill()
+    settings = {"model": cluster.model, "device": "cpu", "threads": 1}
+    worker = Worker(cluster.folder, redis_url=cluster.redis.url, **settings)
+    cluster.processes.append(worker)
+    worker.wait_until(lambda: "Redis is unavailable" in worker.output)
+    cluster.redis.start()
+    worker.wait_until(lambda: cluster.info(worker))
 
 
 def test_the_health_file_stays_fresh_while_redis_is_down(cluster):

@@ -13,8 +13,7 @@ from pydantic_core import to_json
 from tokenwire.bus import keys, scripts
 from tokenwire.bus.account import Account
 from tokenwire.bus.connection import TIMEOUT, connect_async, database_of
-from tokenwire.bus.failures import RedisUnavailable as RedisUnavailable
-from tokenwire.bus.failures import answer
+from tokenwire.bus.failures import RedisUnavailable, answer
 from tokenwire.bus.log import Entry, entries_of
 from tokenwire.bus.messages import RANKS, VERSION, Task, Unwatched, WorkerInfo
 from tokenwire.bus.requests import store

@@ -43,7 +43,7 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
-class _BatchingChannel(Transport.Channel):  # type: ignore[misc]
+class _BatchingChannel(Transport.Channel):  # type: ignore[misc, valid-type]
     """kombu pops one task a round trip, while the slots that are kept for the others idle."""
 
     def _brpop_read(self, **options: Any) -> None:
