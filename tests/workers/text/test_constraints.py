@@ -4,8 +4,10 @@ import random
 import jsonschema
 import numpy as np
 import pytest
+from transformers import AutoTokenizer
 
 from tests.support.families import (
+    CONTEXT,
     FAMILIES,
     each_family,
     each_form,
@@ -15,7 +17,14 @@ from tests.support.families import (
     summary,
 )
 from tests.support.http import TOOLS, WEATHER, ask
+from tests.support.models import sentencepiece_tokenizer
 from tokenwire import TokenwireError
+from tokenwire.bus.messages import Claim
+from tokenwire.request import Request
+from tokenwire.settings import DEFAULT_MODEL
+from tokenwire_workers.batch import SampledToken
+from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.text.forms import CALL_FORMS
 
 SHORT = {"type": "string", "maxLength": 5}
 PLACE = {
@@ -125,12 +134,53 @@ def test_a_constrained_reply_can_neither_end_in_its_thinking_nor_spell_its_way_o
     assert not constraint.fits(*family.encode(">"))
 
 
-def test_a_strict_call_that_came_whole_and_wrong_is_a_violation():
-    family, turn = FAMILIES["llama3.1"], '{"parameters": {"city": "Oslo"}, "name": "weather"}</s>'
-    assert fits(family, turn, tools=STRICT)
-    prepared = prepare(family.pipeline, **ASKED, tools=STRICT)
-    with pytest.raises(TokenwireError, match="can't be continued within its grammar"):
-        read(prepared, family.encode(turn.replace("Oslo", "Bonn")))
+@pytest.mark.parametrize("several", [True, False])
+@pytest.mark.parametrize("city", ["Oslo", "Bonn"])
+def test_a_strict_call_that_came_whole_and_wrong_is_a_violation(city, several):
+    family = FAMILIES["llama3.1"]
+    request = Request(**ASKED, tools=STRICT, parallel_tool_calls=several)
+    claim = Claim(":id", "fence", 0, request, None, [], 0)
+    prompt_ids, text, constraint = family.pipeline.prepare(claim)
+    generation = Generation(claim, prompt_ids, text, family.eos_ids, CONTEXT, constraint)
+    for token in family.encode(json.dumps({"parameters": {"city": city}, "name": "weather"})):
+        assert generation.fits(token)
+        generation.add(SampledToken(token))
+    sound = None if several else "stop_sequence"
+    assert generation.finish_reason == (sound if city == "Oslo" else "constraint_violation")
+
+
+@pytest.fixture(scope="module")
+def tokenizer():
+    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+
+
+@pytest.mark.parametrize("form", CALL_FORMS, ids=lambda form: form.name)
+def test_a_real_vocabularys_tokens_may_span_the_edges_of_a_strict_call(form, tokenizer):
+    pipeline = pipeline_for(tokenizer, eos_ids=[tokenizer.eos_token_id], reply_format=form.name)
+    calls = [OSLO] if form.between is None else [OSLO, ("time", {}), OSLO]
+    for choice in ("auto", "required"):
+        prepared = prepare(pipeline, **ASKED, tools=STRICT, tool_choice=choice)
+        _, text, found = read(prepared, tokenizer.encode(form.write(calls) + tokenizer.eos_token))
+        assert (text, [(name, json.loads(arguments)) for name, arguments in found]) == ("", calls)
+
+
+def test_constants_may_be_written_as_the_template_writes_them():
+    family, arguments = FAMILIES["qwen3.5"], {"a": True, "b": None, "c": False}
+    kinds = {"a": {"type": "boolean"}, "b": {"type": ["integer", "null"]}, "c": {"const": False}}
+    tools = [{"function": {"name": "f", "parameters": {"properties": kinds}, "strict": True}}]
+    turn = family.writes("", "Hm", [("f", arguments)])
+    assert "\nTrue\n" in turn
+    said = read(prepare(family.pipeline, **ASKED, tools=tools), family.encode(turn))
+    assert said == ("Hm", "", [("f", json.dumps(arguments))])
+    assert not fits(family, turn.replace("False", "True"), tools=tools)
+
+
+def test_the_leading_space_that_a_grammar_asks_for_survives_sentencepiece():
+    tokenizer = sentencepiece_tokenizer()
+    pipeline = pipeline_for(tokenizer, eos_ids=[tokenizer.eos_token_id])
+    ids = tokenizer.convert_tokens_to_ids(["▁Good", "▁morning"])
+    assert read(prepare(pipeline, **ASKED), ids)[1] == "Good morning"
+    assert read(prepare(pipeline, **ASKED, regex=" Good morning"), ids)[1] == " Good morning"
 
 
 def test_the_first_constrained_request_does_not_build_the_grammars_tokenizer(monkeypatch):
@@ -153,6 +203,18 @@ def test_a_schema_that_bare_values_cannot_follow_is_forced_as_json():
     prepared = prepare(family.pipeline, **ASKED, tools=[tool], tool_choice=tool)
     ((_, arguments),) = wander(family, prepared, 0)[2]
     jsonschema.validate(json.loads(arguments), schema)
+
+
+def test_alternatives_that_multiply_are_given_up_on(caplog):
+    levels = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
+    schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"40": SHORT}}
+    tools = [{"function": {"name": "deep", "parameters": schema, "strict": True}}]
+    family, call = FAMILIES["qwen3-coder"], ("deep", {"a": "12"})
+    prepared = prepare(family.pipeline, **ASKED, tools=tools)
+    assert "runs unchecked: too many alternatives" in caplog.text
+    assert read(prepared, family.encode(family.writes(calls=[call])))[2] == [
+        ("deep", '{"a": "12"}')
+    ]
 
 
 def test_a_strict_tool_that_cannot_be_compiled_runs_unchecked_and_is_logged(caplog):

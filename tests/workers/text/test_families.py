@@ -140,5 +140,5 @@ def test_the_setting_overrides_the_choice(form):
 
 
 def test_an_unknown_form_is_refused_with_the_known_ones():
-    with pytest.raises(SetupError, match=r"no form is called 'xml'.*qwen-xml"):
+    with pytest.raises(SetupError, match=r"^reply_format: no form is called 'xml'.*qwen-xml"):
         pipeline_for(byte_tokenizer(), reply_format="xml")

@@ -139,6 +139,12 @@ def test_the_final_message_goes_on(family):
     assert read(prepared, family.encode(" a time")) == ("", " a time", [])
 
 
+@each_family
+def test_to_go_on_from_an_empty_message_is_to_begin_a_turn(family):
+    history = [USER, {"role": "assistant", "content": ""}]
+    assert family.prompt(history, continue_final_message=True) == family.prompt([USER])
+
+
 def test_a_thought_that_the_final_message_opens_goes_on():
     family, history = FAMILIES["smollm3"], [USER, {"role": "assistant", "content": "<think>I"}]
     prepared = prepare(family.pipeline, messages=history, continue_final_message=True)

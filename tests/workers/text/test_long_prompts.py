@@ -26,23 +26,36 @@ def words(size):
     return "".join(choices)[:size]
 
 
-@pytest.mark.parametrize("unit", [words(2**16 + 1), "<|im_end|>", "a"], ids=len)
-@pytest.mark.parametrize("field", ["prompt", "messages"])
-def test_tokenizing_stops_at_the_context(real, unit, field, monkeypatch):
-    tokenizer, pipeline = real
-    sizes, encode = [], type(tokenizer).__call__
+@pytest.fixture
+def sizes(real, monkeypatch):
+    """The characters in each call to the tokenizer."""
+    sizes, encode = [], type(real[0]).__call__
 
     def counted(self, texts, **options):
         sizes.append(sum(map(len, texts)))
         return encode(self, texts, **options)
 
-    monkeypatch.setattr(type(tokenizer), "__call__", counted)
+    monkeypatch.setattr(type(real[0]), "__call__", counted)
+    return sizes
+
+
+@pytest.mark.parametrize("unit", [words(2**16 + 1), "<|im_end|>", "a"], ids=len)
+@pytest.mark.parametrize("field", ["prompt", "messages"])
+def test_tokenizing_stops_at_the_context(real, unit, field, sizes):
+    _, pipeline = real
     text = unit * (2**21 // len(unit))
     for _ in range(4):
         with pytest.raises(TokenwireError, match=r"over 8192 tokens .* context of 8192") as refusal:
             prepare(pipeline, **{field: text if field == "prompt" else ask(text)})
     assert refusal.value.code == "context_length_exceeded"
     assert sum(sizes) < 2**17
+
+
+def test_a_huge_text_of_few_tokens_is_never_tokenized_whole(real, sizes):
+    tokenizer, text = real[0], " " * (2**21 - 3) + "<|im_end|>"  # which lies across a window's end
+    ids = prepare(pipeline_for(tokenizer, context=2**17), prompt=text).prompt_ids
+    assert (tokenizer.decode(ids), ids[-1]) == (text, tokenizer.eos_token_id)
+    assert max(sizes) < 2**15
 
 
 def test_a_long_prompt_that_just_fits_is_tokenized_whole(real):
@@ -53,9 +66,10 @@ def test_a_long_prompt_that_just_fits_is_tokenized_whole(real):
         prepare(pipeline, prompt=text + " something")
 
 
-def test_counting_is_exact_past_the_context_too(real):
+@pytest.mark.parametrize("text", [words(200_000), "def f():\n    pass\n" * 9000, "日本語です。" * 9000], ids=len)  # fmt: skip
+def test_counting_is_exact_past_the_context_too(real, text):
     tokenizer, pipeline = real
-    messages = ask(words(200_000))
+    messages = ask(text)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     assert len(prepare(pipeline, messages=messages, count_only=True).prompt_ids) == len(ids)
 

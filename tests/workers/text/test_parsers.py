@@ -6,6 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.support import local
+from tests.support.families import FAMILIES, pipeline_for, prepare, read
 from tests.support.http import CALL, TOOLS, ask
 from tests.support.models import EOS, byte_tokenizer, save_model
 from tokenwire.parts import Parts
@@ -88,6 +89,44 @@ def test_a_model_that_declares_its_own_format(tmp_path):
     for body in ("no JSON", '{"name": "unknown"}'):
         said = say(model, tokenizer, f"[CALL]{body}[/CALL] Bye", tools=TOOLS)
         assert said == ("", f"{body}[/CALL] Bye", [])
+
+
+def declaring(call_opener, call_closer, template=None):
+    tokenizer = byte_tokenizer(template) if template else byte_tokenizer()
+    calls = {"open": call_opener, "close": call_closer, "content": "json", "repeats": True}
+    thinking = {"open": "((", "close": "))", "content": "text"}
+    content = {"close": " </s>", "content": "text"}
+    fields = {"thinking": thinking, "tool_calls": calls, "content": content}
+    tokenizer.response_template = {"start_anchor_pattern": r"assistant\W", "fields": fields}
+    return tokenizer
+
+
+BODY = '{"name": "weather", "arguments": {"city": "Oslo"}}'
+
+
+@pytest.mark.parametrize(
+    ("closer", "said", "expected"),
+    [
+        ("!</s>", f"[CALL]{BODY}!</s>", ("", "", [OSLO])),
+        ("!", f"[CALL]{BODY}</s>", ("", "", [OSLO])),
+        ("!", "((Hm))\n\nYes\n\nNo </s>", ("Hm", "Yes\n\nNo", [])),
+        ("!", "\nYes</s>", ("", "\nYes", [])),
+        ("!", "((Hm</s>", ("Hm", "", [])),
+        ("!", "[CALL]no JSON! Bye</s>", ("", "no JSON! Bye", [])),
+    ],
+)
+def test_a_declared_formats_end_tokens_and_blank_lines(closer, said, expected):
+    tokenizer = declaring("[CALL]", closer)
+    prepared = prepare(pipeline_for(tokenizer), messages=ask("Hi"), tools=TOOLS)
+    assert read(prepared, tokenizer.encode(said, add_special_tokens=False)) == expected
+
+
+def test_declared_thinking_is_read_beside_calls_in_a_known_form(caplog):
+    tokenizer = declaring("<tool_call>", "</tool_call>", FAMILIES["qwen2.5"].template)
+    strict = [{"function": TOOLS[0]["function"] | {"strict": True}}]
+    prepared = prepare(pipeline_for(tokenizer), messages=ask("Hi"), tools=strict)
+    assert read(prepared, tokenizer.encode(f"((Hm)){CALL}")) == ("Hm", "", [OSLO])
+    assert "strict tools run unchecked" in caplog.text
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -107,7 +107,10 @@ class Generation:
             fields |= self._score(sampled)
         self.last_token = fields | self.counters
         self.outbox.emit_token(self.last_token)
-        if reason := self._stop_reason():
+        if self._constraint and self._constraint.is_broken:
+            message = "the model wrote a call to a strict tool that doesn't fit its schema"
+            self.fail(TokenwireError("constraint_violation", message))
+        elif reason := self._stop_reason():
             self.finish(reason)
 
     def finish(self, reason: FinishReason) -> None:

@@ -18,6 +18,7 @@ from tokenwire_workers.text.forms import (
     ReplyFormat,
     ThinkingForm,
 )
+from tokenwire_workers.text.parsing.declared_parser import declares_thinking
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.prompting.template import (
     PROBE,
@@ -41,12 +42,14 @@ class Choice(NamedTuple):
     template_shows_tools: bool  # if not, they are described in the messages
 
 
-def choose_format(template: ChatTemplate, setting: str, is_declared: bool) -> Choice:
-    """`is_declared` says that the tokenizer has a `response_template`."""
+def choose_format(template: ChatTemplate, setting: str, declared: Json | None) -> Choice:
+    """`declared` is the tokenizer's `response_template`."""
     call = said("assistant", "", tool_calls=[probe_call(PROBE)])
     shows_tools = template.shows([_QUESTION, call, probe_result(PROBE)], probe_tools(PROBE))
     thinking = _thinking_form(template)
-    calls = _call_form(_turn(template, call), thinking) or (DECLARED if is_declared else None)
+    calls = _call_form(_turn(template, call), thinking)
+    if declared and (not calls or (thinking is NO_THINKING and declares_thinking(declared))):
+        calls = DECLARED
     found = ReplyFormat(calls or HERMES, thinking)
     if setting != "auto":
         chosen = named(setting, found)
@@ -63,7 +66,7 @@ def named(names: str, otherwise: ReplyFormat) -> ReplyFormat:
     for name in names.lower().replace(",", " ").split():
         if name not in _CALLS | _THINKING | {"auto": None}:
             raise SetupError(
-                f"--reply-format: no form is called {name!r}. Those of tool calls are "
+                f"reply_format: no form is called {name!r}. Those of tool calls are "
                 f"{', '.join(_CALLS)}; those of thinking are {', '.join(_THINKING)}"
             )
         calls, thinking = _CALLS.get(name, calls), _THINKING.get(name, thinking)

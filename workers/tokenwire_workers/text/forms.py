@@ -56,7 +56,8 @@ class CallForm:
             fill(self.heads[0], name) + self._write_arguments(arguments) + fill(self.tails[0])
             for name, arguments in calls
         ]
-        return self.before + fill(self.between or "\n").join(written) + fill(self.after)
+        between = "\n" if self.between is None else fill(self.between)
+        return self.before + between.join(written) + fill(self.after)
 
     def _write_arguments(self, arguments: Any) -> str:
         form = self.arguments

@@ -4,12 +4,12 @@ from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
 from tokenwire.bus.messages import Claim
+from tokenwire.request import Request
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.format_choice import choose_format, named
 from tokenwire_workers.text.forms import FIRST_RELEASE, ReplyFormat
 from tokenwire_workers.text.parsing.factory import ParserFactory
-from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.prompting.encoder import PromptEncoder
 from tokenwire_workers.text.prompting.renderer import Renderer
 from tokenwire_workers.text.prompting.template import ChatTemplate
@@ -49,8 +49,8 @@ class TextPipeline:
     ) -> None:
         tokenizer, eos_ids = model.tokenizer, model.eos_ids
         template = ChatTemplate(tokenizer, template_file)
-        is_declared = bool(getattr(tokenizer, "response_template", None))
-        self._format, shows_tools = choose_format(template, reply_format, is_declared)
+        declared = getattr(tokenizer, "response_template", None)
+        self._format, shows_tools = choose_format(template, reply_format, declared)
         calls, thinking = self._format.calls, self._format.thinking
         self.has_chat_template = not template.is_transcript
         self.tool_form = calls.name if shows_tools else f"{calls.name} (described)"
@@ -65,10 +65,10 @@ class TextPipeline:
             context,
         )
         self._grammars = GrammarCompiler(tokenizer, model.vocab_size, eos_ids)
-        self._parsers = ParserFactory(tokenizer, self._special_but_eos)
+        self._parsers = ParserFactory(tokenizer, special, eos_ids)
 
     def prepare(self, claim: Claim) -> Prepared:
-        request = claim.request
+        request = _without_blank_ending(claim.request)
         prompt_ids = claim.prompt_ids or self._prompts.encode(request)
         if request.count_only:
             return Prepared(prompt_ids, TextStream(self.vocabulary), None)
@@ -76,12 +76,14 @@ class TextPipeline:
         special = self._special if request.ignore_eos else self._special_but_eos
         opening = self._parsers.opening(request, prompt_ids, format)
         constraint, used = self._grammars.compile(request, format, opening)
-        parser = self._parsers.make(claim, prompt_ids, used, constrained=constraint is not None)
-        if not constraint and isinstance(parser, FormParser):
+        parser = self._parsers.make(claim, prompt_ids, used, opening, bool(constraint))
+        # A grammar counts the space that SentencePiece would drop from the start of a text.
+        goes_on = request.continue_final_message or request.prompt or constraint
+        if not constraint and parser:
             constraint = self._grammars.strict_calls(request, format, parser)
         text = TextStream(
             self.vocabulary,
-            context=prompt_ids if request.continue_final_message or request.prompt else (),
+            context=prompt_ids if goes_on else (),
             stops=self._prompts.stops(request),
             parser=parser,
             special={} if format is FIRST_RELEASE else special,
@@ -94,3 +96,13 @@ class TextPipeline:
         if not claim.prompt_ids or claim.reply_format is None:
             return self._format
         return named(claim.reply_format, self._format) if claim.reply_format else FIRST_RELEASE
+
+
+def _without_blank_ending(request: Request) -> Request:
+    """To go on from nothing is to begin a turn, whose header only the template knows."""
+    if not (request.continue_final_message and request.messages):
+        return request
+    *earlier, last = request.messages
+    if not earlier or last.content.strip() or last.reasoning_content:
+        return request
+    return request.model_copy(update={"messages": earlier, "continue_final_message": False})

@@ -42,23 +42,21 @@ def resolve(reference: Any, root: Json) -> Any:
     return found
 
 
-def types_by_key(parameters: Json) -> dict[str, set[str]]:
-    """The types that each of a tool's arguments may have: none, if its schema doesn't say."""
-    types: dict[str, set[str]] = {}
-    for branch in _branches(parameters, parameters):
-        properties = branch.get("properties")
-        for key, schema in properties.items() if isinstance(properties, dict) else ():
-            found = types.setdefault(key, set())
-            for each in _branches(schema, parameters):
-                values = [each["const"]] if "const" in each else listed(each.get("enum", []))
-                found.update(map(str, listed(each.get("type", []))), map(type_of, values))
+def argument_types(parameters: Json, key: str) -> set[str]:
+    """The types that one of a tool's arguments may have: none, if its schema doesn't say."""
+    listings = (branch.get("properties") for branch in _branches([parameters], parameters))
+    schemas = [properties.get(key) for properties in listings if isinstance(properties, dict)]
+    types: set[str] = set()
+    for each in _branches(schemas, parameters):
+        values = [each["const"]] if "const" in each else listed(each.get("enum", []))
+        types.update(map(str, listed(each.get("type", []))), map(type_of, values))
     return types
 
 
-def _branches(schema: Any, root: Json) -> list[Json]:
-    """A schema, and all that it refers to or combines."""
+def _branches(schemas: list[Any], root: Json) -> list[Json]:
+    """Some schemas, and all that they refer to or combine."""
     found: dict[int, Json] = {}
-    waiting = [schema]
+    waiting = list(schemas)
     while waiting:
         if isinstance(each := waiting.pop(), dict) and id(each) not in found:
             found[id(each)] = each

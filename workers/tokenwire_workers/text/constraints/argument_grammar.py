@@ -18,6 +18,8 @@ from tokenwire_workers.text.constraints.lark import (
 from tokenwire_workers.text.forms import Pairs, Quoted
 from tokenwire_workers.text.schemas import ANNOTATIONS, Json, listed, resolve, rewritten, type_of
 
+_SPARE_STEPS = 1000
+_CONSTANTS: dict[str, tuple[bool | None, ...]] = {"boolean": (True, False), "null": (None,)}
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
 _BEYOND_US = {"not", "if", "allOf", "patternProperties", "propertyNames", "minProperties"}
 _BEYOND_US |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
@@ -46,6 +48,8 @@ class ArgumentGrammar:
         self._form = form
         self._root = root
         self._rules: dict[str, str] = {}  # by schema, which also ends a recursive one
+        # Alternatives that refer to alternatives multiply, so a short schema could take for ever.
+        self._steps_left = _SPARE_STEPS + len(json.dumps(root))
 
     def arguments(self) -> str:
         if isinstance(self._form, Quoted):
@@ -54,6 +58,9 @@ class ArgumentGrammar:
 
     def _branches(self, schema: Any) -> list[Json]:
         """Alternatives to `schema` that each have one type, and refer to no other schema."""
+        self._steps_left -= 1
+        if self._steps_left < 0:
+            raise InexpressibleError("too many alternatives")
         if not isinstance(schema, dict):
             return self._branches({}) if schema else []
         for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
@@ -88,7 +95,10 @@ class ArgumentGrammar:
         if kind == "string":
             return [self._string(schema, values)]
         if isinstance(form, Pairs):
-            return [f"{self._json(schema)} {self._lark.written(form.value_ends[0])}"]
+            # Some templates teach their model to write these as Python does.
+            words = [literal(str(each)) for each in values or _CONSTANTS.get(kind, ())]
+            spellings = [self._json(schema), *(words if kind in _CONSTANTS else ())]
+            return [f"{one_of(spellings)} {self._lark.written(form.value_ends[0])}"]
         if kind not in ("object", "array"):
             return [self._json(schema)]
         if values:

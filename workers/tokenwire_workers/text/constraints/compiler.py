@@ -17,7 +17,7 @@ from tokenwire_workers.text.constraints.lark import laid_out
 from tokenwire_workers.text.constraints.reply_grammar import ReplyGrammar
 from tokenwire_workers.text.forms import CALL_FORMS, HERMES, THINKING_FORMS, ReplyFormat
 from tokenwire_workers.text.parsing.form_parser import FormParser
-from tokenwire_workers.text.parsing.parser import Opening
+from tokenwire_workers.text.parsing.parser import Opening, Parser
 from tokenwire_workers.text.schemas import Json, closed, without_idle_keywords
 
 log = logging.getLogger(__name__)
@@ -74,11 +74,14 @@ class GrammarCompiler:
         return Constraint(matcher, self._vocab_size, self._eos_ids), format
 
     def strict_calls(
-        self, request: Request, format: ReplyFormat, parser: FormParser
+        self, request: Request, format: ReplyFormat, parser: Parser
     ) -> Constraint | None:
         """A strict tool whose schema can't be compiled runs unchecked."""
         strict = {tool.name: _arguments(tool) for tool in request.callable_tools if tool.strict}
         if not strict:
+            return None
+        if not isinstance(parser, FormParser):
+            log.warning("strict tools run unchecked: their form is the tokenizer's own")
             return None
         free = dict.fromkeys((tool.name for tool in request.callable_tools), _ANY_OBJECT)
         matcher = self._one_call(format, free | strict)

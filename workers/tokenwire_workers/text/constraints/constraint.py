@@ -14,6 +14,7 @@ class Constraint:
     """Bans the tokens that would leave a grammar, from the reply's first token to its last."""
 
     ends_reply = True
+    is_broken = False  # by what the model wrote before it could be steered
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._matcher: LLMatcher | None = matcher  # None while the model is free
@@ -76,10 +77,11 @@ class StrictCalls(Constraint):
             self._matcher = None
         elif cue and not self._matcher:
             matcher = self._one_call.deep_copy()
-            # A loose opening is let by. Loose arguments leave the matcher in error, to be reported.
-            if matcher.consume_tokens(self._tokenize(cue.text)) or cue.tool:
+            if matcher.consume_tokens(self._tokenize(cue.text)):
                 self._matcher = matcher
-        if self._matcher and self._matcher.is_stopped() and not self._matcher.is_error():
+            elif cue.tool:  # a loose opening is let by, but not loose arguments
+                self.is_broken = True
+        if self._matcher and self._matcher.is_accepting():
             self._matcher = None
 
 

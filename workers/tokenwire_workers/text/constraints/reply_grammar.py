@@ -10,6 +10,7 @@ from tokenwire_workers.text.parsing.parser import Opening
 from tokenwire_workers.text.schemas import Json
 
 _LINE_BREAKS = r"/\n{1,2}/?"
+_AFTER_CALL = "/(?s:[^}].*)/?"  # the token that ends a call may go on, as `"}]` does
 _JSON_WORD = re.compile(r'<[^>]*>|"[^"]*"|: |, |.')
 
 
@@ -24,7 +25,8 @@ class ReplyGrammar:
         self._lark = Lark(tokens)
 
     def one_call(self) -> str:
-        return self._lark.source(f"{self._lark.written(self._format.calls.before)} {self._call()}")
+        before = self._lark.written(self._format.calls.before)
+        return self._lark.source(f"{before} {self._call()} {_AFTER_CALL}")
 
     def reply(self, opening: Opening, several_calls: bool, answer: str | None) -> str:
         """`answer` names the grammar of an answer, if the reply may be one."""

@@ -8,7 +8,7 @@ from regex import escape
 
 from tokenwire_workers.text.forms import Pairs, Quoted
 from tokenwire_workers.text.parsing.cursor import Cursor
-from tokenwire_workers.text.schemas import Json, type_of, types_by_key
+from tokenwire_workers.text.schemas import Json, argument_types, type_of
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them
 
@@ -69,7 +69,7 @@ class PairsReader:
     def __init__(self, form: Pairs, parameters: Json) -> None:
         self.done = False
         self._form = form
-        self._types_by_key = types_by_key(parameters)
+        self._parameters = parameters
         self._lead = "{"
         self._types: set[str] | None = None  # of the value that is being read
         self._in_string = False
@@ -98,7 +98,7 @@ class PairsReader:
             cursor.take(self._form.end_pattern)
             self.done = True
             return "{}" if self._lead == "{" else "}"
-        self._types = self._types_by_key.get(key[1], set())
+        self._types = argument_types(self._parameters, key[1])
         lead, self._lead = self._lead, ", "
         return f'{lead}"{_escaped(key[1])}": '
 

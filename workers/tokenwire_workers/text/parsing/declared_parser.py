@@ -1,11 +1,22 @@
 """The parser for models whose tokenizer declares their format in a `response_template`."""
 
+import json
 from collections.abc import Callable, Collection
 from typing import Any
 
 from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, open_call, read_call
+from tokenwire_workers.text.schemas import Json
 
 _THINKING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
+
+
+def declares_thinking(declared: Json) -> bool:
+    return not _THINKING_FIELDS.isdisjoint(declared.get("fields", ()))
+
+
+def words_of(declared: Any) -> str:
+    """All or part of a `response_template`, as a text in which to look for a token."""
+    return json.dumps(declared, ensure_ascii=False).replace("\\", "")
 
 
 class DeclaredParser:
@@ -16,22 +27,32 @@ class DeclaredParser:
     def __init__(
         self,
         parser: Any,
+        declared: Json,
         markers: dict[int, str],
+        ends: dict[int, str],
         tools: Collection[str],
         id_prefix: str,
         trims: bool,
     ) -> None:
-        """If it `trims`, line breaks after the thinking or a call are layout."""
+        """`ends` end a reply. If it `trims`, line breaks after a thought or a call are layout."""
         self._trims = trims
         self._strip = False
-        self.markers = markers
+        self.markers = markers | ends
+        self._ends = set(ends.values())
+        self._fields = declared["fields"]
+        self._open_field: str | None = None
         self.closed_calls = 0
         self._parser = parser
         self._tools = tools
         self._id_prefix = id_prefix
         self._call_text: str | None = None  # all that was fed since a call opened
+        for event in parser.initial_events:  # those of the prompt
+            self._note_region(event)
 
     def add(self, text: str) -> Delta:
+        # An end token that is no part of the open field's closer would spoil that field.
+        if text in self._ends and text not in words_of(self._fields.get(self._open_field)):
+            return Delta()
         return self._translate(lambda: self._parser.feed(text), text)
 
     def peek(self, text: str) -> str:
@@ -43,9 +64,14 @@ class DeclaredParser:
         return self._translate(lambda: self._parser.feed(text) + self._parser.finalize()[1], text)
 
     def _translate(self, parse: Callable[[], list[dict[str, Any]]], text: str) -> Delta:
+        delta = Delta(text) if self._parser is None else self._parsed(parse, text)
+        for end in self._ends:
+            delta.text = delta.text.removesuffix(end)
+            delta.reasoning = delta.reasoning.removesuffix(end)
+        return delta
+
+    def _parsed(self, parse: Callable[[], list[dict[str, Any]]], text: str) -> Delta:
         delta = Delta()
-        if self._parser is None:
-            return Delta(text)
         if self._call_text is not None:
             self._call_text += text
         try:
@@ -57,8 +83,12 @@ class DeclaredParser:
             self._parser = None
         return delta
 
+    def _note_region(self, event: dict[str, Any]) -> None:
+        self._open_field = None if event["type"] == "region_close" else event["field"]
+
     def _take(self, event: dict[str, Any], delta: Delta) -> None:
         kind, field = event["type"], event["field"]
+        self._note_region(event)
         if kind == "region_close":
             self._strip = self._trims
         if field != "tool_calls":

@@ -1,7 +1,7 @@
 """Makes the parser for a reply, from its model's format and where its prompt left off."""
 
 import hashlib
-import json
+from collections.abc import Collection
 from dataclasses import astuple
 from functools import cache
 from typing import Any
@@ -9,7 +9,7 @@ from typing import Any
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire_workers.text.forms import DECLARED, FIRST_RELEASE, ReplyFormat
-from tokenwire_workers.text.parsing.declared_parser import DeclaredParser
+from tokenwire_workers.text.parsing.declared_parser import DeclaredParser, words_of
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.parsing.parser import Opening, Parser
 
@@ -19,11 +19,12 @@ _PROMPT_TAIL = 256  # tokens: enough for whatever a template writes of the reply
 class ParserFactory:
     """Makes a parser for each of one model's chat replies."""
 
-    def __init__(self, tokenizer: Any, special: dict[int, str]) -> None:
-        """`special` are the tokens with no text that may be markers."""
+    def __init__(self, tokenizer: Any, special: dict[int, str], eos_ids: Collection[int]) -> None:
+        """`special` are the tokens with no text, which may be markers."""
         self._tokenizer = tokenizer
         self._declared = getattr(tokenizer, "response_template", None)
-        self._special = special
+        self._special = {token: text for token, text in special.items() if token not in eos_ids}
+        self._ends = {token: text for token, text in special.items() if token in eos_ids}
         self._markers = cache(self._find_markers)
 
     def opening(self, request: Request, prompt_ids: list[int], format: ReplyFormat) -> Opening:
@@ -39,7 +40,12 @@ class ParserFactory:
         return "no thought" if format.thinks and tail.endswith(closer) else "may think"
 
     def make(
-        self, claim: Claim, prompt_ids: list[int], format: ReplyFormat, constrained: bool
+        self,
+        claim: Claim,
+        prompt_ids: list[int],
+        format: ReplyFormat,
+        opening: Opening,
+        constrained: bool,
     ) -> Parser | None:
         request = claim.request
         tools = {tool.name: tool.parameters or {} for tool in request.callable_tools}
@@ -50,10 +56,10 @@ class ParserFactory:
             described = [tool.model_dump(exclude_none=True) for tool in request.tools]
             tail = self._tail(prompt_ids)
             parser = self._tokenizer.get_response_parser(prefix=tail, tools=described)
-            patterns = json.dumps(self._declared, ensure_ascii=False).replace("\\", "")
-            markers = self._markers(patterns)
-            return DeclaredParser(parser, markers, tools, id_prefix, format.calls.trims)
-        opening = self.opening(request, prompt_ids, format)
+            markers = self._markers(words_of(self._declared))
+            return DeclaredParser(
+                parser, self._declared, markers, self._ends, tools, id_prefix, format.calls.trims
+            )
         forms = astuple(format) if tools else astuple(format.thinking)
         return FormParser(
             format,

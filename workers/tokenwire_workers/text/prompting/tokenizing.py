@@ -1,5 +1,6 @@
 """Text to token ids, at a cost that is bounded by the ids that can be used."""
 
+import re
 import threading
 from array import array
 from collections.abc import Iterator
@@ -10,6 +11,9 @@ from typing import Any
 from tokenwire_workers.text.prompting.control_tokens import BREAK
 
 _WINDOW = 2**14  # characters
+_LONGEST_WHOLE = 2**20  # characters; more can fit a context, as runs of spaces do
+# No token spans the end of a word. Failing one, a cut at least spares a control token.
+_UP_TO_A_CUT = re.compile(r"(?s).*\w(?= )|.*\w(?=[\s。])|.+(?=[<\[])")
 _CUT_ERROR = 16  # tokens that a cut between windows may add, at most
 
 
@@ -22,7 +26,7 @@ class BoundedTokenizer:
         # The first call resets the tokenizer's truncation, which is not safe across threads.
         self._line_break = self._encode(["\n"])[0]
         # The choices of one call come together, and share the work.
-        self._window_ids = lru_cache(64)(self._encode_window)
+        self._window_ids = lru_cache(640)(self._encode_window)
         self._one_at_a_time = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool, most: int) -> list[int] | None:
@@ -30,35 +34,35 @@ class BoundedTokenizer:
         short = max(2 * most, _WINDOW)  # bytes
         if len(text[: short + 1].encode()) > short and self.exceeds([text], most):
             return None
-        first, *others = text.split(BREAK)
-        return self._start(first, special_tokens) + self._after_breaks(others)
+        if len(text) > _LONGEST_WHOLE:
+            return self.encode_in_windows(text, special_tokens)
+        return self._whole(text, special_tokens)
 
     def exceeds(self, texts: list[str], most: int) -> bool:
         """Whether these are sure to make more than `most` tokens."""
-        counts = (len(ids) - _CUT_ERROR for text in texts for ids in self._by_window(text))
+        counts = (len(ids) - _CUT_ERROR for text in texts for ids in self._ids(_windows(text)))
         return any(total > most for total in accumulate(counts))
 
     def encode_in_windows(self, text: str, special_tokens: bool) -> list[int]:
-        """For counting any length. A word that fills a window may be cut, and counted wrong."""
-        ids = self._start("", special_tokens)
-        for window_ids in self._by_window(text):
+        """For any length. A word that fills a window is cut, and may make other tokens."""
+        windows = _windows(text)
+        ids = self._whole(next(windows, ""), special_tokens)
+        for window_ids in self._ids(windows):
             ids += window_ids
         return ids
 
-    def _by_window(self, text: str) -> Iterator["array[int]"]:
-        start = 0
-        while start < len(text):
-            end = start + _WINDOW
-            if end < len(text):  # before the white space that precedes a word, no token spans
-                end = start + (len(text[start:end].rpartition(" ")[0].rstrip(" ")) or _WINDOW)
+    def _ids(self, windows: Iterator[str]) -> Iterator["array[int]"]:
+        for window in windows:
             with self._one_at_a_time:
-                ids = self._window_ids(text[start:end])
+                ids = self._window_ids(window)
             yield ids
-            start = end
 
     def _encode_window(self, text: str) -> "array[int]":
+        return array("I", self._after_breaks(text.split(BREAK)))
+
+    def _whole(self, text: str, special_tokens: bool) -> list[int]:
         first, *others = text.split(BREAK)
-        return array("I", self._encode([first])[0] + self._after_breaks(others))
+        return self._start(first, special_tokens) + self._after_breaks(others)
 
     def _start(self, text: str, special_tokens: bool) -> list[int]:
         ids = self._encode([text], special_tokens)[0]
@@ -75,7 +79,7 @@ class BoundedTokenizer:
     def _after_breaks(self, texts: list[str]) -> list[int]:
         """SentencePiece would begin each with a space, unless something stands before it."""
         ids: list[int] = []
-        lead = self._line_break
+        lead, texts = self._line_break, list(filter(None, texts))
         for text, led in zip(texts, self._encode(["\n" + text for text in texts]), strict=True):
             ids += led[len(lead) :] if led[: len(lead)] == lead else self._encode([text])[0]
         return ids
@@ -88,3 +92,13 @@ class BoundedTokenizer:
         )
         ids: list[list[int]] = encoded["input_ids"]
         return ids
+
+
+def _windows(text: str) -> Iterator[str]:
+    start = 0
+    while start < len(text):
+        end = start + _WINDOW
+        if end < len(text) and (part := _UP_TO_A_CUT.match(text, start, end)):
+            end = part.end()
+        yield text[start:end]
+        start = end
