@@ -14,6 +14,7 @@ _WINDOW = 2**14  # characters
 _LONGEST_WHOLE = 2**20  # characters; more can fit a context, as runs of spaces do
 # No token spans the end of a word. Failing one, a cut at least spares a control token.
 _UP_TO_A_CUT = re.compile(r"(?s).*\w(?= )|.*\w(?=[\s。])|.+(?=[<\[])")
+_CUT_REACH = 512  # characters before the end of a window in which to look for one
 _CUT_ERROR = 16  # tokens that a cut between windows may add, at most
 
 
@@ -98,7 +99,7 @@ def _windows(text: str) -> Iterator[str]:
     start = 0
     while start < len(text):
         end = start + _WINDOW
-        if end < len(text) and (part := _UP_TO_A_CUT.match(text, start, end)):
+        if end < len(text) and (part := _UP_TO_A_CUT.match(text, end - _CUT_REACH, end)):
             end = part.end()
         yield text[start:end]
         start = end
