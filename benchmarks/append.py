@@ -31,6 +31,7 @@ from tokenwire.settings import DEFAULT_MODEL
 ROOT = Path(__file__).parents[1]
 STREAMS = 128
 WINDOWS, WINDOW_SECONDS = 3, 2
+COMMANDS = 10  # the dearest are listed; a script's time includes that of the commands in it
 ROUND_TRIP = 0.010
 ROUNDS, TOKENS = 3, 48
 ENDLESS = {"prompt": "Once", "ignore_eos": True, "temperature": 0}
@@ -62,12 +63,18 @@ def cpu(folder: str) -> dict[str, float]:
             Thread(target=drain, args=[wire], daemon=True).start()
             wait_for(lambda: reading()[-1] > 20 * STREAMS, interval=0.1)
             windows = []
+            client.config_resetstat()
             for _ in range(WINDOWS):
                 before = reading()
                 time.sleep(WINDOW_SECONDS)
                 windows.append([b - a for a, b in zip(before, reading(), strict=True)])
+            commands = client.info("commandstats")
             assert sum(worker.busy for worker in cluster.bus.workers()) == STREAMS
     seconds, used, memory, tokens = map(sum, zip(*windows, strict=True))
+    for name, stats in sorted(commands.items(), key=lambda each: -each[1]["usec"])[:COMMANDS]:
+        calls, spent = stats["calls"] / tokens, stats["usec"] / tokens
+        name = name.removeprefix("cmdstat_")
+        print(f"  {name:8} {calls:6.3f} calls and {spent:5.2f} µs per token", file=sys.stderr)
     return {
         "µs per token": used / tokens * 1e6,
         "bytes per token": memory / tokens,
