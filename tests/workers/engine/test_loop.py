@@ -87,13 +87,13 @@ def test_a_release_hands_back_what_is_published_so_far():
 
     def publish(updates):
         published.extend(updates)
-        engine.release_all()
+        engine.release([updates[0]["fence"]])
         return ["queued" if update.get("release") else "running" for update in updates]
 
     engine = Engine(decoder, publish)
     engine.start()
     assert engine.submit(generation("a", 9)).result(60) == "queued"
     assert engine.is_healthy(60)
-    assert decoder.batches == ["a"]
-    assert [(update["after"], update["tokens"]) for update in published] == [(0, 1), (1, 0)]
+    assert decoder.batches == ["a", "a"]
+    assert [(update["after"], update["tokens"]) for update in published] == [(0, 1), (1, 1)]
     assert json.loads(published[0]["events"][0])["text"] == "a"

@@ -45,7 +45,6 @@ class Engine:
         self._running: dict[Generation, Future[str]] = {}
         # Those that run alone until their next token, each with the tokens that it had before.
         self._isolated: dict[Generation, int] = {}
-        self._releasing = False
         self._to_release: set[str] = set()
         self._stepping_since: float | None = None
         self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
@@ -59,10 +58,6 @@ class Engine:
         outcome: Future[str] = Future()
         self._inbox.put((generation, outcome))
         return outcome
-
-    def release_all(self) -> None:
-        """From the next step on, hand every generation back to the queue."""
-        self._releasing = True
 
     def release(self, fences: Iterable[str]) -> None:
         """From the next step on, hand the generations with these fences back to the queue."""
@@ -79,8 +74,7 @@ class Engine:
             while not self._inbox.empty():
                 self._admit(*self._inbox.get())
             was_isolated = bool(self._isolated)
-            if not self._releasing:
-                self._step()
+            self._step()
             self._await_outcomes()
             made_tokens = self._flush()
             # With no token, a step was a prompt's: long enough that a stop should spare the next.
@@ -131,14 +125,14 @@ class Engine:
 
     def _flush(self) -> bool:
         """Have the step's events published, and say whether there are tokens among them."""
-        polled = set() if self._releasing else set(self._decoder.in_step)
+        polled = set(self._decoder.in_step)
         if time.monotonic() - self._polled_at >= _POLL_INTERVAL:
             polled, self._polled_at = set(self._running), time.monotonic()
         updates: dict[Generation, Update] = {}
         leaving: dict[Generation, Future[str]] = {}
         for generation in list(self._running):
             update = generation.take_update()
-            if self._releasing or update["fence"] in self._to_release:
+            if update["fence"] in self._to_release:
                 update["release"] = True
             if generation.finished or "release" in update:
                 leaving[generation] = self._remove(generation)  # or it would run past its end
