@@ -84,8 +84,9 @@ class Sentinels:
         """Sentinels may have no password, their own, or that of the servers."""
 
         def connect(**login: str | None) -> redis.Redis:
-            place: dict[str, Any] = {"host": sentinel[0], "port": sentinel[1], "db": 0}
-            client = redis.Redis.from_pool(redis.ConnectionPool(**self._options | place | login))
+            place = {"host": sentinel[0], "port": sentinel[1], "db": 0}
+            options: dict[str, Any] = {**self._options, **place, **login}
+            client = redis.Redis.from_pool(redis.ConnectionPool(**options))
             client.ping()
             return client
 
