@@ -83,6 +83,8 @@ def stamped_crc(entry: Entry) -> int | None:
 
 def crc_with(event: str, crc: int) -> int:
     """The CRC of the text so far, carried over one more event."""
+    if event.startswith('{"type":"prompt_scores"'):  # megabytes to parse, and it has no text
+        return crc
     return zlib.crc32(from_json(event).get("text", "").encode(), crc)
 
 

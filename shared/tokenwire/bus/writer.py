@@ -26,6 +26,8 @@ _INHERITED_FIELDS = (
 )
 _NO_ENTRY = (False, False, False)
 
+_Item = tuple[Update, Journal, list[Entry]]  # an update, with the entries that it adds
+
 log = logging.getLogger(__name__)
 
 
@@ -66,9 +68,10 @@ class LogWriter:
             if journal
         ]
         outcomes = self._write(batch, now)
-        for index, item in enumerate(batch):
-            while outcomes[index].startswith("short"):
-                outcomes[index] = self._restore_and_write(item, outcomes[index], now)
+        while short := {i: said for i, said in enumerate(outcomes) if said.startswith("short")}:
+            again = self._restore_and_write([batch[i] for i in short], [*short.values()], now)
+            for index, outcome in zip(short, again, strict=True):
+                outcomes[index] = outcome
         for (update, journal, entries), outcome in zip(batch, outcomes, strict=True):
             journal.acknowledge(update, entries, outcome, now)
         answers = iter(outcomes)
@@ -80,9 +83,10 @@ class LogWriter:
     def _run(self, script: str, **arguments: Any) -> Any:
         return self._scripts[script](args=[to_json(arguments)])
 
-    def _write(self, batch: list[tuple[Update, Journal, list[Entry]]], now: float) -> list[str]:
+    def _write(self, batch: list[_Item], now: float) -> list[str]:
         """Plain tokens and polls go as rows of the short path, and all else as JSON."""
         rows: list[str | int] = []
+        tails: dict[str, str | int] = {}
         long: list[dict[str, Any]] = []
         order: tuple[list[int], list[int]] = ([], [])
         gaps: Counter[int] = Counter()
@@ -95,12 +99,15 @@ class LogWriter:
             if _is_plain(update, entries) and not (is_first and entries):
                 entry = wire_form(entries[0]) if entries else _NO_ENTRY
                 rows += (update["address"], update["fence"], update["after"] + 1, *entry)
+                if update["record"]:
+                    tails[update["address"]] = update["record"][1]
                 order[1].append(index)
             else:
                 long.append({**update, "events": list(map(wire_form, entries)), "first": is_first})
                 order[0].append(index)
         outcomes, indices = ["running"] * len(batch), order[0] + order[1]
-        for position, outcome in self._run("append", rows=rows, updates=long, gaps=[*gaps.items()]):
+        answers = self._run("append", rows=rows, tails=tails, updates=long, gaps=[*gaps.items()])
+        for position, outcome in answers:
             index = indices[position - 1]
             if outcome.startswith("failed"):
                 id = keys.id_of(batch[index][0]["address"])
@@ -108,30 +115,26 @@ class LogWriter:
             outcomes[index] = "lost" if outcome.startswith("failed") else outcome
         return outcomes
 
-    def _restore_and_write(
-        self, item: tuple[Update, Journal, list[Entry]], answer: str, now: float
-    ) -> str:
-        update, journal, _ = item
-        last_id = answer.partition(" ")[2]
-        if not journal.after(last_id):
-            return str(self._run("restore", address=update["address"], fence=update["fence"]))
-        outcome = self._restore(update["address"], update["fence"], journal, last_id)
-        return self._write([item], now)[0] if outcome == "running" else outcome
+    def _restore_and_write(self, batch: list[_Item], answers: list[str], now: float) -> list[str]:
+        """For logs that were found short. After a failover that is all, so they go together."""
+        restores = []
+        for (update, journal, _), answer in zip(batch, answers, strict=True):
+            address, fence, last_id = update["address"], update["fence"], answer.partition(" ")[2]
+            lost = _lost_part(address, journal, last_id) if journal.after(last_id) else {}
+            restores.append({"address": address, "fence": fence, **lost})
+        outcomes = self._restore(restores)
+        running = [index for index, outcome in enumerate(outcomes) if outcome == "running"]
+        written = self._write([batch[index] for index in running], now)
+        for index, outcome in zip(running, written, strict=True):
+            outcomes[index] = outcome
+        return outcomes
 
-    def _restore(self, address: str, fence: str, journal: Journal, last_id: str) -> str:
-        missing = journal.after(last_id) or []
-        ending = {"finish": journal.finish, "error": journal.error, "release": journal.ended}
-        outcome: str = self._run(
-            "restore",
-            address=address,
-            fence=fence,
-            onto=last_id,
-            events=list(map(wire_form, missing)),
-            record=[part for field in journal.record.items() for part in field],
-            **{name: value for name, value in ending.items() if value},
-        )
-        log.warning("Redis had lost %d events", len(missing), extra=about(keys.id_of(address)))
-        return outcome
+    def _restore(self, restores: list[dict[str, Any]]) -> list[str]:
+        with self._redis.pipeline(transaction=False) as calls:
+            for arguments in restores:
+                self._scripts["restore"](args=[to_json(arguments)], client=calls)
+            outcomes: list[str] = calls.execute()
+        return outcomes
 
     def _review_forever(self) -> None:
         outage = Outage("reviewing logs")
@@ -143,20 +146,36 @@ class LogWriter:
         now, journals = time.monotonic(), self._journals.copy()
         ended = [(claim, journal) for claim, journal in journals.items() if journal.ended]
         lengths = [(address, journal.length) for (address, _), journal in ended]
+        restores = []
         for position, last_id in self._run("review", lengths=lengths) if ended else ():
             (address, fence), journal = ended[position - 1]
             if journal.after(last_id) is not None:
-                self._restore(address, fence, journal, last_id)
+                lost = _lost_part(address, journal, last_id)
+                restores.append({"address": address, "fence": fence, **lost})
+        self._restore(restores)
         for claim, journal in journals.items():
             patience = _REVIEW_SECONDS if journal.ended else _FORGOTTEN_SECONDS
             if now - journal.written_at > patience:
                 del self._journals[claim]
 
 
+def _lost_part(address: str, journal: Journal, last_id: str) -> dict[str, Any]:
+    """restore.lua's arguments for all that followed an entry."""
+    missing = journal.after(last_id) or []
+    log.warning("Redis has lost %d events", len(missing), extra=about(keys.id_of(address)))
+    ending = {"finish": journal.finish, "error": journal.error, "release": journal.ended}
+    return {
+        "onto": last_id,
+        "events": list(map(wire_form, missing)),
+        "record": [part for field in journal.record.items() for part in field],
+        **{name: value for name, value in ending.items() if value},
+    }
+
+
 def _is_plain(update: Update, entries: list[Entry]) -> bool:
-    """It has one token or none, and nothing else."""
+    """It has one token or none, perhaps a change of the text held back, and nothing else."""
     return (
         len(entries) == len(update["events"]) == update["tokens"] <= 1
-        and not update["record"]
+        and update["record"][::2] in ([], ["tail"])
         and not ("finish" in update or "draft" in update or update.get("release"))
     )

@@ -1,14 +1,14 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
 -- Arguments: updates (each an Update of messages.py, with log.py's `wire_form` for events, and
 --   `first` until the claim has written a token); rows, for the short path (in one flat list:
---   address, fence, the log's length, and a token's wire form, with false for none); gaps ({ms, how
---   many} between the batch's tokens).
+--   address, fence, the log's length, and a token's wire form, with false for none); tails (by
+--   address, for the rows whose held-back text has changed); gaps ({ms, how many} between tokens).
 -- Answer: {position, outcome} for each update and then each row that is not 'running'. An outcome
 --   is 'paused', 'queued', 'lost', the finish reason, 'short <the log's last entry id>' or
 --   'failed: <why>'.
 local ROW = 6
 local ROWS_PER_READ = 1000 -- Lua can unpack only so many
-local call, rows = redis.call, args.rows
+local call, rows, tails = redis.call, args.rows, args.tails
 local written, writer = 0, nil -- tokens, and the address of one that got some
 
 -- Only the record knows how long a claim's first token was waited for.
@@ -51,19 +51,21 @@ end
 -- The log's length tells a retry, and a tail that Redis has lost, from the next token.
 local function short_path(at, gate, is_stopped)
   local address, fence, length, id = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
+  local log, tail = LOG .. address, tails[address]
   if not is_stopped and (gate == fence or reopen_gate(address, fence))
-    and call('XLEN', LOG .. address) == length then
+    and call('XLEN', log) == length then
     if id then
-      add_entry(address, id, rows[at + 4], rows[at + 5])
+      add_entry(log, address, id, rows[at + 4], rows[at + 5])
       written, writer = written + 1, address
       if not gate then call('HSET', RECORD .. address, 'last_token', digits(now)) end
     end
+    if tail then call('HSET', RECORD .. address, 'tail', tail) end
     return 'running'
   end
   local events = id and { { id, rows[at + 4], rows[at + 5] } } or {}
   return long_path({
     address = address, fence = fence, after = length - 1, events = events, tokens = #events,
-    record = {},
+    record = tail and { 'tail', tail } or {},
   })
 end
 

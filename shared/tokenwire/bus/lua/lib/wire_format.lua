@@ -2,8 +2,8 @@
 -- cjson would round 64-bit seeds and turn [] into {}.
 
 -- The message is published, and stored from `from` on: see `wire_form` in log.py.
-local function add_entry(address, id, message, from)
-  redis.call('XADD', LOG .. address, id, 'event', string.sub(message, from))
+local function add_entry(log, address, id, message, from)
+  redis.call('XADD', log, id, 'event', string.sub(message, from))
   redis.call('PUBLISH', CHANNEL .. address, message)
 end
 
@@ -16,13 +16,13 @@ end
 local function emit(g, event)
   local stamp = g.seq >= 0 and string.match(last_entry_id(g) or '', '%-(%d+)') or digits(now)
   local id = digits(g.seq + 1) .. '-' .. stamp
-  add_entry(g.address, id, id .. ' ' .. event, #id + 2)
+  add_entry(LOG .. g.address, g.address, id, id .. ' ' .. event, #id + 2)
   g.seq = g.seq + 1
 end
 
 -- A worker's entries, in their wire form, and its fields for the record.
 local function write(g, entries, tokens, fields)
-  for _, entry in ipairs(entries) do add_entry(g.address, unpack(entry)) end
+  for _, entry in ipairs(entries) do add_entry(LOG .. g.address, g.address, unpack(entry)) end
   g.seq, g.tokens = g.seq + #entries, g.tokens + tokens
   if tokens > 0 then g.last_token = now end
   if #entries + #fields > 0 then
