@@ -33,15 +33,16 @@ def measure_speed(pool: Any, engine: Any, rounds: int) -> None:
         "direct": Server(engine.url, DEFAULT_MODEL, {"Authorization": f"Bearer {KEY}"}),
         "through Tokenwire": Server(pool.gateway.url, "smol"),
     }
-    workload = Workload(58, {"max_tokens": 64, "temperature": 0, "ignore_eos": True}, False)
+    workload = Workload(58, {"max_tokens": 64, "temperature": 0, "ignore_eos": True})
     rates: dict[str, list[float]] = {name: [] for name in servers}
-    for _ in range(1 + rounds):  # the first warms up
+    run_load(servers["through Tokenwire"], Workload(2, {"max_tokens": 2}), STREAMS, STREAMS)  # warm
+    for _ in range(rounds):
         for name, server in servers.items():
             run = run_load(server, workload, STREAMS, STREAMS)
             if run["errors"]:
                 raise SystemExit(f"{name}: {run['first_error']}")
             rates[name].append(run["tokens_per_second"])
-    direct, through = (each[1:] for each in rates.values())
+    direct, through = rates.values()
     print(f"tokens/s at {STREAMS} streams: direct {spread(direct)}, through {spread(through)}")
     print("kept:", spread([ours / theirs for ours, theirs in zip(through, direct, strict=True)], 2))
 

@@ -3,8 +3,10 @@
 services:
   vllm:
     image: vllm/vllm-openai:${VLLM_VERSION:-v0.32.0}
-    command: [--model, "${TOKENWIRE_MODEL:?set it in .env}", --port, "8000",
-              --tensor-parallel-size, "${VLLM_GPUS:-1}", --enable-prompt-tokens-details]
+    entrypoint: [vllm, serve]
+    command: ["${TOKENWIRE_MODEL:?set it in .env}", --port, "8000",
+              --tensor-parallel-size, "${VLLM_GPUS:-1}", --enable-prompt-tokens-details,
+              --disable-access-log-for-endpoints, "/health,/v1/models"] # asked every second
     environment:
       HF_TOKEN: "${HF_TOKEN:-}"
       VLLM_NO_USAGE_STATS: "1"

@@ -37,7 +37,7 @@ class UpstreamSettings(Settings):
         parts = urlsplit(url)
         if parts.scheme not in ("http", "https") or not parts.hostname or parts.port == 0:
             raise ValueError("must look like http://host:port")
-        if parts.username or parts.query:
+        if "@" in parts.netloc or parts.query or parts.fragment:
             raise ValueError("must hold no credentials or query; set TOKENWIRE_UPSTREAM_API_KEY")
         # People paste the base URL that they give to OpenAI's SDK.
         return url.rstrip("/").removesuffix("/v1")

@@ -1,6 +1,7 @@
 """The same tests against each real server: two engines, each with a worker of its own."""
 
 import json
+import re
 import secrets
 import signal
 
@@ -26,7 +27,7 @@ SIGHTS = {
     "properties": {
         "city": {"type": "string", "maxLength": 20},
         "population": {"type": "integer", "minimum": 0, "maximum": 10**8},
-        "sights": {"type": "array", "items": {"type": "string", "maxLength": 20}, "minItems": 4, "maxItems": 4},
+        "sights": {"type": "array", "items": {"type": "string", "minLength": 10, "maxLength": 20}, "minItems": 4, "maxItems": 4},
     },
     "required": ["city", "population", "sights"],
     "additionalProperties": False,
@@ -153,10 +154,31 @@ def test_options_reach_the_engine(wire, tokenizer):
     assert ids_of(reply(logit_bias={str(eos): 100}, ignore_eos=True, max_tokens=3)) == [eos] * 3
 
 
+def test_a_bias_holds_for_a_token_that_is_no_text(wire, tokenizer):
+    last_byte = tokenizer.encode("🦊")[-1]
+    frames = wire.generate(prompt="a", max_tokens=2, logit_bias={str(last_byte): 100})
+    assert ids_of(frames) == [last_byte] * 2
+
+
 def test_a_pattern_holds_where_thousands_of_tokens_fit_and_the_model_wants_none(wire):
     frames = wire.generate(prompt="1, 2, 3, 4,", regex="[a-z]{12}", temperature=0, logprobs=True)
     assert text_of(frames).isalpha() and len(text_of(frames)) == 12
     assert all(frame["logprob"] <= 0 for frame in frames if frame["type"] == "token")
+
+
+def test_a_mild_penalty_leaves_a_repair_the_tokens_of_the_prompt(wire, tokenizer):
+    prompt = "The Louvre is in Paris. The capital of France is"
+    (unfit,) = tokenizer.encode(" the")
+    options = {"logit_bias": {str(unfit): 100}, "repetition_penalty": 1.05}
+    frames = wire.generate(prompt=prompt, regex=" (Paris|Oslo)", temperature=0, **options)
+    assert ids_of(frames)[:1] == tokenizer.encode(" Paris")
+
+
+def test_a_repair_holds_at_the_highest_temperature(pool, wire):
+    highest = 100 if isinstance(pool.engines[0], LlamaServer) else 2
+    frames = wire.generate(prompt="a", regex="[01]{4}", temperature=highest, top_k=0, seed=1)
+    assert frames[-1]["finish_reason"] == "eos_token"
+    assert re.fullmatch("[01]{4}", text_of(frames))
 
 
 @pytest.mark.parametrize("how", ["stop", "detach"])
@@ -188,8 +210,9 @@ def test_a_reply_finishes_on_the_other_side_when_its_own_is_killed(
 ):
     id = f"{victim}-{kind}"
     wire.send("generate", id=id, seed=1, temperature=0.7, **KINDS[kind])
-    frames = wire.until("token", tokens)
-    side = side_of(pool, id)
+    frames = wire.until("token")
+    side = side_of(pool, id)  # asked early, so that the kill follows its token at once
+    frames += wire.until("token", tokens - 1)
     getattr(pool, victim)[side].kill()
     frames += wire.until("done")
     assert side_of(pool, id) != side

@@ -50,7 +50,7 @@ class Continuation:
         )
         if not self._refused:
             return call
-        repair = replace(call, max_tokens=1, number=len(self._refused))
+        repair = replace(call, max_tokens=1, refusals=len(self._refused))
         if len(allowed) > MOST_LISTED_TOKENS and len(self._refused) < _MOST_REDRAWS:
             return replace(repair, banned=tuple(self._refused))
         return replace(repair, allowed=frozenset(allowed[:MOST_LISTED_TOKENS]))

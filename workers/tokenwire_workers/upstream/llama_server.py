@@ -20,7 +20,7 @@ from tokenwire_workers.upstream.fragments import Fragments
 from tokenwire_workers.upstream.http import EngineFailure, Http
 from tokenwire_workers.upstream.server import Call, Description, Output
 
-_FORCE = 1000  # a bias that no difference between logits outweighs
+_FORCE = 1000  # a bias that no difference between logits outweighs, at a temperature of 1
 _LOWEST_LOGPROB = -9999.0  # as vLLM and our own sampler give for an impossible token
 _INVALID_TEXT = "Failed to parse input"
 # The order that our own sampler has. Naming them also turns off the server's others.
@@ -40,6 +40,8 @@ class LlamaServer:
 
     async def describe(self) -> Description:
         props = await self._http.json("/props")
+        if props.get("role") == "router":
+            raise EngineFailure("is a router for several models; start llama-server with --model")
         # It ends a reply one token before its context is full.
         context = props["default_generation_settings"]["n_ctx"] - 1
         return Description(props["model_alias"], context, props["total_slots"])
@@ -113,6 +115,9 @@ class LlamaServer:
         question = replace(
             call, token_ids=context, max_tokens=1, allowed=[self._vocabulary.neutral_id], banned=()
         )
+        # A bias can lift a token from anywhere in the list, which is of the model's own logprobs.
+        lifted = {token for token, bias in call.logit_bias.items() if bias > 0}
+        lifted = {token for token in lifted if is_candidate(token) and _permits(call, token)}
         for count in (limits.TOP_LOGPROBS, 1024, self._vocab_size):
             answer = await self._http.json("/completion", _body(question) | {"n_probs": count})
             ranked = _ranked(answer["completion_probabilities"][0])
@@ -121,7 +126,7 @@ class LlamaServer:
                 for token, logprob in ranked
                 if is_candidate(token) and _permits(call, token)
             ]
-            if candidates:
+            if candidates and lifted <= {token for token, _ in ranked}:
                 _, token, logprob = max(candidates)
                 if call.top_logprobs is None:
                     return SampledToken(token)
@@ -135,9 +140,12 @@ def _permits(call: Call, token: int) -> bool:
 
 def _body(call: Call) -> dict[str, Any]:
     sampling = dict(call.sampling)
+    if call.allowed:
+        # The penalty divides a logit with its bias, which would rule out every token seen before.
+        sampling["repetition_penalty"] = 1
     biases = [
         *call.logit_bias.items(),
-        *((token, _FORCE) for token in call.allowed),
+        *((token, _FORCE * max(1, sampling["temperature"])) for token in call.allowed),
         *((token, False) for token in call.banned),
     ]
     return {
@@ -151,7 +159,7 @@ def _body(call: Call) -> dict[str, Any]:
         "n_predict": call.max_tokens,
         # Its draws start again with each call, so each needs a seed of its own. 32 bits of ones
         # would ask for a random one.
-        "seed": zlib.crc32(f"{call.seed} {len(call.token_ids)} {call.number}".encode()) >> 1,
+        "seed": zlib.crc32(f"{call.seed} {len(call.token_ids)} {call.refusals}".encode()) >> 1,
         "logit_bias": biases,
         "n_probs": 0 if call.top_logprobs is None else max(1, call.top_logprobs),
         # Its own option would ban the token. Ours lets it pass, by a further call.

@@ -27,7 +27,7 @@ class Call:
     max_tokens: int
     sampling: dict[str, Any]  # every option, since a server has defaults of its own
     seed: int
-    number: int = 0  # of the calls that were made for this reply
+    refusals: int = 0  # of tokens that were drawn at this position
     logit_bias: dict[int, float] = field(default_factory=dict)
     allowed: Collection[int] = ()  # if any, nothing else may be drawn
     banned: Collection[int] = ()
