@@ -1,5 +1,6 @@
 """The same tests against each real server: two engines, each with a worker of its own."""
 
+import asyncio
 import json
 import re
 import secrets
@@ -11,13 +12,16 @@ import torch
 from transformers import AutoTokenizer
 
 from tests.support.cluster import Cluster, wait_for
-from tests.support.engines import CONTEXT, KEY, SLOTS, LlamaServer, UpstreamWorker, Vllm
+from tests.support.engines import CONTEXT, KEY, SLOTS, Engine, LlamaServer, UpstreamWorker, Vllm
 from tests.support.gguf_file import save_gguf
 from tests.support.http import ask
 from tests.support.models import load_stock
 from tests.support.ports import free_port
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.settings import DEFAULT_MODEL
+from tokenwire_workers.text.vocabulary import Vocabulary
+from tokenwire_workers.upstream import llama_server
+from tokenwire_workers.upstream.http import EngineFailure, Http
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -255,3 +259,15 @@ def test_a_wrong_url_key_or_tokenizer_is_one_line(pool, model_folder):
         (line,) = worker.output.splitlines()
         assert line.startswith("tokenwire: --upstream: the server at http://127.0.0.1:")
         assert message in line
+
+
+@pytest.mark.skipif(not LlamaServer.is_installed, reason="needs llama-server")
+def test_a_router_of_several_models_is_refused_by_name(tmp_path, tokenizer):
+    vocabulary = Vocabulary(tokenizer, [])
+    router = Engine(tmp_path, ["llama-server", "--models-dir", str(tmp_path)])
+    try:
+        server = llama_server.LlamaServer(Http(router.wait_until_up().url, KEY), vocabulary, 0)
+        with pytest.raises(EngineFailure, match="is a router for several models"):
+            asyncio.run(server.describe())
+    finally:
+        router.kill()
