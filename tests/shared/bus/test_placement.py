@@ -113,7 +113,7 @@ def test_a_newcomer_is_not_owed_what_was_served_while_nobody_waited(pool, paused
         pool.step()
         assert not worker.ids
         for address in early:
-            pool.run(pool.bus.readmit(address))
+            pool.tasks += pool.run(pool.bus.readmit(address))[0]
             pool.redis.hset(keys.RECORD + address, "watched", FOREVER)
     for index in range(60):
         for owner in "ab":
@@ -121,6 +121,7 @@ def test_a_newcomer_is_not_owed_what_was_served_while_nobody_waited(pool, paused
     pool.beat(worker)
     served = Counter(keys.tenant_of(address) for _ in range(300) for address in pool.step())
     first, second = (served[keys.tenant_of(keys.address(owner, ""))] for owner in "ab")
+    assert first + second == 4 * 300
     assert first == pytest.approx(second, rel=0.2)
 
 
