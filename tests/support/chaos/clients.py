@@ -27,6 +27,7 @@ class Stream:
     frames: list = field(default_factory=list)  # all that came, with no cleaning up
     completion: dict | None = None  # the text, finish reason and usage of an OpenAI call
     error: str | None = None  # what the client was told, if not in a `done`
+    accepted: bool = False  # it is a streamed call, and its status was 200
     exposed: bool = False  # it was open in a failover, which loses Redis's last writes
     unreplicated: bool = False  # and the promoted replica did not have its request
 
@@ -142,6 +143,7 @@ class Clients:
         async with call as response:
             if await _was_refused(stream, response):
                 return
+            stream.accepted = True
             chunks = [json.loads(d) async for d in _data_lines(response) if d != "[DONE]"]
         if chunks and "error" in chunks[-1]:
             stream.error = chunks[-1]["error"]["code"]

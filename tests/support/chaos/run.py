@@ -59,6 +59,9 @@ class Chaos:
             for number in range(self._clients):
                 group.create_task(self._stream(clients, KINDS[number % len(KINDS)]))
             group.create_task(self._observe())
+            async with asyncio.timeout(_STREAM_SECONDS):  # or the first fault would hit nothing
+                while len(self._workers) < self._clients:
+                    await asyncio.sleep(0.1)
             plan, lasting = [], {}
             for _ in range(4 * faults):
                 enough = self.faults.total() >= faults and len(self.streams) >= streams

@@ -79,7 +79,10 @@ class Verdict:
 
     def _judge_error(self, stream):
         cause = _error_of(stream)
-        excused = set() if stream.kind in RESUMING else {BROKEN, "unavailable"}
+        excused = set()
+        if stream.kind not in RESUMING:
+            # No fault outlasts `outage_timeout`, so only a new call may find Redis unavailable.
+            excused = {BROKEN} if stream.accepted else {BROKEN, "unavailable"}
         # Only a request that Redis lost is beyond saving: no worker makes a record.
         if stream.unreplicated and stream.name not in self._stored:
             excused |= {"stream_lost", "not_found"}
