@@ -1,5 +1,6 @@
 """What to generate. Workers accept nothing but a `Request` that has passed these checks."""
 
+import json
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import (
@@ -74,11 +75,14 @@ def _limit_size(value: Any, most: int = limits.SCHEMA_BYTES) -> Any:
     return value
 
 
+def _check_metadata(metadata: dict[str, Any]) -> Any:
+    json.dumps(_limit_size(metadata, METADATA_BYTES), allow_nan=False)  # NaN would return as null
+    return metadata
+
+
 Schema = Annotated[dict[str, Any], AfterValidator(_limit_size)]
 GrammarText = Annotated[str, Field(min_length=1), AfterValidator(_limit_size)]
-Metadata = Annotated[
-    dict[str, Any], AfterValidator(lambda value: _limit_size(value, METADATA_BYTES))
-]
+Metadata = Annotated[dict[str, Any], AfterValidator(_check_metadata)]
 ChatId = Annotated[str, Field(min_length=1, max_length=256)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 ToolMode = Literal["auto", "none", "required"]

@@ -64,6 +64,7 @@ def test_keys_in_a_variable(load, monkeypatch, keys):
         ("TOKENWIRE_API_KEYS=ann:k1,\r\n\r\nbob: hunter2", ".env: write all of TOKENWIRE_API_KEYS on one line"),
         ("TOKENWIRE_UPSTREAM=localhost:8080", "TOKENWIRE_UPSTREAM: must look like http://host:port"),
         ("TOKENWIRE_UPSTREAM=http://me:hunter2@host", "set TOKENWIRE_UPSTREAM_API_KEY"),
+        ("TOKENWIRE_UPSTREAM=http://:hunter2@host", "set TOKENWIRE_UPSTREAM_API_KEY"),
         ("TOKENWIRE_APIKEYS=ann:hunter2", "did you mean TOKENWIRE_API_KEYS?"),
         ("TOKENWIRE_REDIS_URL=:hunter2@host", "TOKENWIRE_REDIS_URL: must look like redis://"),
         ("TOKENWIRE_CORS_ORIGINS=app.example.com", "TOKENWIRE_CORS_ORIGINS: each must be"),

@@ -3,12 +3,12 @@
 import json
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query, Response
+from fastapi import APIRouter, Header, Query, Request, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire import limits
 from tokenwire.bus.history import PLACE_PATTERN
-from tokenwire.errors import TokenwireError
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import Generate, State, Usage, is_done
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller
@@ -19,6 +19,8 @@ from tokenwire_gateway.web.bodies import json_response, request_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter(prefix="/v1/generations")
+
+_LIST_PARAMETERS = ("chat", "state", "limit", "after", "subject")
 
 
 class Timings(BaseModel):
@@ -85,6 +87,7 @@ async def start_generation(call: CallDep) -> Generation:
 
 @router.get("", response_model=GenerationList)
 async def list_generations(
+    http: Request,
     generations: GenerationsDep,
     caller: CallerDep,
     chat: Annotated[ChatId | None, Query()] = None,
@@ -93,6 +96,11 @@ async def list_generations(
     after: Annotated[str | None, Query(pattern=PLACE_PATTERN)] = None,
 ) -> Response:
     """The caller's generations, newest first."""
+    # A misspelt filter would list everything.
+    for name in http.query_params:
+        if name not in _LIST_PARAMETERS:
+            known = ", ".join(_LIST_PARAMETERS)
+            raise invalid(f"{name[:100]}: not a parameter; there are {known}", name[:100])
     page, data = await generations.list(caller, chat, state, limit, after), []
     for item in page.items:
         try:

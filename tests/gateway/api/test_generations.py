@@ -161,10 +161,20 @@ def test_a_filter_looks_past_hundreds_of_others(system):
     gateway.http.delete(f"/v1/generations/{paused}")
 
 
-@pytest.mark.parametrize("query", ["state=over", "limit=0", "limit=101", "after=x", "chat="])
+@pytest.mark.parametrize(
+    "query", ["state=over", "limit=0", "limit=101", "after=x", "chat=", "chat_id=a"]
+)
 def test_a_bad_query_is_named(system, query):
     response = system.gateway.http.get(f"/v1/generations?{query}")
     assert (response.status_code, response.json()["error"]["param"]) == (400, query.split("=")[0])
+
+
+def test_metadata_that_could_not_be_returned_is_refused(system):
+    body = '{"prompt": "a", "metadata": {"score": [1e999]}}'
+    answer = system.gateway.http.post(
+        "/v1/generations", content=body, headers={"content-type": "application/json"}
+    )
+    assert (answer.status_code, answer.json()["error"]["param"]) == (400, "metadata")
 
 
 def test_deleting_stops_the_model_tells_the_viewers_and_leaves_nothing(system, wire):
