@@ -64,8 +64,7 @@ class Generation:
             count = len(self.prompt_ids)
             ids = to_json([] if self.request.count_only else self.prompt_ids).decode()
             echo = {"prompt": self._prompt_text()} if self.request.echo else {}
-            sampling = self.request.model_dump(include={"temperature", "top_p"}, exclude_none=True)
-            self.outbox.emit("started", prompt_tokens=count, sampling=sampling, **echo)
+            self.outbox.emit("started", prompt_tokens=count, **echo)
             self.outbox.record(prompt_tokens=count, prompt_ids=ids, weights=weights)
             self.outbox.record(reply_format=self.text.format_name)
         if self._is_full():

@@ -67,8 +67,6 @@ class ResponseEvents:
             if background:
                 self._emit_status("queued", "queued")
         elif event["type"] == "started":
-            fixed = event.get("sampling", {})
-            self._response |= {k: fixed[k] for k in ("temperature", "top_p") if k in fixed}
             self._emit_status("in_progress", "in_progress")
         elif event["type"] in ("token", "done") and self._note.generates:
             self._add_deltas(event)
