@@ -8,8 +8,9 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
+# The tests share a few cores, on which OpenMP's idle threads must not spin.
 test: lint redis tests/npm/node_modules
-	$(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .
