@@ -265,6 +265,30 @@ def test_a_draining_worker_hands_over_only_as_slots_come_free(pool):
     assert (len(leaving.ids), set(staying.ids) < set("xyz"), len(staying.ids)) == (1, True, 2)
 
 
+def test_a_slot_kept_before_a_reply_began_is_given_up_if_its_worker_is_too_small(pool):
+    leaving = pool.add_worker(1)
+    pool.create("x")
+    pool.deliver()
+    small = pool.add_worker(1, context=100)
+    leaving.info.draining = True
+    pool.beat(leaving)  # nothing is known yet of the context that it needs
+    pool.step()
+    pool.beat(small)
+    assert (leaving.ids, pool.deliver()) == ([], [])
+    large = pool.add_worker(1)
+    assert (pool.deliver(), small.ids, large.ids) == (["x"], [], ["x"])
+
+
+def test_a_task_that_outlasted_its_reservation_is_good_while_its_worker_has_room(pool):
+    slow = pool.add_worker(1)
+    address = pool.create("x")
+    pool.tasks.clear()
+    pool.redis.zadd(keys.LOAD + MODEL, {"gone": 0})  # a pool's only worker is never barred
+    pool.sweep(address)
+    assert "reserved" not in pool.record(address)
+    assert slow.claim(address)
+
+
 def test_a_lapsed_reservation_is_no_strike_and_bars_its_worker(pool):
     stuck = pool.add_worker(8, "stuck")
     address = pool.create("x")

@@ -5,12 +5,16 @@ local g = with_placement(load(args.address))
 if not g then return nil end
 local worker = member(args.worker)
 
--- A task that outlasted its reservation is still good, if the slot is.
 local function may_claim()
+  if g.state ~= 'queued' or (g.reserved or args.worker) ~= args.worker then return false end
   local weights = get(g, 'weights') or args.weights
-  if g.state ~= 'queued' or weights ~= args.weights then return false end
-  if g.reserved then return g.reserved == args.worker end
-  return not worker or worker.taken < worker.slots and can_continue(worker, g)
+  if weights ~= args.weights or worker and not can_continue(worker, g) then
+    -- A slot can be kept for a reply before its first worker has said what it needs.
+    if g.reserved then enqueue(g, true) end
+    return false
+  end
+  -- A task that outlasted its reservation is still good, if the slot is.
+  return g.reserved or not worker or worker.taken < worker.slots
 end
 
 -- The same fence again is a retry whose first answer was lost.

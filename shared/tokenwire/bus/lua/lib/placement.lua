@@ -6,17 +6,6 @@ local PREFIX_MS = 30 * 60 * 1000 -- how long a worker is thought to hold a prefi
 local COMMON_USES = 3 -- a prefix that more requests begin with is no one chat's
 local tasks = {}
 
--- Whether a worker would continue a reply with the very tokens that its first worker would have.
-local function can_continue(worker, g)
-  g.needs = g.needs or redis.call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
-    'min_version', 'prompt_tokens')
-  local weights, config, context, version, prompt = unpack(g.needs)
-  return worker.weights == (weights or worker.weights)
-    and worker.config == (config or worker.config)
-    and worker.context >= (tonumber(context) or (prompt or 0) + g.tokens + 1)
-    and worker.version >= (tonumber(version) or 0)
-end
-
 local function is_open(worker)
   return worker and worker.serving and not worker.barred and worker.taken < worker.slots
 end

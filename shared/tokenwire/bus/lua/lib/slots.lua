@@ -21,6 +21,17 @@ local function member(id)
   return members[id]
 end
 
+-- Whether a worker would continue a reply with the very tokens that its first worker would have.
+local function can_continue(worker, g)
+  g.needs = g.needs or redis.call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
+    'min_version', 'prompt_tokens')
+  local weights, config, context, version, prompt = unpack(g.needs)
+  return worker.weights == (weights or worker.weights)
+    and worker.config == (config or worker.config)
+    and worker.context >= (tonumber(context) or (prompt or 0) + g.tokens + 1)
+    and worker.version >= (tonumber(version) or 0)
+end
+
 -- Of workers with the same load, the one that was given work longest ago comes first.
 local function sort_in(worker)
   if worker.serving then
