@@ -68,6 +68,8 @@ class Generations:
         )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
+            for task in tasks:
+                task.add_done_callback(lambda _: _cancel_until_done(tasks))
             yield
             for task in tasks:
                 task.cancel()
@@ -255,3 +257,9 @@ def _record_fields(request: Request, note: str | None, store: bool) -> dict[str,
         "unstored": None if store else "1",
     }
     return {name: value for name, value in fields.items() if value is not None}
+
+
+def _cancel_until_done(tasks: Sequence[asyncio.Task[None]]) -> None:
+    """On Python 3.11 `wait_for` can swallow a cancellation, and its loop would then never end."""
+    if running := [task for task in tasks if task.cancel()]:
+        asyncio.get_running_loop().call_later(0.5, _cancel_until_done, running)
