@@ -17,6 +17,7 @@ _NOT_WITH_UPSTREAM = [
     "dtype",
     "gpu_locks",
     "prefill_tokens",
+    "split_context",
     "threads",
 ]
 

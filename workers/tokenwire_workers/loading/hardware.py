@@ -52,6 +52,11 @@ class Hardware:
                 self._workers_sharing = math.ceil(self._workers_sharing / torch.cuda.device_count())
         if settings.dtype != "auto" and not self.is_cpu:
             self.dtype = getattr(torch, settings.dtype)
+        if settings.split_context and self.device.type != "cuda":
+            raise SetupError(
+                f"TOKENWIRE_SPLIT_CONTEXT is for CUDA, and the device is {self.device}"
+            )
+        self.split_context = settings.split_context
         self.threads = settings.threads or max(1, _count_cores() // workers)
         self.max_batch = settings.max_batch or (32 if self.is_cpu else 128)
         self._batch_is_set = settings.max_batch is not None
