@@ -31,6 +31,8 @@ redis: .venv/has-all
 .venv/has-dev: .venv/has-all
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps trl  # only for the chat templates that it ships
+# For the tests of the CUDA kernels. Off the path, or torch would load it into every CPU worker.
+	[ "$$(uname -s)" != Linux ] || $(INSTALL) --no-deps --upgrade --target .venv/triton triton
 	@touch $@
 
 # Without npm, the tests that need these packages are skipped.

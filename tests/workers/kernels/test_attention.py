@@ -1,18 +1,16 @@
 """Each attention kernel against the plain torch version."""
 
-import os
-
 import pytest
 import torch
 
+from tests.support.triton import DEVICE, needs_triton
 from tokenwire_workers.backends.kv_cache import CpuCache, Shape, States, TensorCache
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 THREAD_POOL = ThreadPool(3)
-INTERPRETED = os.environ.get("TRITON_INTERPRET") == "1"  # Triton then runs its kernels on the CPU
-TRITON = pytest.param("triton", marks=() if INTERPRETED else pytest.mark.gpu)
+TRITON = pytest.param("triton", marks=needs_triton)
 
 
 def plain_attention(q, k, v, params, sinks):
@@ -29,7 +27,7 @@ def plain_attention(q, k, v, params, sinks):
 def triton_cache(shape, pages):
     from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
-    return TritonCache(shape, pages, torch.device("cpu" if INTERPRETED else "cuda"), torch.float32)
+    return TritonCache(shape, pages, DEVICE, torch.float32)
 
 
 CACHES = {

@@ -38,6 +38,13 @@ def test_a_mac_is_held_to_its_whole_memory_and_not_to_what_is_free(monkeypatch):
         mac.check_room(total + 1)
 
 
+def test_splitting_the_context_is_refused_without_cuda():
+    with pytest.raises(
+        SetupError, match="TOKENWIRE_SPLIT_CONTEXT is for CUDA, and the device is cpu"
+    ):
+        hardware.Hardware(HardwareSettings(_env_file=None, device="cpu", split_context=True))
+
+
 def test_memory_that_runs_out_at_start_up_is_one_line(model_folder, monkeypatch):
     monkeypatch.setattr(choice, "Fused", lambda *_: torch.empty(2**58))
     with pytest.raises(SetupError, match=r"doesn't fit: cpu ran out of memory; .*--upstream"):

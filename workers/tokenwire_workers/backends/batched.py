@@ -1,11 +1,13 @@
 """The stock transformers model over packed tokens, with our attention plugged in."""
 
 import logging
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
+from functools import partial
 from typing import Any
 
 import torch
 
+from tokenwire.errors import SetupError
 from tokenwire_workers.backends.attention_plug import (
     IMPLEMENTATION,
     Pass,
@@ -107,21 +109,27 @@ class Batched:
             page_bytes = sum(cpu.page_bytes(shape.kv_heads, shape.head_dim) for shape in shapes)
             self.pages = hardware.count_pages(page_bytes, max_tokens)
             return CpuCache(shapes, self.pages, hardware.thread_pool)
-        kind = self._choose_cache(shapes, hardware.device)
+        kind = self._choose_cache(shapes, hardware)
         cells = sum(2 * PAGE * shape.kv_heads * shape.head_dim for shape in shapes)
         self.pages = hardware.count_pages(cells * self._dtype.itemsize, max_tokens)
         return kind(shapes, self.pages, hardware.device, self._dtype)
 
-    def _choose_cache(self, shapes: list[Shape], device: torch.device) -> type[TensorCache]:
+    def _choose_cache(self, shapes: list[Shape], hardware: Hardware) -> Callable[..., TensorCache]:
         """The Triton kernel, if it builds here and is right for this model; else plain torch."""
-        if device.type != "cuda":
+        if hardware.device.type != "cuda":
             return TensorCache
         try:
-            from tokenwire_workers.backends.triton_kv_cache import TritonCache
+            from tokenwire_workers.backends.triton_kv_cache import SplitProbe, TritonCache
 
-            self.cache = TritonCache(shapes, _PROBE_PAGES, device, self._dtype)
+            probe = SplitProbe if hardware.split_context else TritonCache
+            self.cache = probe(shapes, _PROBE_PAGES, hardware.device, self._dtype)
             self._check()
         except Exception as error:  # an import's, the C compiler's, Triton's or the check's
+            if hardware.split_context:
+                raise SetupError(
+                    "TOKENWIRE_SPLIT_CONTEXT can't be used: the CUDA attention kernel failed "
+                    f"with {repr(error)[:300]}"
+                ) from None
             log.warning(
                 "attention will be slow: its CUDA kernel, which needs Triton, a C compiler and "
                 "Python.h (python3-dev), failed with %s",
@@ -129,7 +137,7 @@ class Batched:
             )
             return TensorCache
         self.can_be_captured = True
-        return TritonCache
+        return partial(TritonCache, split_context=hardware.split_context)
 
     def _check(self) -> None:
         """A model that mixes tokens outside attention would be silently wrong in a batch."""
