@@ -18,13 +18,14 @@ _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
 _FIELDS += ("num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
+    "llama-1b": (128256, 2048, 8192, 16, 32, 8, True),
     "llama-8b": (128256, 4096, 14336, 32, 32, 8, False),
 }
 
 
 def save(shape: str, folder: str) -> None:
     sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    config = LlamaConfig(**sizes, max_position_embeddings=8192, eos_token_id=0, bos_token_id=None)
+    config = LlamaConfig(**sizes, max_position_embeddings=32768, eos_token_id=0, bos_token_id=None)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     fillers = ("_" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))

@@ -73,13 +73,17 @@ class ScriptedBackend:
         self._real, self._folder, self._generation_of = real, Path(folder), generation_of
         self._step_seconds = step_seconds
 
+    def paces(self, generation):
+        """Whether a test counts on one forward pass for each of its tokens."""
+        return bool(self._step_seconds or _scripts_in(generation))
+
     def forward(self, chunks):
         time.sleep(self._step_seconds)
         logits, row = self._real.forward(chunks).clone(), 0
         for chunk in chunks:
             row += chunk.num_logits
             generation = self._generation_of(chunk.key)
-            if names := _MARK.findall(_TOKENIZER.decode(generation.prompt_ids)):
+            if names := _scripts_in(generation):
                 path = self._folder / names[-1]
                 _count(path.with_suffix(".entered"))
                 position = len(generation.token_ids)
@@ -88,6 +92,10 @@ class ScriptedBackend:
                 if chunk.end == len(chunk.key.tokens):
                     _play(path, position, logits[row - 1])
         return logits
+
+
+def _scripts_in(generation):
+    return _MARK.findall(_TOKENIZER.decode(generation.prompt_ids))
 
 
 def _play(path, position, logits):

@@ -29,7 +29,9 @@ def main(options, scripts, log_path, step_seconds):
         def generation_of(sequence):
             return next(s.generation for s in decoder._states.values() if s.sequence is sequence)
 
-        decoder._backend = ScriptedBackend(decoder._backend, scripts, generation_of, step_seconds)
+        backend = ScriptedBackend(decoder._backend, scripts, generation_of, step_seconds)
+        decoder._backend, guess = backend, decoder._guess
+        decoder._guess = lambda state: [] if backend.paces(state.generation) else guess(state)
     else:
         Gate(scripts).guard(decoder)
     serve(settings, model)

@@ -13,6 +13,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 
 from tokenwire.bus.messages import Claim
+from tokenwire.errors import SetupError
 from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.batch import PAGE
@@ -117,6 +118,9 @@ def _load_weights(settings: WorkerSettings) -> _Loaded:
         from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
         from tokenwire_workers.diffusion.decoder import DiffusionDecoder
 
+        if settings.quantize or hardware.split_context:
+            name = "--quantize" if settings.quantize else "TOKENWIRE_SPLIT_CONTEXT"
+            raise SetupError(f"{name} is not for diffusion models")
         checkpoint = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
         decoder = DiffusionDecoder(checkpoint, hardware, settings)
         context = checkpoint.metadata.context
@@ -129,12 +133,13 @@ def _load_weights(settings: WorkerSettings) -> _Loaded:
         backend = choose_backend(checkpoint, hardware, settings)
         default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
         budget = settings.prefill_tokens or default_budget
-        decoder = CausalDecoder(backend, metadata.sampling_defaults, budget)
+        speculate = settings.speculation == "auto"
+        decoder = CausalDecoder(backend, metadata.sampling_defaults, budget, speculate)
         context = min(metadata.context, backend.pages * PAGE)
     return _Loaded(
         decoder=decoder,
         metadata=checkpoint.metadata,
-        fingerprint=checkpoint.fingerprint,
+        fingerprint="-".join(filter(None, [checkpoint.fingerprint, settings.quantize])),
         context=context,
         slots=hardware.max_batch,
         device=str(hardware.device),

@@ -28,6 +28,8 @@ _WORKER_METRICS = {
     "pages_used": (GaugeMetricFamily, "cache_pages_used", "Pages that running generations hold"),
     "prompt_tokens": (CounterMetricFamily, "worker_prompt_tokens", "Prompt tokens, by worker"),
     "cached_tokens": (CounterMetricFamily, "worker_cached_tokens", "Those found in its cache"),
+    "drafts_run": (CounterMetricFamily, "draft_tokens", "Tokens that speculation guessed and ran"),
+    "drafts_accepted": (CounterMetricFamily, "draft_tokens_accepted", "Those that were right"),
 }
 # By the bus's name: the metric, its help, its label, and the values that are shown even at zero.
 _COUNTERS = {

@@ -52,6 +52,8 @@ class WorkerInfo(BaseModel):
     pages: int = 0
     pages_used: int = 0
     tokens_computed: int = 0
+    drafts_run: int = 0
+    drafts_accepted: int = 0
     alive: bool = True
     # Of the generations that ended on it. The bus counts these.
     prompt_tokens: int = 0

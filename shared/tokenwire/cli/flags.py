@@ -58,6 +58,7 @@ FLAGS = (
     Flag("name", str, ("worker",), "Its name in Flower.", "host and process id"),
     Flag("device", str, _WORKER, "cpu, cuda, cuda:N or mps.", "the best found"),
     Flag("threads", int, _WORKER, "CPU threads for the model.", "one per core"),
+    Flag("quantize", str, _WORKER, "int8: smaller, faster weights on a CPU.", "off"),
     Flag("max_batch", int, _WORKER, "Generations that a worker runs at once."),
     Flag("chat_template", str, _WORKER, "A Jinja file to use in place of the model's own."),
     Flag("upstream", str, _WORKER, "The URL of a vLLM or llama-server that is to decode."),

@@ -17,6 +17,7 @@ _NOT_WITH_UPSTREAM = [
     "dtype",
     "gpu_locks",
     "prefill_tokens",
+    "quantize",
     "split_context",
     "threads",
 ]

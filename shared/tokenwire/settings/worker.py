@@ -24,6 +24,7 @@ class HardwareSettings(Settings):
 
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
+    quantize: Literal["int8"] | None = None
     threads: Count | None = None
     max_batch: Count | None = None
     cache_mb: Annotated[float, Field(gt=0)] | None = None
@@ -55,6 +56,7 @@ class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings, Upstr
     name: str | None = None
     backend: Literal["auto", "fused", "batched", "plain"] = "auto"
     cuda_graphs: bool = True
+    speculation: Literal["auto", "off"] = "auto"
     max_context: Annotated[int, Field(ge=2)] | None = None
     prefill_tokens: Count | None = None
     chat_template: str | None = None

@@ -28,9 +28,13 @@ def _first_that_runs(
 ) -> Backend:
     metadata = checkpoint.metadata
     requested, max_tokens = settings.backend, hardware.max_batch * metadata.context
+    if hardware.quantize and requested not in ("auto", "fused"):
+        raise SetupError(
+            f"--quantize needs the fused back end, and TOKENWIRE_BACKEND is {requested}"
+        )
     model = checkpoint.take_model()
     try:
-        if requested == "fused":
+        if requested == "fused" or hardware.quantize:
             return Fused(model, hardware, max_tokens)
         if requested == "auto":
             with suppress(Unsupported):
@@ -41,6 +45,10 @@ def _first_that_runs(
                 return _with_graphs(batched, hardware, metadata.context)
             return batched
     except Unsupported as reason:
+        if hardware.quantize:
+            raise SetupError(
+                f"--quantize needs the fused back end, which can't run {metadata.name}: {reason}"
+            ) from None
         if requested != "auto":
             raise SetupError(
                 f"the {requested} back end can't run {metadata.name}: {reason}"
@@ -51,6 +59,11 @@ def _first_that_runs(
             *(metadata.name, str(reason)),
         )
         model = None  # it may have been taken apart
+    if hardware.split_context:
+        raise SetupError(
+            f"TOKENWIRE_SPLIT_CONTEXT is for the batched back end, and {metadata.name} "
+            "runs on the plain one"
+        )
     gc.collect()  # or that one may still fill the device
     return Plain(model or checkpoint.take_model(), hardware, metadata.context)
 

@@ -1,7 +1,12 @@
-"""Left-to-right decoding. A step reads: schedule, forward, sample."""
+"""Left-to-right decoding. A step reads: schedule, draft, forward, sample.
 
-from dataclasses import dataclass
-from typing import Any
+A draft is a guess at a later token, computed in the same pass. If the token that is then drawn
+equals it, its logits are the next step's, and that step needs no pass. So drafts change when logits
+are computed and nothing else: each token is still drawn, published and checked for a stop alone.
+"""
+
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 
@@ -9,9 +14,15 @@ from tokenwire.bus import keys
 from tokenwire.request import Request
 from tokenwire_workers.backends.interface import Backend
 from tokenwire_workers.batch import Chunk
+from tokenwire_workers.causal.drafter import Drafter
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.sampling import Sampler, sample, score
+
+
+class _Draft(NamedTuple):
+    token: int
+    logits: torch.Tensor  # for the token after it; valid until the next pass
 
 
 @dataclass(eq=False)
@@ -21,20 +32,25 @@ class _State:
     generation: Generation
     sequence: Sequence
     sampler: Sampler
+    drafter: Drafter = field(default_factory=Drafter)
+    drafts: list[_Draft] = field(default_factory=list)  # between steps, the first is accepted
 
 
 class CausalDecoder:
-    """Gives each generation one token a step, from a back end's logits."""
+    """Gives each generation at most one token a step, from a back end's logits."""
 
     available = True
 
-    def __init__(self, backend: Backend, defaults: dict[str, Any], prefill_budget: int) -> None:
+    def __init__(
+        self, backend: Backend, defaults: dict[str, Any], prefill_budget: int, speculate: bool
+    ) -> None:
         self.name = backend.name
         self._backend = backend
         self._defaults = defaults
         self._scheduler = Scheduler(backend.pages, prefill_budget, backend.rules, backend.release)
+        self._draft_rows = backend.rules.draft_rows if speculate else 0
         self._states: dict[Generation, _State] = {}
-        self.tokens_computed = 0
+        self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
         self.in_step: list[Generation] = []
 
     @property
@@ -54,22 +70,12 @@ class CausalDecoder:
         for state in self._states.values():
             if state.sequence not in states:  # set aside while another is alone, and needs the room
                 self._scheduler.evict(state.sequence)
-        chunks = self._scheduler.schedule(list(states))
-        scheduled = [(states[chunk.key], chunk) for chunk in chunks]  # type: ignore[index]
-        self.in_step = [state.generation for state, _ in scheduled]
-        logits = self._backend.forward(chunks)
-
-        row, rows, to_sample = 0, [], []
-        for state, chunk in scheduled:
-            self._scheduler.advance(state.sequence, chunk)
-            if state.sequence.scoring:
-                self._score_prompt(state, chunk, logits[row : row + chunk.num_logits])
-            row += chunk.num_logits
-            if chunk.end == len(state.sequence.tokens) and not state.generation.finished:
-                rows.append(row - 1)
-                to_sample.append(state)
-        if to_sample:
-            self._sample(logits if len(rows) == len(logits) else logits[rows], to_sample)
+                state.drafts.clear()
+        if ahead := [state for state in states.values() if state.drafts]:
+            self._step_on_drafts(ahead)
+        else:
+            chunks = self._scheduler.schedule(list(states))
+            self._step_on_model([(states[c.key], c) for c in chunks])  # type: ignore[index]
 
     def forget(self, generation: Generation) -> None:
         if state := self._states.pop(generation, None):
@@ -85,6 +91,54 @@ class CausalDecoder:
             sequence = Sequence(tokens, tenant, generation.needs_prompt_scores)
             self._states[generation] = _State(generation, sequence, sampler)
         return self._states[generation]
+
+    def _step_on_model(self, scheduled: list[tuple[_State, Chunk]]) -> None:
+        self.in_step = [state.generation for state, _ in scheduled]
+        drafted = self._add_drafts(scheduled)
+        logits = self._backend.forward(drafted)
+
+        row, rows, to_sample = 0, [], []
+        for (state, chunk), longer in zip(scheduled, drafted, strict=True):
+            # Not past the drafts: a page that holds a wrong one must never be offered for reuse.
+            self._scheduler.advance(state.sequence, chunk)
+            if state.sequence.scoring:
+                self._score_prompt(state, chunk, logits[row : row + chunk.num_logits])
+            row += chunk.num_logits
+            if chunk.end == len(state.sequence.tokens) and not state.generation.finished:
+                rows.append(row - 1)
+                to_sample.append(state)
+            for token in longer.tokens[len(chunk.tokens) :]:
+                state.drafts.append(_Draft(token, logits[row]))
+                row += 1
+            self.drafts_run += len(state.drafts)
+        if to_sample:
+            self._sample(logits if len(rows) == len(logits) else logits[rows], to_sample)
+
+    def _step_on_drafts(self, states: list[_State]) -> None:
+        """The others wait, since their pass would overwrite these logits."""
+        self.in_step = [state.generation for state in states]
+        for state in states:
+            self._scheduler.advance_over_draft(state.sequence)
+        self._sample(torch.stack([state.drafts.pop(0).logits for state in states]), states)
+
+    def _add_drafts(self, scheduled: list[tuple[_State, Chunk]]) -> list[Chunk]:
+        """Rows cost more as a step fills, so a draft's chance must beat the share then filled."""
+        rows, chunks = sum(len(chunk.tokens) for _, chunk in scheduled), []
+        for state, chunk in scheduled:
+            drafts = []
+            for token, chance in self._guess(state) if rows + 1 < self._draft_rows else ():
+                if chance > (rows + 1) / self._draft_rows:
+                    drafts.append(token)
+                    rows += 1
+            chunks.append(self._scheduler.extend(state.sequence, chunk, drafts))
+        return chunks
+
+    def _guess(self, state: _State) -> list[tuple[int, float]]:
+        generation, sequence = state.generation, state.sequence
+        if sequence.scoring or not sequence.decoding:
+            return []
+        room = generation.max_tokens - len(generation.token_ids) - 1
+        return state.drafter.guess(sequence.tokens, generation.forced_tokens())[:room]
 
     def _score_prompt(self, state: _State, chunk: Chunk, logits: torch.Tensor) -> None:
         generation = state.generation
@@ -111,4 +165,8 @@ class CausalDecoder:
             if sampled.token_id is not None:
                 state.sequence.tokens.append(sampled.token_id)
                 state.sampler.accept(sampled.token_id)
+            if state.drafts and state.drafts[0].token == sampled.token_id:
+                self.drafts_accepted += 1
+            else:
+                state.drafts.clear()
         self.tokens_computed += len(states)

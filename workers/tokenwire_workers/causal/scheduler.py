@@ -4,7 +4,7 @@ import hashlib
 import math
 from array import array
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 from tokenwire_workers.backends.interface import Rules
 from tokenwire_workers.batch import PAGE, Chunk
@@ -87,6 +87,22 @@ class Scheduler:
         if self._rules.shares_pages:
             for index in range(chunk.start // PAGE, chunk.end // PAGE):
                 self.pages.cache(sequence.pages[index], sequence.block_hash(index))
+
+    def extend(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> Chunk:
+        """A decoding chunk with as many of `drafts` after it as fit. Nobody gives way to them."""
+        end = (len(sequence.pages) + self.pages.free) * PAGE
+        if self._rules.rope_switch and not sequence.long:
+            end = min(end, self._rules.rope_switch)
+        if not (drafts := drafts[: end - chunk.end]):
+            return chunk
+        longer = replace(chunk, tokens=chunk.tokens + drafts, num_logits=1 + len(drafts))
+        while len(sequence.pages) * PAGE < longer.end:
+            sequence.pages.append(self.pages.allocate())  # the chunk has this very list
+        return longer
+
+    def advance_over_draft(self, sequence: Sequence) -> None:
+        """Its last token was drafted, and so is in the cache already."""
+        self.advance(sequence, self._chunk(sequence, 1))
 
     def evict(self, sequence: Sequence) -> None:
         """Free its pages. If it is scheduled again, it starts from what is still cached."""

@@ -38,7 +38,7 @@ class UpstreamDecoder:
 
     def __init__(self, link: Link, defaults: dict[str, Any]) -> None:
         self.name = link.server.name
-        self.tokens_computed = 0
+        self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
         self.in_step: list[Generation] = []
         self._link = link
         self._defaults = defaults
