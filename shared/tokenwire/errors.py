@@ -33,6 +33,13 @@ class TokenwireError(Exception):
         return {name: value for name, value in values.items() if value is not None}
 
 
+class TooManyOpen(TokenwireError):
+    """A refusal that lasts until one of the caller's open generations ends."""
+
+    def __init__(self, message: str) -> None:
+        super().__init__("rate_limited", message, retry_after=1)
+
+
 def invalid(message: str, param: str | None = None) -> TokenwireError:
     return TokenwireError("invalid_request", message, param=param)
 

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_jsonable_python
 
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import TokenwireError, TooManyOpen, invalid
 from tokenwire.request import Priority
 
 Limit = Annotated[int, Field(ge=1, lt=2**53)]
@@ -59,8 +59,7 @@ class Account:
         elif count > most:  # no wait would help
             return invalid(f"n: {count} generations at once are more than {name} ({most})", "n")
         elif kind == "open":
-            message = f"{who} has {number} generations open, and the limit is {most}"
+            return TooManyOpen(f"{who} has {number} generations open, and the limit is {most}")
         else:
             message = f"{who} is over its limit of {most} requests a minute"
-        wait = 1 if kind == "open" else number / 1000
-        return TokenwireError("rate_limited", message, retry_after=wait)
+        return TokenwireError("rate_limited", message, retry_after=number / 1000)

@@ -17,7 +17,7 @@ from tokenwire.bus.failures import RedisUnavailable, answer
 from tokenwire.bus.log import Entry, entries_of
 from tokenwire.bus.messages import RANKS, VERSION, Task, Unwatched, WorkerInfo
 from tokenwire.bus.requests import store
-from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire.errors import TokenwireError, TooManyOpen, invalid, unavailable
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 
@@ -132,8 +132,7 @@ class GatewayBus:
             message = f"the model's queue is full: {number} wait, and the limit is {most}"
             return TokenwireError("overloaded", message, retry_after=1)
         if limit == "open":
-            message = f"you have {number} generations open, and the limit is {most}"
-            return TokenwireError("rate_limited", message, retry_after=1)
+            return TooManyOpen(f"you have {number} generations open, and the limit is {most}")
         message = f"you are over the limit of {most} requests a minute"
         return TokenwireError("rate_limited", message, retry_after=number / 1000)
 

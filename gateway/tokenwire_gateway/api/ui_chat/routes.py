@@ -8,7 +8,7 @@ from fastapi import APIRouter, Path, Response
 from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_validator
 
 from tokenwire import limits
-from tokenwire.errors import TokenwireError
+from tokenwire.errors import TokenwireError, TooManyOpen
 from tokenwire.protocol import Generate
 from tokenwire.request import ChatId, Lenient
 from tokenwire_gateway.api.call import CallDep, HttpCall
@@ -116,10 +116,9 @@ async def _replace_reply(
     stored = note.model_dump_json(exclude_defaults=True)
     try:
         await call.start(id, [request], unwatched, stored)
-    except TokenwireError as error:
+    except TooManyOpen:
         # The reply before may be what fills the caller's quota. A stop lifts no other limit.
-        quota_full = error.code == "rate_limited" and "generations open" in error.message
-        if not quota_full or not (stopped := await _stop_before(call, chat, id)):
+        if not (stopped := await _stop_before(call, chat, id)):
             raise
         with suppress(TimeoutError), call.generations.view(call.caller, stopped[0]) as viewer:
             async with asyncio.timeout(_MAKE_ROOM_SECONDS):
