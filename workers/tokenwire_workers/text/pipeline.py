@@ -46,7 +46,9 @@ class TextPipeline:
         context: int,
         template_file: str | None = None,
         reply_format: str = "auto",
+        vocabulary: Vocabulary | None = None,
     ) -> None:
+        """`vocabulary` is the model's, if that has been built already."""
         tokenizer, eos_ids = model.tokenizer, model.eos_ids
         template = ChatTemplate(tokenizer, template_file)
         declared = getattr(tokenizer, "response_template", None)
@@ -55,7 +57,7 @@ class TextPipeline:
         self.has_chat_template = not template.is_transcript
         self.tool_form = calls.name if shows_tools else f"{calls.name} (described)"
         self.thinking_form = thinking.name
-        self.vocabulary = Vocabulary(tokenizer, eos_ids)
+        self.vocabulary = vocabulary or Vocabulary(tokenizer, eos_ids)
         self._special = special = self.vocabulary.special_tokens()
         self._special_but_eos = {id: text for id, text in special.items() if id not in eos_ids}
         self._prompts = PromptEncoder(

@@ -43,7 +43,8 @@ class Link:
         self._checking = asyncio.Lock()
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="upstream", daemon=True).start()
-        vocabulary, size = Vocabulary(metadata.tokenizer, metadata.eos_ids), metadata.vocab_size
+        self.vocabulary = vocabulary = Vocabulary(metadata.tokenizer, metadata.eos_ids)
+        size = metadata.vocab_size
         self._sample = sample_of(vocabulary, size, metadata.eos_ids)
         self._trial = Call(
             token_ids=[vocabulary.neutral_id], max_tokens=1, sampling=_GREEDY, seed=0
