@@ -1,4 +1,7 @@
+import os
+import random
 from functools import cache
+from pathlib import Path
 
 import pytest
 import torch
@@ -11,6 +14,8 @@ from tests.support.models import save_model
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not torch.cuda.is_available():
         pytest.skip("no CUDA device")
+    random.seed(0)
+    torch.manual_seed(0)
 
 
 def pytest_configure(config):
@@ -18,6 +23,7 @@ def pytest_configure(config):
 
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
+    os.environ["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent / "support/startup")
 
 
 @pytest.fixture(scope="session")
@@ -57,8 +63,7 @@ def _standing_system(tmp_path_factory, model_folder):
 def system(_standing_system):
     """Two gateways and a worker, shared by the tests that break none of them."""
     yield _standing_system
-    _standing_system.open_gates()
-    _standing_system.wait_until_idle()
+    _standing_system.clear()
     for gateway in (_standing_system.gateway, _standing_system.other_gateway):
         assert "Traceback" not in gateway.output
 

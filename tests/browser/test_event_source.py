@@ -1,4 +1,4 @@
-from tests.support.forwarder import Forwarder
+from tests.support.proxy import Forwarder
 
 WATCH = """id => {
   window.seen = [];

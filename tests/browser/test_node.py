@@ -8,10 +8,10 @@ import subprocess
 import pytest
 
 from tests.support.cluster import Process
-from tests.support.forwarder import Forwarder
+from tests.support.false_gateway import LASTING_FAULTS, false_gateway
 from tests.support.http import CALL, TOOLS
 from tests.support.ports import free_port
-from tests.support.stand_in import LASTING_FAULTS, stand_in
+from tests.support.proxy import Forwarder
 
 pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
 
@@ -251,7 +251,7 @@ def test_tokens_are_renewed_before_they_expire_and_when_refused(node, system, lo
     async function token() {
       if (++calls === 1) return "stale";
       const headers = { authorization: `Bearer ${key}`, "content-type": "application/json" };
-      const body = JSON.stringify({ subject: "ann", expires_in: 2 });
+      const body = JSON.stringify({ subject: "ann", expires_in: 6 });
       const response = await fetch(`${url}/v1/tokens`, { method: "POST", headers, body });
       const minted = await response.json();
       expiry ??= minted.expires_at * 1000;
@@ -276,7 +276,7 @@ def test_a_lasting_fault_is_reported_in_the_end(node, fault):
     assert.match(`${error.code}: ${error.message}`, new RegExp(report));
     """
     frames, report = LASTING_FAULTS[fault]
-    with stand_in(frames) as url:
+    with false_gateway(frames) as url:
         succeeds(node(source, url=url, report=report))
 
 

@@ -254,6 +254,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     (listed,) = gateway.get("/v1/models", headers=using("key")).json()["data"]
     assert (listed["id"], listed["max_model_len"]) == ("tiny", 0)
     body = {"id": "early", "model": "tiny", "prompt": "Hi", "max_tokens": 3, "background": True}
+    body |= {"ignore_eos": True}
     assert gateway.post("/v1/generations", json=body).status_code == 401
     assert gateway.post("/v1/generations", json=body, headers=using("key")).is_success
     assert 'tokenwire_queue_depth{model="tiny"} 1' in gateway.get("/metrics").text

@@ -68,8 +68,7 @@ def _standing_teams(tmp_path_factory, model_folder):
 def teams(_standing_teams):
     """Two gateways with a keys file, and a worker. No test may get a secret into their logs."""
     yield _standing_teams
-    _standing_teams.open_gates()
-    _standing_teams.wait_until_idle()
+    _standing_teams.clear()
     for process in (*_standing_teams.gateways, _standing_teams.worker):
         assert not [each for each in ("-key", "eyJ", "@@", SECRET) if each in process.output]
     assert not any("Traceback" in gateway.output for gateway in _standing_teams.gateways)

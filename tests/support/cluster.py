@@ -18,6 +18,7 @@ from tests.support.scripts import Script
 from tests.support.wire import Wire
 from tokenwire import Client
 from tokenwire.bus import keys
+from tokenwire.bus.scripts import LEASE_MS
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.private_redis import find_server
 
@@ -181,9 +182,43 @@ class Cluster:
         """What a live worker last said of itself."""
         return next((w for w in self.bus.workers() if w.name == worker.name and w.alive), None)
 
+    def open_addresses(self):
+        """Those of the generations that are queued or running."""
+        client = self.redis.client
+        due = client.zrange(keys.DUE, 0, -1)
+        return [a for a in due if client.hget(keys.RECORD + a, "state") in ("queued", "running")]
+
     def wait_until_idle(self):
-        """Every slot and every page of the KV cache is free."""
-        wait_for(lambda: not any(w.busy or w.pages_used for w in self.bus.workers() if w.alive))
+        """Nothing is open, and heartbeats since then say that every slot and page is free."""
+
+        def has_news():
+            leases = self.redis.client.zrange(keys.WORKERS, 0, -1, withscores=True)
+            now = self.now()
+            return all(until < now or until - LEASE_MS > since for _, until in leases)
+
+        wait_for(lambda: not self.open_addresses())
+        since = self.now() + LEASE_MS / 5  # a heartbeat under way tells of an earlier time
+        wait_for(has_news)
+        wait_for(self._is_unloaded)
+
+    def clear(self):
+        """End what a test has left, which would hold a slot while the next holds the engine."""
+        for address in self.open_addresses():
+            self.bus.stop(address)
+        self.open_gates()
+        wait_for(lambda: not self.open_addresses() and self._is_unloaded())
+
+    def _is_unloaded(self):
+        return not any(w.busy or w.pages_used for w in self.bus.workers() if w.alive)
+
+    def wait_until_unwatched(self, id):
+        """Its watch has lapsed, so its next token pauses it."""
+        wait_for(lambda: int(self.record(id)["watched"]) < self.now())
+
+    def now(self):
+        """Milliseconds on Redis's clock."""
+        seconds, microseconds = self.redis.client.time()
+        return seconds * 1000 + microseconds // 1000
 
     def script(self, *pieces, **options):
         self._scripts.append(Script(self.folder, pieces, **options))

@@ -67,6 +67,30 @@ class Proxy:
         _shut(sink)
 
 
+class Forwarder(Proxy):
+    """A load balancer: a connection goes to the first of the ports `targets()` that listens."""
+
+    def __init__(self, targets):
+        self._targets = targets
+        super().__init__(None)
+        self.url = f"http://127.0.0.1:{self.port}"
+
+    def _serve(self, near):
+        self.target = next(filter(_listens, self._targets()), self.target)
+        super()._serve(near)
+
+    def __enter__(self):
+        return self
+
+    def __exit__(self, *exception):
+        self.kill()
+
+
+def _listens(port):
+    with socket.socket() as probe:
+        return probe.connect_ex(("127.0.0.1", port)) == 0
+
+
 def _spawn(target, *arguments):
     thread = threading.Thread(target=target, args=arguments, daemon=True)
     thread.start()

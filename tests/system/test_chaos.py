@@ -16,7 +16,7 @@ def test_every_stream_is_whole_or_says_so_through_every_kind_of_fault(tmp_path, 
 
 
 def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster):
-    worker, gateway = cluster.add_worker(), cluster.add_gateway(retention=0.3)
+    worker, gateway = cluster.add_worker(), cluster.add_gateway(retention=2)
     endless, failing = cluster.script("a", endless=True), cluster.script(fault="raise")
     gateway.http.post("/v1/completions", json={"prompt": "Hi", "n": 3}).raise_for_status()
     with gateway.wire() as wire:

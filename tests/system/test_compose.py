@@ -75,7 +75,7 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
         assert len(list(stream)) >= 9
         headers = {"Authorization": "Bearer key", "Origin": proxy}
         lines = httpx.post(
-            f"{proxy}/v1/completions", json=request | {"stream": True}, headers=headers
+            f"{proxy}/v1/completions", json=request | {"stream": True}, headers=headers, timeout=60
         ).text
         assert (
             "".join(c["choices"][0]["text"] for c in payloads(lines.split("\n"))[:-1])
@@ -85,7 +85,8 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
             httpx.get(f"{proxy}/{route}").status_code for route in ("v1/models", "metrics")
         ] == [401, 404]
         assert httpx.get(f"{flower}/api/workers").status_code == 401
-        wait_for(lambda: httpx.get(f"{flower}/api/workers?refresh=1", auth=("op", "pw")).json())
+        workers = f"{flower}/api/workers?refresh=1"
+        wait_for(lambda: httpx.get(workers, auth=("op", "pw"), timeout=60).json())
     finally:
         for process in reversed(running):
             process.signal(signal.SIGTERM)

@@ -29,29 +29,31 @@ def test_another_worker_carries_on_inside_a_stop_string_a_character_a_schema_and
     first = cluster.add_worker(step_seconds=0.02)
     gateway = cluster.add_gateway()
     scripts = {
-        "stop": cluster.script("a" * 38, " EN", "D", "ING", " blue"),
+        "stop": cluster.script("a" * 38, " EN", "D", "ING", " blue", gated=True),
         "character": cluster.script("a" * 38, "🙂", "!"),
         "call": cluster.script(CALL),
         "gate": cluster.script("a" * 50, gated=True),
     }
     sampled = {"prompt": "Hi", "seed": 4, "json_schema": SCHEMA, "presence_penalty": 0.5}
     with gateway.wire() as wire:
-        # The gate holds the whole engine: first until all are in, then after their 40th token.
+        # Gates hold the whole engine: first until all are in, then after the 40th token of "stop".
         wire.send("generate", id="gate", prompt=scripts["gate"].prompt)
         wait_for(lambda: scripts["gate"].entered)
-        wire.send("generate", id="stop", prompt=scripts["stop"].prompt, stop="ENDING")
-        wire.send("generate", id="character", prompt=scripts["character"].prompt)
-        wire.send(
-            "generate", id="call", messages=ask(scripts["call"].prompt), tools=TOOLS[1:] + TOOLS[:1]
-        )
-        wire.send("generate", id="schema", **sampled)
-        frames = wire.until("started", 5)
-        scripts["gate"].allow(41)
-        wait_for(lambda: scripts["gate"].entered == 42)
+        frames = wire.until("started")
+        for id, request in {
+            "stop": {"prompt": scripts["stop"].prompt, "stop": "ENDING"},
+            "character": {"prompt": scripts["character"].prompt},
+            "call": {"messages": ask(scripts["call"].prompt), "tools": TOOLS[1:] + TOOLS[:1]},
+            "schema": sampled,
+        }.items():
+            wire.send("generate", id=id, **request)
+            frames += wire.until("started")
+        scripts["stop"].allow(40)
+        scripts["gate"].allow()
         wait_for(lambda: cluster.record("stop")["tail"] == '"text":"END"')
         assert cluster.record("character")["tail"] == '"text":"\ufffd"'
         first.kill()
-        scripts["gate"].allow()
+        scripts["stop"].allow()
         wait_for(
             lambda: gateway.generation("stop")["state"] == "queued"
         )  # with no worker, it waits
@@ -99,7 +101,7 @@ def test_a_worker_that_wakes_from_a_freeze_is_fenced_out(cluster):
 
 def test_sigterm_hands_streams_over_and_the_last_worker_finishes_them(cluster):
     first, gateway = cluster.add_worker(), cluster.add_gateway()
-    script = cluster.script("abc", endless=True)
+    script = cluster.script("abc", endless=True, gated=True)
     with gateway.wire() as wire:
         for id in "xyz":
             wire.send("generate", id=id, prompt=script.prompt, max_tokens=150)

@@ -5,6 +5,7 @@ import random
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.cluster import wait_for
 from tests.support.models import load_stock, reference
 from tests.support.wire import ids_of, text_of
 from tokenwire.settings import DEFAULT_MODEL
@@ -13,13 +14,21 @@ BATCH = 8
 GREEDY = {"temperature": 0, "logprobs": True}
 
 
-def check_alone_and_batched(cluster, stock, prompts, count):
+def check_alone_and_batched(cluster, stock, prompts, count, gate=None):
+    """A `gate` holds the engine until the whole batch is in."""
     expected = [reference(stock, prompt, count) for prompt in prompts]
-    with cluster.add_gateway().wire() as wire:
+    gateway = cluster.add_gateway()
+    with gateway.wire() as wire:
         alone = wire.generate(prompt=prompts[0], max_tokens=count, **GREEDY)
+        if gate:
+            held = {"prompt": gate.prompt, "max_tokens": 1, "background": True}
+            gateway.http.post("/v1/generations", json=held).raise_for_status()
+            wait_for(lambda: gate.entered)
         for index, prompt in enumerate(prompts):
             wire.send("generate", id=str(index), prompt=prompt, max_tokens=count, **GREEDY)
-        frames = wire.until("done", len(prompts))
+        frames = wire.until("started", len(prompts)) if gate else []
+        cluster.open_gates()
+        frames += wire.until("done", len(prompts))
     replies = [[frame for frame in frames if frame["id"] == str(i)] for i in range(len(prompts))]
     for reply, (ids, logprobs) in zip([alone, *replies], [expected[0], *expected], strict=True):
         assert ids_of(reply) == ids
@@ -46,13 +55,14 @@ def test_greedy_ids_and_logprobs_equal_transformers(cluster, model_folder, archi
     folder = model_folder(architecture)
     # Left to itself, a worker would run the Llama family on the fused back end.
     forced = {"backend": backend} if backend == "batched" else {}
-    worker = cluster.add_worker(model=folder, prefill_tokens=24, step_seconds=0.005, **forced)
+    worker = cluster.add_worker(model=folder, prefill_tokens=24, max_batch=BATCH + 1, **forced)
     assert cluster.info(worker).backend == backend
     rng = random.Random(1)
     # The same last token, so replies differ only if the model heeds what came before.
     lengths = [130, 1, 5, 30, 31, 32, 63, 70]
     prompts = [[rng.randrange(3, 259) for _ in range(length)] + [50] for length in lengths]
-    frames, replies = check_alone_and_batched(cluster, load_stock(folder), prompts, 40)
+    gate = cluster.script("a", gated=True)
+    frames, replies = check_alone_and_batched(cluster, load_stock(folder), prompts, 40, gate)
     assert len({tuple(ids_of(reply)) for reply in replies}) >= BATCH - 1
     order = [frame["id"] for frame in frames if frame["type"] == "token"]
     assert max(len(set(order[i : i + BATCH])) for i in range(len(order))) >= BATCH - 2

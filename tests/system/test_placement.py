@@ -31,12 +31,6 @@ def pool(tmp_path_factory, model_folder):
         yield pool
 
 
-def stop_all(pool, but=()):
-    for address in pool.redis.client.zrange(keys.DUE, 0, -1):
-        if keys.id_of(address) not in but:
-            pool.bus.stop(address)
-
-
 @pytest.mark.parametrize("between", ["keys", "users"])
 def test_a_flood_gives_way_to_a_chat_and_loses_nothing(pool, between):
     gateway = pool.gateway
@@ -60,7 +54,9 @@ def test_a_flood_gives_way_to_a_chat_and_loses_nothing(pool, between):
     (id,) = [id for id in ids if "gave_way" in pool.record(id, owner)]
     kept = int(pool.record(id, owner)["gave_way_after"])
     assert kept > 0
-    stop_all(pool, but=[id])
+    for address in pool.open_addresses():
+        if keys.id_of(address) != id:
+            pool.bus.stop(address)
     gate.allow()
     with gateway.wire(additional_headers=using(flooder)) as wire:
         wire.send("attach", id=id)
@@ -92,7 +88,7 @@ def test_two_floods_get_tokens_by_their_weights(pool, key, weight):
             start(pool.gateway, owner, id=id, **SAMPLED, max_tokens=length).raise_for_status()
     gate.allow()
     first, second = wait_for(lambda: sum(both := served()) > 5000 and both, 120, 0.1)
-    stop_all(pool)
+    pool.clear()
     assert first / second == pytest.approx(weight, rel=0.1)
 
 
@@ -122,6 +118,7 @@ def test_chats_find_their_prefixes_on_four_workers_as_on_one(cluster):
     cached, prompt, streams = run("four")
     assert cached / prompt >= 0.9 * cached_on_one / prompt_on_one > 0.5
     assert max(streams.values()) <= 1.5 * 72 / 4
+    cluster.wait_until_idle()
     for worker in others:
         labels = f'{{model="tiny",worker="{worker.name}"}}'
         hits, all = (metric(gateway, f"worker_{k}_tokens_total{labels}") for k in ("cached", "prompt"))  # fmt: skip

@@ -97,7 +97,7 @@ def test_stopping_a_paused_generation_gives_the_text_that_was_held_back(system, 
     script.allow(2)
     wire.until("token", 2)
     wire.send("detach", id="held")
-    wait_for(lambda: int(system.record("held")["watched"]) < system.redis.client.time()[0] * 1000)
+    system.wait_until_unwatched("held")
     script.allow(3)
     wait_for(lambda: system.gateway.generation("held")["state"] == "paused")
     system.gateway.http.post("/v1/generations/held/stop")

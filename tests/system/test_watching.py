@@ -17,9 +17,10 @@ def test_a_dropped_socket_pauses_and_another_gateway_resumes(cluster):
         wait_for(lambda: gate.entered)
     with first.wire() as wire:
         wire.send("generate", id="cut", **request)
+        before = wire.until("started")
         wait_for(lambda: gate.allow(gate.computed + 1) or cluster.record("cut").get("first_token"))
         gate.allow(gate.computed + 10)
-        before = wire.until("token", 10)
+        before += wire.until("token", 10)
         wire.cut()
 
     def paused_after_one_more_step():

@@ -4,7 +4,7 @@ import jwt
 import pytest
 from websockets.exceptions import ConnectionClosed, InvalidStatus
 
-from tests.support.cluster import TOKENWIRE, environment
+from tests.support.cluster import TOKENWIRE, environment, wait_for
 from tests.support.teams import mint, using
 from tests.support.wire import text_of
 from tokenwire import TokenwireError
@@ -87,6 +87,7 @@ def test_only_its_owner_can_read_attach_to_or_stop_a_generation(system, locked):
                 assert wire.receive()["code"] == "not_found"
     # The same end user, with a token from the key that replaces the first.
     again = using(mint(locked, KEYS["ann2"], "eve"))
+    wait_for(lambda: locked.generation(id, headers=again)["state"] != "queued")
     assert locked.generation(id, headers=again)["state"] == "running"
     assert (
         locked.http.post(f"/v1/responses/{id}/cancel", headers=again).json()["status"]
@@ -117,15 +118,15 @@ def test_a_token_can_be_neither_altered_nor_used_to_mint(locked):
 
 def test_a_socket_ends_with_its_token_unless_that_is_refreshed(system, locked):
     def brief():
-        return mint(locked, KEYS["ann"], "eve", expires_in=1)
+        return mint(locked, KEYS["ann"], "eve", expires_in=2)
 
-    token = brief()
     script = system.script("ab", gated=True)
     stream = locked.client(api_key=brief).generate(script.prompt)
+    lasting, token = (mint(locked, KEYS["ann"], "eve", expires_in=each) for each in (600, 4))
     with locked.wire(additional_headers=using(token)) as refreshed:
-        refreshed.send("auth", token=mint(locked, KEYS["ann"], "eve"))
+        refreshed.send("auth", token=lasting)
         assert refreshed.receive()["type"] == "authenticated"
-        with locked.wire(additional_headers=using(brief())) as lapsing:
+        with locked.wire(additional_headers=using(token)) as lapsing:
             assert_turned_away(lapsing)
         assert "expired" in locked.http.get("/v1/models", headers=using(token)).text
         script.allow()

@@ -207,6 +207,7 @@ def test_changes_take_hold_on_every_gateway_and_disturb_no_other_stream(teams):
 
 
 def test_a_half_written_file_changes_nothing_and_an_empty_one_locks_everyone_out(teams):
+    earlier = len(log_lines(teams.gateway, level="error"))
     swap_in(teams, teams.keys_text[: teams.keys_text.index("-key-2")])
     wait_for(lambda: all(metric(each, "keys_file_error") for each in teams.gateways), interval=0.1)
     assert answers(teams, "open-key") == {200}
@@ -216,7 +217,7 @@ def test_a_half_written_file_changes_nothing_and_an_empty_one_locks_everyone_out
         assert teams.gateway.http.get("/v1/models").status_code == 401
         assert answers(teams, "env-key") == {200}
         assert metric(teams.gateway, "keys_file_error") == 0
-        (line,) = log_lines(teams.gateway, level="error")
+        (line,) = log_lines(teams.gateway, level="error")[earlier:]
         assert "keys.toml: not valid TOML" in line["message"]
     finally:
         swap_in(teams, teams.keys_text)
@@ -249,6 +250,7 @@ def test_a_keys_open_generations_are_counted_over_all_its_users_and_gateways(tea
 
 def test_a_spent_budget_says_when_it_resets(teams):
     first, second = teams.gateways
+    wait_for(lambda: time.time() % 86400 < 86400 - 30)  # or midnight would renew the budget
     # A reply that has begun is finished, though it passes the budget.
     assert (
         complete(first, "budget-key", subject="ann", max_tokens=20).json()["usage"][

@@ -8,8 +8,8 @@ import httpx
 import pytest
 
 from tests.support.cluster import Cluster, wait_for
-from tests.support.forwarder import Forwarder
 from tests.support.http import numbered, payloads
+from tests.support.proxy import Forwarder
 
 TOKENS = 300
 
@@ -38,9 +38,9 @@ def newest(pool):
     return pool.sound.http.get("/v1/generations?limit=1").json()["data"][0]
 
 
-def call_in_mid_reply(pool, gateway, threads):
+def call_in_mid_reply(pool, gateway, threads, tokens=TOKENS):
     script = pool.script("a", endless=True)
-    body = {"prompt": script.prompt, "max_tokens": TOKENS}
+    body = {"prompt": script.prompt, "max_tokens": tokens}
     call = threads.submit(gateway.http.post, "/v1/completions", json=body)
     wait_for(lambda: script.computed > 5)
     return call
@@ -64,7 +64,7 @@ def test_a_gateway_that_was_away_too_long_answers_with_an_error(cluster):
     cluster.sound = cluster.add_gateway(outage_timeout=1)
     with faulty_gateway(cluster, outage_timeout=1) as gateway, ThreadPoolExecutor() as threads:
         for is_frozen in (True, False):
-            call = call_in_mid_reply(cluster, gateway, threads)
+            call = call_in_mid_reply(cluster, gateway, threads, tokens=2000)
             gateway.signal(signal.SIGSTOP) if is_frozen else gateway.line.hold()
             wait_for(lambda: newest(cluster)["state"] == "done", interval=0.1)
             gateway.signal(signal.SIGCONT) if is_frozen else gateway.line.release()

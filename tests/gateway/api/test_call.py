@@ -11,8 +11,8 @@ import pytest
 
 from tests.support.cluster import wait_for
 from tests.support.dialects import DIALECTS
-from tests.support.forwarder import Forwarder
 from tests.support.http import ask, payloads
+from tests.support.proxy import Forwarder
 from tests.support.teams import using
 from tests.support.wire import text_of
 
@@ -76,10 +76,13 @@ def test_a_retry_gets_the_same_reply_at_no_new_compute(system, dialect):
 
 
 def test_a_call_with_a_key_pauses_on_a_disconnect_and_its_retry_carries_on(system):
-    script, headers, gateway = system.script("ab", endless=True), once(), system.gateway
+    script, headers, gateway = system.script("ab" * 130, gated=True), once(), system.gateway
+    script.allow(5)
     body = {"prompt": script.prompt, "max_tokens": 260, "stream": True}
     with gateway.http.stream("POST", "/v1/completions", json=body, headers=headers) as response:
         id = payloads([next(response.iter_lines())])[0]["id"]
+    system.wait_until_unwatched(id)
+    script.allow()
     wait_for(lambda: gateway.generation(id)["state"] != "running")
     assert gateway.generation(id)["state"] == "paused"
     retry = system.other_gateway.http.post("/v1/completions", json=body, headers=headers)

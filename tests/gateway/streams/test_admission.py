@@ -161,7 +161,7 @@ def test_a_reader_that_stays_stalled_is_dropped(system):
         prompt = system.script("a", endless=True).prompt
         stalled.send("generate", id="dropped", prompt=prompt)
         for _ in range(7):
-            stalled.send("generate", prompt=prompt, top_logprobs=20)
+            stalled.send("generate", **WORDY | {"max_tokens": 2000})
         wait_for(lambda: system.record("dropped").get("state") == "running")
         wait_for(lambda: system.record("dropped")["state"] == "paused")
     gateway.kill()

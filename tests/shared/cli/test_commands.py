@@ -39,6 +39,6 @@ def test_a_bad_worker_variable_stops_a_worker():
 
 @pytest.mark.parametrize("command", [["status"], ["chat", "--max-tokens", "2"]])
 def test_a_bad_worker_variable_does_not_stop_a_client(system, command):
-    result = run(*command, "--url", system.gateway.url, typed="Hello\n")
+    result = run(*command, "--url", system.gateway.url, typed=system.script("Hi").prompt + "\n")
     assert result.returncode == 0, result.stderr
     assert result.stdout.strip()

@@ -4,8 +4,8 @@ import threading
 import pytest
 
 from tests.support.cluster import wait_for
+from tests.support.false_gateway import LASTING_FAULTS, false_gateway
 from tests.support.ports import free_port
-from tests.support.stand_in import LASTING_FAULTS, stand_in
 from tokenwire import AsyncClient, Client, TokenwireError, limits
 from tokenwire.client.link import socket_url
 from tokenwire.client.transcript import Transcript
@@ -143,7 +143,7 @@ def test_a_request_over_the_frame_limit_fails_at_once(client, times):
 @pytest.mark.parametrize("fault", LASTING_FAULTS)
 def test_a_lasting_fault_is_reported_in_the_end(fault):
     frames, report = LASTING_FAULTS[fault]
-    with stand_in(frames) as url, pytest.raises(TokenwireError, match=report):
+    with false_gateway(frames) as url, pytest.raises(TokenwireError, match=report):
         list(Client(url, api_key=lambda: "key", reconnect_timeout=0.5).generate("Hello"))
 
 

@@ -231,7 +231,8 @@ def test_a_reply_finishes_on_the_other_side_when_its_own_is_killed(
         assert call["function"]["name"] == "guide"
         jsonschema.validate(json.loads(call["function"]["arguments"]), SIGHTS)
     if victim == "engines":
-        assert not pool.workers[side].is_serving and pool.workers[side].exit_code is None
+        wait_for(lambda: not pool.workers[side].is_serving)
+        assert pool.workers[side].exit_code is None
 
 
 def test_a_hung_engine_costs_a_move_and_its_worker_rejoins(pool, wire):

@@ -49,11 +49,12 @@ def test_echo_scores_the_prompt(system, sdk, max_tokens):
 
 
 def test_one_bad_prompt_refuses_the_call_and_stops_the_others(system, sdk):
-    script = system.script("a", endless=True)
+    script = system.script("a", endless=True, gated=True)
     with pytest.raises(openai.BadRequestError, match="got 9999"):
         sdk.completions.create(
             model="tiny", prompt=[script.prompt, [9999]], max_tokens=2000, stream=True
         )
+    script.allow()
     system.wait_until_idle()
     assert script.computed < 100
 

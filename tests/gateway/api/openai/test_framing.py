@@ -12,6 +12,7 @@ import pytest
 from tests.support.cluster import Process, wait_for
 from tests.support.http import CALL, TOOLS, ask, body_for, payloads, stream
 from tests.support.ports import free_port
+from tokenwire.bus import keys
 
 CHOICES = ["completions", "chat/completions"]
 ROUTES = [*CHOICES, "responses"]
@@ -111,17 +112,15 @@ def post_and_leave_open(gateway, route, body):
 def test_a_disconnect_stops_the_model(system, route, streamed):
     script = system.script("a", gated=True)
     body = body_for(route, script.prompt, stream=streamed, max_tokens=99, n=2, ignore_eos=True)
-    script.allow(2)
+    script.allow(1)
     with post_and_leave_open(system.gateway, route, body):
-        wait_for(lambda: script.entered > script.computed >= 2)
-    wait_for(
-        lambda: any(
-            system.redis.client.pttl(key) > 60_000 for key in system.redis.client.keys("*:stop:*")
-        )
-    )
+        wait_for(lambda: script.entered > script.computed >= 1)
+    life_of = system.redis.client.pttl
+    wait_for(lambda: all(life_of(keys.STOP + each) > 60_000 for each in system.open_addresses()))
     script.allow()
     system.wait_until_idle()
-    assert script.computed <= 6
+    # For each choice: the token before the stop, one that is logged, and one that is dropped.
+    assert script.computed <= 3 * (2 if route in CHOICES else 1)
 
 
 def test_a_disconnect_while_queued_never_reaches_the_model(system, wire):

@@ -114,9 +114,13 @@ def test_a_failure_is_an_error_and_never_a_finish(system, chat):
 
 
 def test_an_abort_pauses_and_a_resume_carries_on(system, chat):
-    with chat.streaming(user(system.script("a", endless=True).prompt), max_tokens=300) as found:
+    script = system.script("a" * 300, gated=True)
+    script.allow(5)
+    with chat.streaming(user(script.prompt), max_tokens=300) as found:
         start = until(found, "start")
     id = start["messageMetadata"]["generation"]
+    system.wait_until_unwatched(id)
+    script.allow()
     wait_for(lambda: system.gateway.generation(id)["state"] == "paused")
     chat.http = system.other_gateway.http
     found = chunks(chat.resume())

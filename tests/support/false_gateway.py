@@ -26,7 +26,7 @@ LASTING_FAULTS = {
 
 
 @contextmanager
-def stand_in(frames):
+def false_gateway(frames):
     def answer(socket):
         with suppress(ConnectionClosed):
             socket.recv()
