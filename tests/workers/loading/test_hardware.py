@@ -45,6 +45,22 @@ def test_splitting_the_context_is_refused_without_cuda():
         hardware.Hardware(HardwareSettings(_env_file=None, device="cpu", split_context=True))
 
 
+def test_splitting_the_context_is_refused_by_what_does_not_use_the_kernel(
+    model_folder, monkeypatch
+):
+    class WithSplitting(hardware.Hardware):
+        def __init__(self, settings):
+            super().__init__(settings)
+            self.split_context = True
+
+    monkeypatch.setattr(hardware, "Hardware", WithSplitting)
+    for folder, backend in [(model_folder(), "plain"), (model_folder("lfm2"), "auto")]:
+        with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* runs on the plain one"):
+            local.load(folder, backend=backend)
+    with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* diffusion"):
+        local.load(model_folder(), diffusion="full", mask_id=3)
+
+
 def test_memory_that_runs_out_at_start_up_is_one_line(model_folder, monkeypatch):
     monkeypatch.setattr(choice, "Fused", lambda *_: torch.empty(2**58))
     with pytest.raises(SetupError, match=r"doesn't fit: cpu ran out of memory; .*--upstream"):
