@@ -2,6 +2,7 @@
 
 import logging
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -26,6 +27,7 @@ from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
 _PROBE_TOKENS = 12
 _PROBE_PAGES = 2
+_EXPERT_DRAFT_ROWS = 4  # each further row reads other experts, so rows are not cheap
 
 log = logging.getLogger(__name__)
 
@@ -43,6 +45,8 @@ class Batched:
         config = model.config.get_text_config()
         self._windows = attention_windows(config)
         self.rules = Rules(rope_switch=rope_switch(config))
+        if any(name.endswith("experts") for name, _ in model.named_modules()):
+            self.rules = replace(self.rules, draft_rows=_EXPERT_DRAFT_ROWS)
         self._model = model
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None

@@ -4,6 +4,7 @@ import warnings
 from bisect import bisect_left
 from collections.abc import Hashable, Iterator
 from contextlib import contextmanager
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -57,7 +58,9 @@ class Graphed:
 
     def __init__(self, eager: Batched, max_batch: int, context: int) -> None:
         assert isinstance(eager.cache, TensorCache)
-        self.pages, self.rules = eager.pages, eager.rules
+        self.pages = eager.pages
+        # A bucket holds only `max_batch` rows of logits, and a step with more runs without a graph.
+        self.rules = replace(eager.rules, draft_rows=min(eager.rules.draft_rows, max_batch))
         self._eager, self._cache = eager, eager.cache
         self._buckets = buckets(max_batch, self._cache.block_tokens)
         self._graphs: list[torch.cuda.CUDAGraph] = []
