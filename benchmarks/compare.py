@@ -6,6 +6,7 @@ python -m benchmarks.compare Tokenwire=http://127.0.0.1:8000 llama-server=http:/
 import argparse
 import json
 import statistics
+from itertools import cycle
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +16,9 @@ from tokenwire.cli.load import Server, run_load
 from tokenwire.cli.workload import Workload
 from tokenwire.settings import DEFAULT_MODEL
 
-Medians = dict[str, dict[int, dict[str, float]]]  # by server, streams and figure
+Medians = dict[str, dict[int, dict[str, Any]]]  # by server, streams and figure
+
+_OURS, _OTHERS = ["#0d8073", "#7cc7bd"], ["#6b7280", "#9ca3af", "#d1d5db"]
 
 
 def measure(options: argparse.Namespace) -> Medians:
@@ -35,8 +38,10 @@ def measure(options: argparse.Namespace) -> Medians:
         runs.setdefault((name, streams), []).append(run)
     medians: Medians = {name: {} for name in servers}
     for (name, streams), rounds in runs.items():
+        rates = [run["tokens_per_second"] for run in rounds]
         medians[name][streams] = {
-            "tokens/s": statistics.median(run["tokens_per_second"] for run in rounds),
+            "tokens/s": statistics.median(rates),
+            "range": (min(rates), max(rates)),
             "first token ms": statistics.median(run["first_token_ms"]["p50"] for run in rounds),
             "tokens/reply": statistics.median(run["tokens"] / run["requests"] for run in rounds),
         }
@@ -46,17 +51,18 @@ def measure(options: argparse.Namespace) -> Medians:
 def plot(medians: Medians, path: Path) -> None:
     from matplotlib import pyplot
 
-    figure, panels = pyplot.subplots(1, 2, figsize=(8, 2.8), layout="constrained")
+    figure, panels = pyplot.subplots(1, 2, figsize=(10, 3.2), layout="constrained")
     titles = {"tokens/s": "Tokens per second", "first token ms": "Median time to first token, ms"}
-    width = 0.8 / len(medians)
+    width, ours, others = 0.9 / len(medians), cycle(_OURS), cycle(_OTHERS)
+    colors = {name: next(ours if name.startswith("Tokenwire") else others) for name in medians}
     for panel, (measure, title) in zip(panels, titles.items(), strict=True):
         for index, (name, rows) in enumerate(medians.items()):
             places = [place + index * width for place in range(len(rows))]
             values = [row[measure] for row in rows.values()]
-            color = ["#0d8073", "#9ca3af", "#d1d5db"][index % 3]
-            panel.bar_label(panel.bar(places, values, width, label=name, color=color), fmt="%.0f")
+            bars = panel.bar(places, values, width, label=name, color=colors[name])
+            panel.bar_label(bars, fmt="%.0f", fontsize=8)
         labels = [f"{streams} stream{'s' * (streams > 1)}" for streams in rows]
-        panel.set_xticks([place + 0.4 - width / 2 for place in range(len(rows))], labels)
+        panel.set_xticks([place + 0.45 - width / 2 for place in range(len(rows))], labels)
         panel.set(title=title, yticks=[], ymargin=0.12)
         panel.spines[["top", "right", "left"]].set_visible(False)
     panels[1].legend(frameon=False)

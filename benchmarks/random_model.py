@@ -1,6 +1,8 @@
 """Saves random weights in the shape of a real model, for a machine that can't download one.
 
-python -m benchmarks.random_model llama-8b FOLDER
+python -m benchmarks.random_model llama-8b FOLDER [TOKENIZER]
+
+llama.cpp's converter needs a real tokenizer, named as a model with the shape's vocabulary size.
 """
 
 import sys
@@ -10,7 +12,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
 
 from tokenwire.cli.workload import WORDS
 
@@ -18,16 +20,19 @@ _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers"
 _FIELDS += ("num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
-    "llama-1b": (128256, 2048, 8192, 16, 32, 8, True),
+    "llama-1b": (49152, 2048, 8192, 16, 32, 8, True),
     "llama-8b": (128256, 4096, 14336, 32, 32, 8, False),
 }
 
 
-def save(shape: str, folder: str) -> None:
+def save(shape: str, folder: str, tokenizer: str | None = None) -> None:
     sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
     config = LlamaConfig(**sizes, max_position_embeddings=32768, eos_token_id=0, bos_token_id=None)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
+    if tokenizer:
+        AutoTokenizer.from_pretrained(tokenizer).save_pretrained(folder)
+        return
     fillers = ("_" + "".join(letters) for letters in product(ascii_lowercase, repeat=4))
     words = ["</s>", *WORDS, *islice(fillers, config.vocab_size - len(WORDS) - 1)]
     core = Tokenizer(models.WordLevel({word: id for id, word in enumerate(words)}, "</s>"))

@@ -22,6 +22,7 @@ from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.offline import offline_engine
 from tokenwire_workers.loading.metadata import ModelMetadata
 from tokenwire_workers.text.pipeline import TextPipeline
+from tokenwire_workers.text.vocabulary import Vocabulary
 
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
@@ -39,6 +40,7 @@ class _Loaded:
     device: str
     is_sound: Callable[[], bool] = lambda: True
     is_diffusion: bool = False
+    vocabulary: Vocabulary | None = None  # if the decoder needed one
 
 
 class ServedModel:
@@ -58,7 +60,7 @@ class ServedModel:
         self.config_digest = metadata.config_digest
         self.sampling_defaults = metadata.sampling_defaults
         self.text = TextPipeline(
-            metadata, self.context, settings.chat_template, settings.reply_format
+            metadata, self.context, settings.chat_template, settings.reply_format, loaded.vocabulary
         )
         self.has_chat_template = self.text.has_chat_template
         if not settings.upstream:
@@ -102,6 +104,7 @@ def _connect_upstream(settings: WorkerSettings) -> _Loaded:
         context=min(served.context, settings.max_context or served.context),
         slots=settings.max_batch or served.slots,
         device="upstream",
+        vocabulary=link.vocabulary,
     )
 
 

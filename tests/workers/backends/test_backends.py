@@ -14,7 +14,7 @@ from tokenwire_workers.backends.graphs import Bucket
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, TensorCache
 from tokenwire_workers.batch import PAGE, Chunk, lay_out
-from tokenwire_workers.kernels.cpu.attention import page_bytes
+from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 from tokenwire_workers.loading.checkpoint import Checkpoint
 from tokenwire_workers.loading.hardware import Hardware
 from tokenwire_workers.loading.metadata import ModelMetadata
@@ -37,8 +37,9 @@ YARN = {
 WINDOWED = {"use_sliding_window": True, "sliding_window": 37, "max_window_layers": 1}
 
 
-def hardware(threads=2):
-    return Hardware(HardwareSettings(_env_file=None, device="cpu", threads=threads, max_batch=8))
+def hardware(threads=2, **settings):
+    settings |= {"device": "cpu", "threads": threads, "max_batch": 8}
+    return Hardware(HardwareSettings(_env_file=None, **settings))
 
 
 def tokens_of(length, seed=0):
@@ -84,13 +85,17 @@ def test_fused_logits_equal_stock_float32_on_real_weights():
     assert (found - expected).abs().max() < 1e-3
 
 
+@pytest.mark.parametrize("quantize", [None, "int8"])
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
-def test_fused_logits_are_bit_identical_whatever_the_batch_chunks_or_threads(architecture):
+def test_fused_logits_are_bit_identical_whatever_the_batch_chunks_or_threads(
+    architecture, quantize
+):
     model, tokens = random_model(architecture, VOCABULARY, hidden_size=256), tokens_of(150)
-    whole = logits_in_pieces(Fused(model, hardware(1), 4096), tokens, [])
-    fused = Fused(model, hardware(3), 4096)
+    whole = logits_in_pieces(Fused(model, hardware(1, quantize=quantize), 4096), tokens, [])
+    fused = Fused(model, hardware(3, quantize=quantize), 4096)
     for cuts in (list(range(1, 150)), [7, 64, 65, 149]):
         assert torch.equal(logits_in_pieces(fused, tokens, cuts, beside=tokens_of(45, 1)), whole)
+    assert torch.equal(logits_in_pieces(fused, tokens, [1, 3, 6, 10, 15, 21, 28, 36]), whole)
 
 
 def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_folder):
@@ -111,10 +116,11 @@ def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_fo
     assert cramped.decoder.page_use[0] == 0
 
 
-def test_a_request_that_went_to_nan_leaves_nothing_behind():
+@pytest.mark.parametrize("quantize", [None, "int8"])
+def test_a_request_that_went_to_nan_leaves_nothing_behind(quantize):
     model = random_model("llama", VOCABULARY, **ODD)
     model.model.embed_tokens.weight[7] = torch.nan
-    fused = Fused(model, hardware(), 4096)
+    fused = Fused(model, hardware(quantize=quantize), 4096)
     assert logits_in_pieces(fused, [7] * 9, []).isnan().all()
     assert logits_in_pieces(fused, [8] * 5, []).isfinite().all()
 

@@ -13,7 +13,7 @@ from tokenwire.settings import HardwareSettings
 from tokenwire_workers.backends.batched import Batched
 from tokenwire_workers.backends.kv_cache import Shape, TensorCache
 from tokenwire_workers.batch import PAGE, Chunk
-from tokenwire_workers.kernels.cpu.attention import page_bytes
+from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 from tokenwire_workers.loading.hardware import Hardware
 
 SWITCH = 70

@@ -8,7 +8,7 @@ from tests.workers.backends.test_backends import LONGROPE
 from tokenwire.settings import DEFAULT_MODEL
 from tokenwire_workers.batch import PAGE
 from tokenwire_workers.engine.loop import Engine
-from tokenwire_workers.kernels.cpu.attention import page_bytes
+from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 
 LONG = {"prompt": list(range(3, 40)), "max_tokens": 150, "ignore_eos": True, "seed": 1}
 # With few tokens to choose from, a reply often repeats itself and often strays.

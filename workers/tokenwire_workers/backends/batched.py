@@ -21,7 +21,7 @@ from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, T
 from tokenwire_workers.backends.long_rope import install_long_rope
 from tokenwire_workers.backends.packed_linear import pack_model
 from tokenwire_workers.batch import PAGE, Chunk
-from tokenwire_workers.kernels.cpu import attention as cpu
+from tokenwire_workers.kernels.cpu import kv_pages
 from tokenwire_workers.loading.config import rope_switch
 from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
@@ -110,7 +110,7 @@ class Batched:
 
     def _make_cache(self, shapes: list[Shape], hardware: Hardware, max_tokens: int) -> Cache:
         if hardware.is_cpu:
-            page_bytes = sum(cpu.page_bytes(shape.kv_heads, shape.head_dim) for shape in shapes)
+            page_bytes = sum(kv_pages.page_bytes(s.kv_heads, s.head_dim) for s in shapes)
             self.pages = hardware.count_pages(page_bytes, max_tokens)
             return CpuCache(shapes, self.pages, hardware.thread_pool)
         kind = self._choose_cache(shapes, hardware)

@@ -10,15 +10,19 @@ import torch
 from tokenwire_workers.backends.attention_plug import attention_windows
 from tokenwire_workers.backends.interface import Rules, Unsupported
 from tokenwire_workers.batch import PAGE, Chunk, lay_out
-from tokenwire_workers.kernels.cpu import attention, llama
-from tokenwire_workers.kernels.cpu.compiler import PANEL
-from tokenwire_workers.kernels.cpu.linear import Floats, Panels, aligned, pack, padded, stored
+from tokenwire_workers.kernels.cpu import attention, kv_pages, llama
+from tokenwire_workers.kernels.cpu.compiler import HAS_FLOAT16, PANEL
+from tokenwire_workers.kernels.cpu.int8 import BLOCK, count_blocks
+from tokenwire_workers.kernels.cpu.linear import Floats, Panels, aligned, empty_panels, pack, padded
+from tokenwire_workers.kernels.cpu.vectors import FLOAT16_BITS
 from tokenwire_workers.loading.config import rope_switch
 from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
 _FAMILY = {"LlamaForCausalLM", "MistralForCausalLM", "Qwen2ForCausalLM", "Qwen3ForCausalLM"}
 _QKV = ("self_attn.q_proj", "self_attn.k_proj", "self_attn.v_proj")
-_SKEW = 16  # rows a power of two apart would evict each other from the cache
+# Cells after each row. Rows a power of two apart would evict each other from the cache, and a
+# quantised row needs one for its scale.
+_SKEW = 16
 
 
 class Fused:
@@ -35,11 +39,14 @@ class Fused:
         windows = attention_windows(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         head_dim = body.layers[0].self_attn.head_dim
-        self._embedding_and_head = _pack_embedding_and_head(model)
-        weights = _pack_layers(body.layers)
-        page_bytes = len(windows) * attention.page_bytes(kv_heads, head_dim)
+        int8 = hardware.quantize == "int8"
+        self._embedding_and_head = _pack_embedding_and_head(model, int8)
+        weights = _pack_layers(body.layers, int8)
+        # A full batch or a long context reads as many bytes of the cache as of int8 weights.
+        head = (kv_heads, head_dim, FLOAT16_BITS if int8 and HAS_FLOAT16 else np.float32)
+        page_bytes = len(windows) * kv_pages.page_bytes(*head)
         self.pages = hardware.count_pages(page_bytes, max_tokens)
-        keys, values = attention.allocate_cache(len(windows), self.pages, kv_heads, head_dim)
+        keys, values = kv_pages.allocate_cache(len(windows), self.pages, *head)
         self._layers = llama.Layers(**weights, windows=np.array(windows), keys=keys, values=values)
         self._scratch = attention.allocate_scratch(
             self._thread_pool.size, heads // kv_heads, head_dim, self.pages * PAGE
@@ -76,7 +83,7 @@ class Fused:
     def _buffers_for(self, rows: int) -> llama.Buffers:
         if self._buffer_rows < rows:
             self._buffers = {
-                name: aligned((2 * rows, padded(width) + _SKEW))
+                name: aligned((2 * rows, count_blocks(width) * BLOCK + _SKEW))
                 for name, width in self._widths.items()
             }
             self._buffer_rows = 2 * rows
@@ -96,43 +103,43 @@ def _check_family(model: Any, hardware: Hardware) -> None:
         raise Unsupported("its weights are of several types")
 
 
-def _pack_embedding_and_head(model: Any) -> llama.EmbeddingAndHead:
+def _pack_embedding_and_head(model: Any, int8: bool) -> llama.EmbeddingAndHead:
     body = model.model
     table, head = body.embed_tokens.weight, model.lm_head.weight
-    embedding = pack(table)
+    embedding = pack(table, empty_panels(table, len(table), int8))
+    tied = head.data_ptr() == table.data_ptr()
     return llama.EmbeddingAndHead(
         embedding=embedding,
+        width=table.shape[1],
         frequencies=body.rotary_emb.inv_freq.float().numpy().copy(),
         rotary_scale=float(body.rotary_emb.attention_scaling),
         heads=model.config.num_attention_heads,
         epsilon=float(model.config.rms_norm_eps),
         norm=_vectors([body], "norm.weight", whole_panels=True)[0],
-        head=embedding if head.data_ptr() == table.data_ptr() else pack(head),
+        head=embedding if tied else pack(head, empty_panels(head, len(head), int8)),
     )
 
 
-def _pack_layers(layers: Any) -> dict[str, Any]:
+def _pack_layers(layers: Any, int8: bool) -> dict[str, Any]:
     return {
         "attention_norm": _vectors(layers, "input_layernorm.weight", whole_panels=True),
-        "qkv": _matrices(layers, *_QKV),
+        "qkv": _matrices(layers, int8, *_QKV),
         "qkv_bias": np.hstack([_vectors(layers, f"{name}.bias") for name in _QKV]),
         "q_norm": _vectors(layers, "self_attn.q_norm.weight"),
         "k_norm": _vectors(layers, "self_attn.k_norm.weight"),
-        "out": _matrices(layers, "self_attn.o_proj"),
+        "out": _matrices(layers, int8, "self_attn.o_proj"),
         "out_bias": _vectors(layers, "self_attn.o_proj.bias"),
         "mlp_norm": _vectors(layers, "post_attention_layernorm.weight", whole_panels=True),
-        "gate": _matrices(layers, "mlp.gate_proj"),
-        "up": _matrices(layers, "mlp.up_proj"),
-        "down": _matrices(layers, "mlp.down_proj"),
+        "gate": _matrices(layers, int8, "mlp.gate_proj"),
+        "up": _matrices(layers, int8, "mlp.up_proj"),
+        "down": _matrices(layers, int8, "mlp.down_proj"),
     }
 
 
-def _matrices(layers: Any, *names: str) -> Panels:
+def _matrices(layers: Any, int8: bool, *names: str) -> Panels:
     """The named projections of each layer, packed as one."""
     weights = [[layer.get_submodule(name).weight for name in names] for layer in layers]
-    outputs, inputs = sum(map(len, weights[0])), weights[0][0].shape[1]
-    shape = (len(layers), padded(outputs) // PANEL, inputs, PANEL)
-    stacked = aligned(shape, stored(weights[0][0]).dtype)
+    stacked = empty_panels(weights[0][0], sum(map(len, weights[0])), int8, len(layers))
     for parts, panels in zip(weights, stacked, strict=True):
         pack(torch.cat(parts) if len(parts) > 1 else parts[0], panels)
     return stacked

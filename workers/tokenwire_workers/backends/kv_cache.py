@@ -8,6 +8,7 @@ import torch
 from tokenwire_workers.batch import PAGE, Chunk, Layout, lay_out
 from tokenwire_workers.kernels.cpu import attention as cpu
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
+from tokenwire_workers.kernels.cpu.kv_pages import allocate_cache
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 Tensor = torch.Tensor
@@ -66,7 +67,7 @@ class CpuCache:
 
     def __init__(self, shapes: list[Shape], pages: int, thread_pool: ThreadPool) -> None:
         self._shapes = shapes
-        self._layers = [cpu.allocate_cache(1, pages, s.kv_heads, s.head_dim) for s in shapes]
+        self._layers = [allocate_cache(1, pages, s.kv_heads, s.head_dim) for s in shapes]
         self._scratch = {
             shape: cpu.allocate_scratch(
                 thread_pool.size, shape.heads // shape.kv_heads, shape.head_dim, pages * PAGE

@@ -11,10 +11,21 @@ import numpy as np
 
 from tokenwire_workers.batch import PAGE, Layout
 from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, kernel
+from tokenwire_workers.kernels.cpu.kv_pages import Pages, store_kv
 from tokenwire_workers.kernels.cpu.linear import Floats, aligned, padded
+from tokenwire_workers.kernels.cpu.operands import CACHE_LINE
 from tokenwire_workers.kernels.cpu.thread_pool import WorkCounters, current_item, take, wait
 from tokenwire_workers.kernels.cpu.tile import tile
-from tokenwire_workers.kernels.cpu.vectors import exp, largest, load, maximum, splat, store, total
+from tokenwire_workers.kernels.cpu.vectors import (
+    exp,
+    largest,
+    load,
+    maximum,
+    scale_into,
+    splat,
+    store,
+    total,
+)
 
 BLOCK_TOKENS = ROWS  # queries that share one pass over the keys
 
@@ -36,31 +47,10 @@ class Scratch(NamedTuple):
     sums: Floats
 
 
-def allocate_cache(layers: int, pages: int, kv_heads: int, head_dim: int) -> tuple[Floats, Floats]:
-    """Keys and values, each laid out as the panels that `tile` reads."""
-    shape = (layers, pages, kv_heads)
-    return aligned((*shape, head_dim, PAGE)), aligned((*shape, PAGE, padded(head_dim)))
-
-
-def page_bytes(kv_heads: int, head_dim: int) -> int:
-    return kv_heads * PAGE * (head_dim + padded(head_dim)) * 4
-
-
 def allocate_scratch(threads: int, group: int, head_dim: int, context: int) -> Scratch:
     shape = (threads, BLOCK_TOKENS * group)
     widths = (head_dim, padded(context) + 3 * PAGE, padded(head_dim))
     return Scratch(*(aligned((*shape, width)) for width in widths))
-
-
-@kernel
-def store_kv(keys: Floats, values: Floats, slot: int, key: Floats, value: Floats) -> None:
-    """Write one token's keys and values, all heads side by side, to its slot."""
-    page, offset = divmod(slot, PAGE)
-    head_dim = keys.shape[2]
-    for head in range(keys.shape[1]):
-        for i in range(head_dim):
-            keys[page, head, i, offset] = key[head * head_dim + i]
-            values[page, head, offset, i] = value[head * head_dim + i]
 
 
 @kernel
@@ -91,13 +81,18 @@ def _softmax(
 
 
 @kernel
+def _bytes_between(first: Pages, second: Pages) -> int:
+    return int(np.int64(second.ctypes.data) - np.int64(first.ctypes.data))
+
+
+@kernel
 def _attend_block(
     layout: Layout,
     block: int,
     head: int,
     q: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Pages,
+    values: Pages,
     params: AttentionParams,
     sinks: Floats,
     scratch: Scratch,
@@ -106,7 +101,7 @@ def _attend_block(
 ) -> None:
     """One block of tokens against one key head, for all the query heads that share it."""
     first_row, tokens, table_start = layout.blocks[block]
-    kv_heads, head_dim, padded_dim = keys.shape[1], keys.shape[2], values.shape[3]
+    kv_heads, head_dim, padded_dim = keys.shape[1], keys.shape[3], values.shape[2] * PANEL
     group = params.heads // kv_heads
     rows = tokens * group
     queries, sums = scratch.queries[thread], scratch.sums[thread]
@@ -115,20 +110,23 @@ def _attend_block(
     window = params.window or position + tokens
     first_page = max(0, position - window + 1) // PAGE
     pages = (position + tokens - 1) // PAGE + 1 - first_page
+    table = layout.pages[table_start + first_page :]
     start, span = first_page * PAGE, pages * PAGE
     stride = span + 16  # rows a power of two apart would evict each other from the cache
 
     for row in range(rows):
         source = q[first_row + row // group, (head * group + row % group) * head_dim :]
-        for i in range(head_dim):
-            queries[row, i] = source[i] * np.float32(params.scale)
+        scale_into(queries[row], source[:head_dim], params.scale)
     for page in range(pages):
-        at = (layout.pages[table_start + first_page + page] * kv_heads + head) * head_dim * PAGE
-        for lane in range(0, PAGE, PANEL):
+        # While a page is read, the next is fetched: after the last of keys, the first of values.
+        here = keys[table[page], head]
+        following = keys[table[page + 1], head] if page + 1 < pages else values[table[0], head]
+        ahead = _bytes_between(here, following)
+        for panel in range(len(here)):
             for row in range(0, rows, ROWS):
-                left, right = (queries, row * head_dim, head_dim), (keys, at + lane, PAGE)
-                target = (scores, row * stride + page * PAGE + lane, stride)
-                tile(min(ROWS, rows - row), head_dim, 1, left, right, target, False)
+                left, right = (queries, row * head_dim, head_dim), (here[panel], 0, 0)
+                target = (scores, row * stride + page * PAGE + panel * PANEL, stride)
+                tile(min(ROWS, rows - row), head_dim, left, right, target, False, ahead, CACHE_LINE)
 
     for row in range(rows):
         last = position + row // group - start
@@ -138,22 +136,20 @@ def _attend_block(
         queries[row, 0] = _softmax(scores, row * stride, span, first, last, params.softcap, sink)
 
     for page in range(pages):
-        at = (layout.pages[table_start + first_page + page] * kv_heads + head) * PAGE * padded_dim
+        here = values[table[page], head]
+        ahead = _bytes_between(here, values[table[min(page + 1, pages - 1)], head])
         # The rest of the last page is an earlier request's, and may hold NaN.
         filled = min(PAGE, position + tokens - start - page * PAGE)
-        for lane in range(0, padded_dim, PANEL):
+        for panel in range(len(here)):
             for row in range(0, rows, ROWS):
-                weights = (scores, row * stride + page * PAGE, stride)
-                right, sum_at = (
-                    (values, at + lane, padded_dim),
-                    (sums, row * padded_dim + lane, padded_dim),
+                left, right = (scores, row * stride + page * PAGE, stride), (here[panel], 0, 0)
+                target = (sums, row * padded_dim + panel * PANEL, padded_dim)
+                tile(
+                    min(ROWS, rows - row), filled, left, right, target, page > 0, ahead, CACHE_LINE
                 )
-                tile(min(ROWS, rows - row), filled, 1, weights, right, sum_at, page > 0)
     for row in range(rows):
         result = out[first_row + row // group, (head * group + row % group) * head_dim :]
-        share = np.float32(1) / queries[row, 0]
-        for i in range(head_dim):
-            result[i] = sums[row, i] * share
+        scale_into(result, sums[row, :head_dim], np.float32(1) / queries[row, 0])
 
 
 @kernel
@@ -162,8 +158,8 @@ def attend(
     thread: int,
     layout: Layout,
     q: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Pages,
+    values: Pages,
     params: AttentionParams,
     sinks: Floats,  # one for each head, or empty
     scratch: Scratch,
@@ -183,16 +179,16 @@ def attention(
     thread: int,
     layout: Layout,
     qkv: Floats,
-    keys: Floats,
-    values: Floats,
+    keys: Pages,
+    values: Pages,
     params: AttentionParams,
     sinks: Floats,
     scratch: Scratch,
     out: Floats,
 ) -> None:
     """Cache the new keys and values, then attend. A row of `qkv` is queries, keys, values."""
-    key_at = params.heads * keys.shape[2]
-    value_at = key_at + keys.shape[1] * keys.shape[2]
+    key_at = params.heads * keys.shape[3]
+    value_at = key_at + keys.shape[1] * keys.shape[3]
     while take(counters, thread, len(layout.blocks)):
         block = current_item(counters, thread)
         first_row, tokens, _ = layout.blocks[block]

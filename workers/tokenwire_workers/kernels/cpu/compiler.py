@@ -2,6 +2,7 @@
 
 import hashlib
 import os
+import platform
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
@@ -16,15 +17,20 @@ Parameters = ParamSpec("Parameters")
 Result = TypeVar("Result")
 
 
-def _has_avx512() -> bool:
+def _features() -> list[str]:
     features = numba.config.CPU_FEATURES
     if features is None:
         features = llvmlite.binding.get_host_cpu_features().flatten()
-    return "+avx512f" in features
+    return str(features).split(",")
 
 
-# A tile of ROWS by PANEL accumulators must fit in the vector registers, with room to spare.
-ROWS, PANEL = (8, 32) if _has_avx512() else (6, 16)
+FEATURES = _features()  # that kernels are compiled for, such as "+avx2"
+HAS_FLOAT16 = "+f16c" in FEATURES or platform.machine() in ("arm64", "aarch64")
+
+# A tile's sums must fit in the vector registers, with room to spare. It is ROWS rows of one panel
+# of PANEL outputs, or WIDE_ROWS rows of WIDE panels.
+ROWS, PANEL, WIDE_ROWS = (8, 32, 4) if "+avx512f" in FEATURES else (6, 16, 2)
+WIDE = 3
 
 
 def cache_folder() -> str:

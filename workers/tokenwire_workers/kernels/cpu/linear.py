@@ -1,4 +1,4 @@
-"""Linear layers on the CPU: weights in the checkpoint's own type, sums in float32."""
+"""Linear layers on the CPU: weights in the checkpoint's own type or in int8, sums in float32."""
 
 from typing import Any
 
@@ -6,17 +6,32 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, kernel
-from tokenwire_workers.kernels.cpu.thread_pool import WorkCounters, current_item, take, wait
-from tokenwire_workers.kernels.cpu.tile import tile
-from tokenwire_workers.kernels.cpu.vectors import BFLOAT16_BITS, FLOAT16_BITS
+from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, WIDE, WIDE_ROWS, kernel
+from tokenwire_workers.kernels.cpu.int8 import (
+    BLOCK_BYTES,
+    count_blocks,
+    quantise_panels,
+    read_weight,
+)
+from tokenwire_workers.kernels.cpu.operands import CACHE_LINE
+from tokenwire_workers.kernels.cpu.thread_pool import (
+    WorkCounters,
+    count_threads,
+    current_item,
+    take,
+    wait,
+)
+from tokenwire_workers.kernels.cpu.tile import tile, wide_tile
+from tokenwire_workers.kernels.cpu.vectors import BFLOAT16_BITS, FLOAT16_BITS, lane_of, load
 
 Floats = NDArray[np.float32]
-Panels = NDArray[Any]  # [outputs / PANEL, inputs, PANEL]
+Panels = NDArray[Any]  # [outputs / PANEL, inputs, PANEL], or the blocks of `int8.py`
+Part = tuple[int, int, int, int]  # the first and last row and panel, each last one excluded
 
-ROW_BLOCK = 96  # rows that stay in the L2 cache while a panel passes over them
-_ITEMS_PER_BLOCK = 24  # enough to even out the threads, few enough to keep reads sequential
-_STRANDS = 4  # a core draws more from memory when it reads several places at once
+_BLOCK_BYTES = 2**19  # of rows, which stay in the L2 cache while the panels pass over them
+_PARTS_PER_THREAD = 3
+_FAR = 8192  # bytes ahead, for a fetch into the L2 cache
+_QUANTISED_AT_ONCE = 8  # panels, so that no float32 copy of a whole weight is made
 _STORED_AS: dict[torch.dtype, np.dtype[Any]] = {
     torch.bfloat16: BFLOAT16_BITS,
     torch.float16: FLOAT16_BITS,
@@ -26,12 +41,6 @@ _FLOAT_TYPE = {bits: dtype for dtype, bits in _STORED_AS.items()}
 
 def padded(width: int) -> int:
     return -(-width // PANEL) * PANEL
-
-
-@kernel
-def count_strand_rows(inputs: int) -> int:
-    """The rows in each strand of a panel."""
-    return 1 if inputs % _STRANDS else inputs // _STRANDS
 
 
 def aligned(shape: tuple[int, ...], dtype: Any = np.float32) -> NDArray[Any]:
@@ -50,72 +59,113 @@ def stored(weight: torch.Tensor) -> NDArray[Any]:
     return weight.float().numpy()
 
 
+def empty_panels(weight: torch.Tensor, outputs: int, int8: bool, *stack: int) -> Panels:
+    """Room for `outputs` rows like those of `weight`, or for a stack of as many."""
+    panels, inputs = padded(outputs) // PANEL, weight.shape[1]
+    if int8:
+        return aligned((*stack, panels, count_blocks(inputs), BLOCK_BYTES), np.int8)
+    return aligned((*stack, panels, inputs, PANEL), stored(weight[:1]).dtype)
+
+
 def pack(weight: torch.Tensor, into: Panels | None = None) -> Panels:
     """Lay out an [outputs, inputs] weight as the panels that `tile` reads."""
-    source = stored(weight)
-    outputs, inputs = source.shape
     if into is None:
-        into = aligned((padded(outputs) // PANEL, inputs, PANEL), source.dtype)
-    if outputs % PANEL:
-        source = np.pad(source, ((0, -outputs % PANEL), (0, 0)))
-    strand_rows = count_strand_rows(inputs)
-    reordered = source.reshape(len(into), PANEL, strand_rows, -1).transpose(0, 3, 2, 1)
-    strands = into.reshape(reordered.shape)
+        into = empty_panels(weight, len(weight), int8=False)
+    if into.dtype == np.int8:
+        for first in range(0, len(into), _QUANTISED_AT_ONCE):
+            last = first + _QUANTISED_AT_ONCE
+            quantise_panels(weight[first * PANEL : last * PANEL], into[first:last])
+        return into
+    source = stored(weight)
+    if len(source) % PANEL:
+        source = np.pad(source, ((0, -len(source) % PANEL), (0, 0)))
+    reordered = source.reshape(len(into), PANEL, -1).transpose(0, 2, 1)
     if source.dtype == BFLOAT16_BITS:  # interleaved, as `emit_load` reads them
-        strands[..., 0::2], strands[..., 1::2] = np.split(reordered, 2, axis=3)
+        into[..., 0::2], into[..., 1::2] = np.split(reordered, 2, axis=2)
     else:
-        strands[:] = reordered
+        into[:] = reordered
     return into
 
 
 def unpack_rows(panels: Panels, rows: NDArray[Any]) -> torch.Tensor:
-    """Rows of the weight in float32: an embedding, without a second copy of a tied table."""
+    """Rows of an exact weight in float32: an embedding, without a second copy of a tied table."""
     lanes = rows % PANEL
     if panels.dtype == BFLOAT16_BITS:  # interleaved, as `emit_load` reads them
         lanes = 2 * lanes % PANEL + 2 * lanes // PANEL
-    strands = panels.reshape(len(panels), -1, count_strand_rows(panels.shape[1]), PANEL)
-    found = torch.from_numpy(strands[rows // PANEL, :, :, lanes]).transpose(-1, -2).flatten(-2)
+    found = torch.from_numpy(panels[rows // PANEL, :, lanes])
     return found.view(_FLOAT_TYPE.get(panels.dtype, torch.float32)).float()
 
 
 @kernel
-def multiply_panel(
-    x: Floats, first: int, last: int, w: Panels, panel: int, out: Floats, add: bool
-) -> None:
-    """One panel's columns of out[first:last] = x[first:last] @ w."""
-    depth, x_width, width = w.shape[1], x.shape[1], out.shape[1]
-    weights, strand_rows = (w, panel * depth * PANEL, PANEL), count_strand_rows(depth)
-    for row in range(first, last, ROWS):
-        source = (x, row * x_width, x_width)
-        target = (out, row * width + panel * PANEL, width)
-        tile(min(ROWS, last - row), depth, strand_rows, source, weights, target, add)
+def read_output(panel: Panels, lane: int, into: Floats) -> None:
+    """One output's weights, which in an embedding are one token's."""
+    for i in range(len(into)):
+        if panel.itemsize == 1:
+            into[i] = read_weight(panel, lane, i)
+        else:
+            into[i] = lane_of(load(panel, i * PANEL), lane)
 
 
 @kernel
-def count_items(rows: int, panels: int) -> int:
-    return -(-rows // ROW_BLOCK) * min(panels, _ITEMS_PER_BLOCK)
+def multiply_part(x: Floats, w: Panels, out: Floats, add: bool, part: Part) -> None:
+    """Some rows and panels of out = x @ w, or += if `add`."""
+    first, last, first_panel, last_panel = part
+    rows, x_width, width = last - first, x.shape[1], out.shape[1]
+    depth, size = w.shape[1], w.shape[1] * w.shape[2]
+    apart = (last_panel - first_panel) // WIDE if rows <= WIDE_ROWS else 0
+    for panel in range(first_panel, first_panel + apart):
+        source, weights = (x, first * x_width, x_width), (w, panel * size, apart * size)
+        target = (out, first * width + panel * PANEL, width)
+        wide_tile(rows, depth, source, weights, target, add, apart * PANEL)
+    tiles, panel_bytes = -(-rows // ROWS), size * w.itemsize
+    pace = -(-CACHE_LINE // tiles)
+    for panel in range(first_panel + WIDE * apart, last_panel):
+        for index in range(tiles):
+            row, end = first + index * rows // tiles, first + (index + 1) * rows // tiles
+            source, target = (x, row * x_width, x_width), (out, row * width + panel * PANEL, width)
+            # Each tile fetches its share of the next panel, so memory is read all the while.
+            ahead = panel_bytes + panel_bytes * index // tiles if tiles > 1 else _FAR
+            tile(end - row, depth, source, (w, panel * size, size), target, add, ahead, pace)
 
 
 @kernel
-def item_bounds(item: int, rows: int, panels: int) -> tuple[int, int, int, int]:
-    """The first and last row and panel of an item, each last one excluded."""
-    blocks, parts = -(-rows // ROW_BLOCK), min(panels, _ITEMS_PER_BLOCK)
-    block, part = divmod(item, parts)
-    tiles = -(-rows // ROWS)
+def _divide(counters: WorkCounters, x: Floats, w: Panels) -> tuple[int, int, int]:
+    """Blocks of rows, parts of each block, and the panels of which a part has a multiple."""
+    row_bytes = x.shape[1] * (2 if w.itemsize == 1 else 4)
+    block_rows = max(3, _BLOCK_BYTES // row_bytes // ROWS) * ROWS
+    unit = WIDE if len(x) <= WIDE_ROWS else 1
+    parts = min(-(-len(w) // unit), _PARTS_PER_THREAD * count_threads(counters))
+    return -(-len(x) // block_rows), parts, unit
+
+
+@kernel
+def take_part(counters: WorkCounters, thread: int, x: Floats, w: Panels) -> bool:
+    """As `take`, in a phase that computes x @ w."""
+    blocks, parts, _ = _divide(counters, x, w)
+    return take(counters, thread, blocks * parts)
+
+
+@kernel
+def current_part(counters: WorkCounters, thread: int, x: Floats, w: Panels) -> Part:
+    """Parts begin large, so that reads are sequential, and end small, to even out the threads."""
+    blocks, parts, unit = _divide(counters, x, w)
+    block, part = divmod(current_item(counters, thread), parts)
+    tiles, spare = -(-len(x) // ROWS), -(-len(w) // unit) - parts
+
+    def start(part: int) -> int:
+        return min(len(w), unit * (part + spare - spare * (parts - part) ** 2 // parts**2))
+
     first, last = block * tiles // blocks * ROWS, (block + 1) * tiles // blocks * ROWS
-    return first, min(last, rows), part * panels // parts, (part + 1) * panels // parts
+    return first, min(last, len(x)), start(part), start(part + 1)
 
 
 @kernel
 def multiply(
     counters: WorkCounters, thread: int, x: Floats, w: Panels, out: Floats, add: bool
 ) -> None:
-    """A phase: out = x @ w, or += if `add`."""
-    while take(counters, thread, count_items(len(x), len(w))):
-        item = current_item(counters, thread)
-        first, last, first_panel, last_panel = item_bounds(item, len(x), len(w))
-        for panel in range(first_panel, last_panel):
-            multiply_panel(x, first, last, w, panel, out, add)
+    """A phase: out = x @ w, or += if `add`. For int8 weights, `x` must have been quantised."""
+    while take_part(counters, thread, x, w):
+        multiply_part(x, w, out, add, current_part(counters, thread, x, w))
 
 
 @kernel

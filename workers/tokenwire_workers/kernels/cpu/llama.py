@@ -4,26 +4,30 @@ Rows of activations are padded with zeros to whole panels.
 """
 
 import math
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import numpy as np
 
 from tokenwire_workers.batch import Indices, Layout
-from tokenwire_workers.kernels.cpu.attention import AttentionParams, Scratch, attend, store_kv
+from tokenwire_workers.kernels.cpu.attention import AttentionParams, Scratch, attend
 from tokenwire_workers.kernels.cpu.compiler import PANEL, kernel
+from tokenwire_workers.kernels.cpu.int8 import BLOCK, quantise_row
+from tokenwire_workers.kernels.cpu.kv_pages import Pages, store_kv
 from tokenwire_workers.kernels.cpu.linear import (
     Floats,
     Panels,
-    count_items,
-    count_strand_rows,
-    item_bounds,
+    current_part,
     multiply,
-    multiply_panel,
+    multiply_part,
+    read_output,
+    take_part,
 )
 from tokenwire_workers.kernels.cpu.thread_pool import WorkCounters, current_item, take, wait
-from tokenwire_workers.kernels.cpu.vectors import exp, load, splat, store, total
+from tokenwire_workers.kernels.cpu.vectors import exp, load, scale_into, splat, store, total
 
 _ROWS_PER_ITEM = 8
+# Not `True` and `False`, for each of which Numba would compile the tiles again.
+_ADD, _SET = cast(bool, np.True_), cast(bool, np.False_)
 
 
 class Layers(NamedTuple):
@@ -41,14 +45,15 @@ class Layers(NamedTuple):
     gate: Panels
     up: Panels
     down: Panels
-    keys: Floats
-    values: Floats
+    keys: Pages
+    values: Pages
 
 
 class EmbeddingAndHead(NamedTuple):
     """What comes before and after the layers."""
 
     embedding: Panels
+    width: int
     frequencies: Floats
     rotary_scale: float
     heads: int
@@ -84,18 +89,11 @@ def _current_rows(counters: WorkCounters, thread: int, rows: int) -> range:
 def _embed(
     counters: WorkCounters, thread: int, layout: Layout, model: EmbeddingAndHead, buffers: Buffers
 ) -> None:
-    half, width = len(model.frequencies), model.embedding.shape[1]
-    strands = width // count_strand_rows(width)
+    half, width = len(model.frequencies), model.width
     while take(counters, thread, _row_items(len(layout.tokens))):
         for row in _current_rows(counters, thread, len(layout.tokens)):
             panel, lane = divmod(layout.tokens[row], PANEL)
-            lanes = buffers.normed[row]  # free until the first layer
-            at = panel * width * PANEL
-            for strand in range(strands):
-                for i in range(strand, width, strands):
-                    store(lanes, 0, load(model.embedding, at))
-                    buffers.hidden[row, i] = lanes[lane]
-                    at += PANEL
+            read_output(model.embedding[panel], lane, buffers.hidden[row, :width])
             buffers.hidden[row, width:] = 0  # a failed request may have left NaN there
             for i in range(half):
                 angle = np.float32(layout.positions[row]) * model.frequencies[i]
@@ -117,10 +115,20 @@ def _rms_norm_row(x: Floats, weight: Floats, width: int, epsilon: float, out: Fl
 def _rms_norm(
     counters: WorkCounters, thread: int, weight: Floats, model: EmbeddingAndHead, buffers: Buffers
 ) -> None:
-    rows, width = len(buffers.hidden), model.embedding.shape[1]
+    rows, width = len(buffers.hidden), model.width
     while take(counters, thread, _row_items(rows)):
         for row in _current_rows(counters, thread, rows):
             _rms_norm_row(buffers.hidden[row], weight, width, model.epsilon, buffers.normed[row])
+            if model.head.itemsize == 1:
+                quantise_row(buffers.normed[row], model.head.shape[1] * BLOCK)
+
+
+@kernel
+def _quantise(counters: WorkCounters, thread: int, x: Floats, w: Panels) -> None:
+    """Bring `x` into the form that `w` multiplies, if that is int8."""
+    while w.itemsize == 1 and take(counters, thread, _row_items(len(x))):
+        for row in _current_rows(counters, thread, len(x)):
+            quantise_row(x[row], w.shape[1] * BLOCK)
 
 
 @kernel
@@ -151,7 +159,7 @@ def _rope_and_store_kv(
 ) -> None:
     """Add the biases, rotate queries and keys, and cache keys and values."""
     keys, values, rows = layers.keys[layer], layers.values[layer], len(layout.tokens)
-    kv_heads, head_dim = keys.shape[1], keys.shape[2]
+    kv_heads, head_dim = keys.shape[1], keys.shape[3]
     while take(counters, thread, _row_items(rows)):
         for row in _current_rows(counters, thread, rows):
             qkv = buffers.qkv[row]
@@ -172,18 +180,29 @@ def _rope_and_store_kv(
 def _swiglu(
     counters: WorkCounters, thread: int, gate: Panels, up: Panels, buffers: Buffers
 ) -> None:
-    """silu(x @ gate) * (x @ up), a panel at a time while it is in the cache."""
+    """silu(x @ gate) * (x @ up), a part at a time while it is in the cache."""
     x, width = buffers.normed, buffers.gate.shape[1]
-    while take(counters, thread, count_items(len(x), len(gate))):
-        item = current_item(counters, thread)
-        first, last, first_panel, last_panel = item_bounds(item, len(x), len(gate))
-        for panel in range(first_panel, last_panel):
-            multiply_panel(x, first, last, gate, panel, buffers.gate, False)
-            multiply_panel(x, first, last, up, panel, buffers.up, False)
-            for at in range(first * width + panel * PANEL, last * width, width):
+    while take_part(counters, thread, x, gate):
+        part = first, last, first_panel, last_panel = current_part(counters, thread, x, gate)
+        multiply_part(x, gate, buffers.gate, _SET, part)
+        multiply_part(x, up, buffers.up, _SET, part)
+        for row in range(first * width, last * width, width):
+            for at in range(row + first_panel * PANEL, row + last_panel * PANEL, PANEL):
                 gated = load(buffers.gate, at)
                 gated = gated / (splat(1) + exp(splat(0) - gated))
                 store(buffers.gate, at, gated * load(buffers.up, at))
+
+
+@kernel
+def _keep_rows(counters: WorkCounters, thread: int, rows: Indices, buffers: Buffers) -> Buffers:
+    """After the last attention, only the rows that need logits go on. They move to the top."""
+    hidden, normed, cos_sin, qkv, attended, gate, up = buffers
+    count = len(rows)
+    while count < len(hidden) and take(counters, thread, 1):
+        for target, source in enumerate(rows):
+            scale_into(hidden[target], hidden[source], 1.0)
+            scale_into(attended[target], attended[source], 1.0)
+    return Buffers(hidden[:count], normed[:count], cos_sin, qkv, attended[:count], gate[:count], up)
 
 
 @kernel
@@ -201,22 +220,22 @@ def forward(
     no_sinks = model.norm[:0]  # a kernel can't allocate
     for layer in range(len(layers.qkv)):
         _rms_norm(counters, thread, layers.attention_norm[layer], model, buffers)
-        multiply(counters, thread, buffers.normed, layers.qkv[layer], buffers.qkv, False)
+        multiply(counters, thread, buffers.normed, layers.qkv[layer], buffers.qkv, _SET)
         _rope_and_store_kv(counters, thread, layout, layers, layer, model, buffers)
         params = AttentionParams(
-            model.heads, layers.keys.shape[3] ** -0.5, layers.windows[layer], 0.0
+            model.heads, layers.keys.shape[4] ** -0.5, layers.windows[layer], 0.0
         )
         keys, values = layers.keys[layer], layers.values[layer]
         queries, attended = buffers.qkv, buffers.attended
         attend(counters, thread, layout, queries, keys, values, params, no_sinks, scratch, attended)
-        multiply(counters, thread, buffers.attended, layers.out[layer], buffers.hidden, True)
+        if layer == len(layers.qkv) - 1:
+            buffers = _keep_rows(counters, thread, layout.logit_rows, buffers)
+        _quantise(counters, thread, buffers.attended, layers.out[layer])
+        multiply(counters, thread, buffers.attended, layers.out[layer], buffers.hidden, _ADD)
         _rms_norm(counters, thread, layers.mlp_norm[layer], model, buffers)
         _swiglu(counters, thread, layers.gate[layer], layers.up[layer], buffers)
-        multiply(counters, thread, buffers.gate, layers.down[layer], buffers.hidden, True)
-    num_logits, width = len(layout.logit_rows), model.embedding.shape[1]
-    while take(counters, thread, _row_items(num_logits)):
-        for row in _current_rows(counters, thread, num_logits):
-            x = buffers.hidden[layout.logit_rows[row]]
-            _rms_norm_row(x, model.norm, width, model.epsilon, buffers.normed[row])
-    multiply(counters, thread, buffers.normed[:num_logits], model.head, logits, False)
+        _quantise(counters, thread, buffers.gate, layers.down[layer])
+        multiply(counters, thread, buffers.gate, layers.down[layer], buffers.hidden, _ADD)
+    _rms_norm(counters, thread, model.norm, model, buffers)
+    multiply(counters, thread, buffers.normed, model.head, logits, _SET)
     wait(counters, thread)

@@ -99,6 +99,11 @@ def current_item(counters: WorkCounters, thread: int) -> int:
     return int(counters[_THREADS + thread * _LINE + _CURRENT]) - 1
 
 
+@kernel
+def count_threads(counters: WorkCounters) -> int:
+    return (len(counters) - _THREADS) // _LINE
+
+
 class ThreadPool:
     """Runs one kernel on the calling thread and its helper threads at once."""
 

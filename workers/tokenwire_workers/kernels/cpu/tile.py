@@ -1,104 +1,56 @@
-"""The one inner loop of every matrix product on the CPU, attention's included.
+"""The inner loop of every matrix product on the CPU, attention's included."""
 
-Each output is one chain of multiply-adds in order of depth. So a row's result is bit-identical
-whatever other rows are computed with it.
-"""
-
+from functools import partial
 from typing import Any
 
-from llvmlite import ir
 from numba import types
-from numba.core import cgutils
 
-from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, intrinsic
-from tokenwire_workers.kernels.cpu.vectors import (
-    FLOATS,
-    I32,
-    emit_address,
-    emit_load,
-    emit_multiply_add,
-    emit_splat,
-    emit_store,
-)
-
-_CACHE_LINE = 64
-_AHEAD = 16  # rows of a panel, for the prefetch
+from tokenwire_workers.kernels.cpu.compiler import ROWS, WIDE, WIDE_ROWS, intrinsic
+from tokenwire_workers.kernels.cpu.float_tile import emit_float_tile
+from tokenwire_workers.kernels.cpu.int8_tile import emit_int8_tile
+from tokenwire_workers.kernels.cpu.operands import Operands, Panel, emit_rows
 
 
-class _Matrix:
-    """An operand given as (flat array, index of its first element, elements between rows)."""
-
-    def __init__(self, context: Any, builder: Any, kind: Any, value: Any) -> None:
-        array, at, stride = cgutils.unpack_tuple(builder, value)
-        self.dtype = kind[0].dtype
-        self._builder = builder
-        self._stride = context.cast(builder, stride, kind[2], types.intp)
-        at = context.cast(builder, at, kind[1], types.intp)
-        self._first = emit_address(context, builder, kind[0], array, at)
-
-    def row(self, index: Any) -> Any:
-        index = self._stride.type(index) if isinstance(index, int) else index
-        return self._builder.gep(self._first, [self._builder.mul(index, self._stride)])
-
-
-def _emit_prefetch(builder: Any, address: Any, span: int) -> None:
-    bytes_pointer = ir.IntType(8).as_pointer()
-    kind = ir.FunctionType(ir.VoidType(), [bytes_pointer, I32, I32, I32])
-    prefetch = cgutils.get_or_insert_function(builder.module, kind, "llvm.prefetch.p0")
-    for line in range(0, span, _CACHE_LINE):
-        start = builder.gep(builder.bitcast(address, bytes_pointer), [I32(line)])
-        builder.call(prefetch, [start, I32(0), I32(3), I32(1)])  # read, keep close, data
-
-
-def _emit_lead(builder: Any, step: Any, strands: Any, strand_rows: Any) -> Any:
-    """How many rows ahead to prefetch. A strand that is about to end goes on in the next panel."""
-    ahead = step.type(_AHEAD)
-    # Never true of a strand shorter than the lead: the difference wraps round.
-    ending = builder.icmp_unsigned(">=", step, builder.sub(strand_rows, ahead))
-    other_strands = builder.sub(builder.mul(strands, strand_rows), strand_rows)
-    return builder.select(ending, builder.add(ahead, other_strands), ahead)
-
-
-def _emit_tile(
-    builder: Any, rows: int, strands: Any, strand_rows: Any, operands: list[_Matrix], add: Any
-) -> None:
-    x, w, out = operands
-    sums = [cgutils.alloca_once_value(builder, FLOATS([0.0] * PANEL)) for _ in range(rows)]
-    with builder.if_then(add):
-        for row, cell in enumerate(sums):
-            builder.store(emit_load(builder, out.row(row)), cell)
-    inputs = [x.row(row) for row in range(rows)]
-    # The inner loop stays a loop: unrolled, LLVM hoists its loads and runs out of registers.
-    with cgutils.for_range(builder, strand_rows) as step:
-        lead = _emit_lead(builder, step.index, strands, strand_rows)
-        with cgutils.for_range(builder, strands) as strand:
-            index = builder.add(builder.mul(step.index, strands), strand.index)
-            place = builder.add(builder.mul(strand.index, strand_rows), step.index)
-            _emit_prefetch(builder, w.row(builder.add(place, lead)), PANEL * w.dtype.bitwidth // 8)
-            weights = emit_load(builder, w.row(place), w.dtype)
-            for start, cell in zip(inputs, sums, strict=True):
-                factor = emit_splat(builder, builder.load(builder.gep(start, [index])))
-                builder.store(emit_multiply_add(builder, factor, weights, builder.load(cell)), cell)
-    for row, cell in enumerate(sums):
-        emit_store(builder, out.row(row), builder.load(cell))
+def _emit_tile(context: Any, builder: Any, signature: Any, args: Any, wide: bool) -> None:
+    """A loop for each height, so that all its sums stay in registers."""
+    rows, depth, x, w, out, add, *rest = args
+    _, _, x_kind, w_kind, out_kind, *_ = signature.args
+    dtype = w_kind[0].dtype
+    emit = emit_int8_tile if dtype == types.int8 else emit_float_tile
+    for height in range(1, (WIDE_ROWS if wide else ROWS) + 1):
+        with builder.if_then(builder.icmp_signed("==", rows, rows.type(height))):
+            outputs, panels = emit_rows(context, builder, out_kind, out, height), []
+            for weights in emit_rows(context, builder, w_kind, w, WIDE if wide else 1):
+                panels.append(Panel(builder, weights, outputs, None if wide else rest))
+                outputs = [builder.gep(row, [rest[0]]) for row in outputs]
+            inputs = emit_rows(context, builder, x_kind, x, height + 1)
+            emit(builder, Operands(depth, inputs, panels, dtype, add))
 
 
 @intrinsic
 def tile(
-    typing: Any, rows: Any, depth: Any, strand_rows: Any, x: Any, w: Any, out: Any, add: Any
+    typing: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, add: Any, ahead: Any, pace: Any
 ) -> Any:
     """out[:rows, :PANEL] = x[:rows, :depth] @ w[:depth, :PANEL], or += if `add`. rows <= ROWS.
 
-    `w` is stored as strands of `strand_rows` rows each, one after the other: of n strands, strand
-    s holds rows s, s + n, s + 2n and so on. With `strand_rows` 1, the rows are simply in order.
+    Each matrix is (array, flat index of its first element, elements between rows), but for `w`
+    the last is between panels. For each cache line of `w`, the tile has another fetched: first
+    that `ahead` bytes from the start of `w`, and then each `pace` bytes further.
     """
+    size = types.intp
+    signature = types.void(size, size, x, w, out, types.boolean, size, size)
+    return signature, partial(_emit_tile, wide=False)
 
-    def emit(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        operands = [_Matrix(context, builder, signature.args[i], args[i]) for i in (3, 4, 5)]
-        strands = builder.udiv(args[1], args[2])
-        # A loop for each height, so that all its sums stay in registers.
-        for height in range(1, ROWS + 1):
-            with builder.if_then(builder.icmp_signed("==", args[0], args[0].type(height))):
-                _emit_tile(builder, height, strands, args[2], operands, args[6])
 
-    return types.void(types.intp, types.intp, types.intp, x, w, out, types.boolean), emit
+@intrinsic
+def wide_tile(
+    typing: Any, rows: Any, depth: Any, x: Any, w: Any, out: Any, add: Any, apart: Any
+) -> Any:
+    """A `tile` of each of WIDE panels, whose outputs begin `apart` columns apart.
+
+    It is for up to WIDE_ROWS rows. So few wait for memory, and a core draws more from that when
+    it reads several places at once.
+    """
+    size = types.intp
+    signature = types.void(size, size, x, w, out, types.boolean, size)
+    return signature, partial(_emit_tile, wide=True)
