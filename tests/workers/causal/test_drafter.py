@@ -10,7 +10,8 @@ def guessed(tokens, forced=()):
 def test_the_longest_match_wins_and_then_the_latest():
     assert guessed([1, 2, 3, 70, 9, 2, 3, 80, 1, 2, 3])[0] == 70
     assert guessed([2, 3, 70, 2, 3, 80, 81, 2, 3])[:6] == [80, 81, 2, 3, 80, 81]
-    assert guessed([1, 2, 3, 4, 2]) == guessed([1]) == guessed([1, 1]) == []
+    assert guessed([1, 2, 3, 4, 2])[0] == 3
+    assert guessed([1, 2, 3]) == guessed([1]) == []
 
 
 def test_any_id_of_a_large_vocabulary_can_be_matched():
@@ -24,7 +25,7 @@ def test_what_a_grammar_forces_comes_before_the_context():
 def test_it_backs_off_after_wrong_guesses_and_comes_back_after_right_ones():
     drafter, tokens = Drafter(), [1, 2, 3, 1, 2]
     first = drafter.guess(tokens, [])[0][1]
-    for novel in range(10, 30):
+    for novel in range(5, 30):
         tokens += [novel, 1, 2]
         wary = drafter.guess(tokens, [])[0][1]
     for novel in range(30, 50):

@@ -122,12 +122,12 @@ class CausalDecoder:
         self._sample(torch.stack([state.drafts.pop(0).logits for state in states]), states)
 
     def _add_drafts(self, scheduled: list[tuple[_State, Chunk]]) -> list[Chunk]:
-        """Rows cost more as a step fills, so a draft's chance must beat the share then filled."""
+        """Rows cost more as a step fills, so a draft's chance must beat the share that is full."""
         rows, chunks = sum(len(chunk.tokens) for _, chunk in scheduled), []
         for state, chunk in scheduled:
             drafts = []
-            for token, chance in self._guess(state) if rows + 1 < self._draft_rows else ():
-                if chance > (rows + 1) / self._draft_rows:
+            for token, chance in self._guess(state) if rows < self._draft_rows else ():
+                if chance > rows / self._draft_rows:
                     drafts.append(token)
                     rows += 1
             chunks.append(self._scheduler.extend(state.sequence, chunk, drafts))

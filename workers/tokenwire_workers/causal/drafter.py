@@ -6,9 +6,9 @@ from itertools import cycle, islice
 _MAX_GUESSED = 15
 _FORCED = 0  # in place of a match's length, for tokens that a grammar forces
 # The chance that a guess is right, by the length of its match, before the reply has shown its own.
-_FIRST_CHANCES = {_FORCED: 0.98, 2: 0.3, 3: 0.5, 4: 0.7, 8: 0.9, 16: 0.95}
+_FIRST_CHANCES = {_FORCED: 0.98, 1: 0.2, 2: 0.4, 3: 0.55, 4: 0.7, 8: 0.9, 16: 0.95}
 _LENGTHS = sorted(_FIRST_CHANCES)
-_LEARNING_RATE = 0.15
+_LEARNING_RATE = 0.1
 
 
 class Drafter:
