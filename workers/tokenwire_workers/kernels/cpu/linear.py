@@ -8,6 +8,7 @@ from numpy.typing import NDArray
 
 from tokenwire_workers.kernels.cpu.compiler import PANEL, ROWS, WIDE, WIDE_ROWS, kernel
 from tokenwire_workers.kernels.cpu.int8 import (
+    BLOCK,
     BLOCK_BYTES,
     count_blocks,
     quantise_panels,
@@ -29,6 +30,7 @@ Panels = NDArray[Any]  # [outputs / PANEL, inputs, PANEL], or the blocks of `int
 Part = tuple[int, int, int, int]  # the first and last row and panel, each last one excluded
 
 _BLOCK_BYTES = 2**19  # of rows, which stay in the L2 cache while the panels pass over them
+_SLAB = 2048  # inputs at a time, so that enough rows fit in a block
 _PARTS_PER_THREAD = 3
 _FAR = 8192  # bytes ahead, for a fetch into the L2 cache
 _QUANTISED_AT_ONCE = 8  # panels, so that no float32 copy of a whole weight is made
@@ -107,31 +109,51 @@ def read_output(panel: Panels, lane: int, into: Floats) -> None:
 
 
 @kernel
+def _slab_depth(w: Panels) -> int:
+    """A deep product is cut into slabs. A chain of float sums goes on across a cut unchanged."""
+    depth: int = w.shape[1]
+    return depth if w.itemsize == 1 else -(-depth // -(-depth // _SLAB))
+
+
+@kernel
+def _multiply_slab(
+    x: Floats, w: Panels, out: Floats, add: bool, part: Part, start: int, depth: int
+) -> None:
+    first, last, first_panel, last_panel = part
+    rows, x_width, width, size = last - first, x.shape[1], out.shape[1], w.shape[1] * w.shape[2]
+    tiles = -(-rows // ROWS)
+    pace = -(-CACHE_LINE // tiles)
+    for panel in range(first_panel, last_panel):
+        weights = (w, panel * size + start * PANEL, size)
+        for index in range(tiles):
+            row, end = first + index * rows // tiles, first + (index + 1) * rows // tiles
+            source = (x, row * x_width + start, x_width)
+            target = (out, row * width + panel * PANEL, width)
+            # Each tile fetches its share of the next panel, so memory is read all the while.
+            ahead = w.strides[0] + depth * w.strides[1] * index // tiles if tiles > 1 else _FAR
+            tile(end - row, depth, source, weights, target, add, ahead, pace)
+
+
+@kernel
 def multiply_part(x: Floats, w: Panels, out: Floats, add: bool, part: Part) -> None:
     """Some rows and panels of out = x @ w, or += if `add`."""
     first, last, first_panel, last_panel = part
-    rows, x_width, width = last - first, x.shape[1], out.shape[1]
-    depth, size = w.shape[1], w.shape[1] * w.shape[2]
+    rows, x_width, width, size = last - first, x.shape[1], out.shape[1], w.shape[1] * w.shape[2]
     apart = (last_panel - first_panel) // WIDE if rows <= WIDE_ROWS else 0
     for panel in range(first_panel, first_panel + apart):
         source, weights = (x, first * x_width, x_width), (w, panel * size, apart * size)
         target = (out, first * width + panel * PANEL, width)
-        wide_tile(rows, depth, source, weights, target, add, apart * PANEL)
-    tiles, panel_bytes = -(-rows // ROWS), size * w.itemsize
-    pace = -(-CACHE_LINE // tiles)
-    for panel in range(first_panel + WIDE * apart, last_panel):
-        for index in range(tiles):
-            row, end = first + index * rows // tiles, first + (index + 1) * rows // tiles
-            source, target = (x, row * x_width, x_width), (out, row * width + panel * PANEL, width)
-            # Each tile fetches its share of the next panel, so memory is read all the while.
-            ahead = panel_bytes + panel_bytes * index // tiles if tiles > 1 else _FAR
-            tile(end - row, depth, source, (w, panel * size, size), target, add, ahead, pace)
+        wide_tile(rows, w.shape[1], source, weights, target, add, apart * PANEL)
+    rest = (first, last, first_panel + WIDE * apart, last_panel)
+    slab = _slab_depth(w) if rows > ROWS else w.shape[1]
+    for start in range(0, w.shape[1], slab):
+        _multiply_slab(x, w, out, add or start > 0, rest, start, min(slab, w.shape[1] - start))
 
 
 @kernel
 def _divide(counters: WorkCounters, x: Floats, w: Panels) -> tuple[int, int, int]:
     """Blocks of rows, parts of each block, and the panels of which a part has a multiple."""
-    row_bytes = x.shape[1] * (2 if w.itemsize == 1 else 4)
+    row_bytes = _slab_depth(w) * (2 * BLOCK if w.itemsize == 1 else 4)
     block_rows = max(3, _BLOCK_BYTES // row_bytes // ROWS) * ROWS
     unit = WIDE if len(x) <= WIDE_ROWS else 1
     parts = min(-(-len(w) // unit), _PARTS_PER_THREAD * count_threads(counters))
