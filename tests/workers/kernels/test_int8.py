@@ -60,6 +60,15 @@ def test_products_with_fewer_instructions(features):
     subprocess.run([sys.executable, "-c", code], env=os.environ | hidden, check=True)
 
 
+def test_no_instruction_is_asked_for_that_numba_has_switched_off():
+    code = "from tokenwire_workers.kernels.cpu.compiler import FEATURES; print(*FEATURES)"
+    variables = {name: value for name, value in os.environ.items() if "NUMBA_CPU" not in name}
+    features = subprocess.check_output(
+        [sys.executable, "-c", code], env=variables | {"NUMBA_ENABLE_AVX": "0"}, text=True
+    )
+    assert "+avx" not in features
+
+
 def test_a_weight_is_within_half_a_step_of_its_own_block_at_any_size():
     sizes = torch.tensor([0, 1e-20, 1e-6, 1, 1e6]).repeat_interleave(BLOCK)
     weight = torch.randn(300, len(sizes)) * sizes

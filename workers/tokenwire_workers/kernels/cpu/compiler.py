@@ -7,9 +7,9 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, ParamSpec, TypeVar, cast
 
-import llvmlite.binding
 import numba
 import numba.extending
+from numba.core.codegen import get_host_cpu_features
 
 from tokenwire_workers import batch
 
@@ -20,7 +20,8 @@ Result = TypeVar("Result")
 def _features() -> list[str]:
     features = numba.config.CPU_FEATURES
     if features is None:
-        features = llvmlite.binding.get_host_cpu_features().flatten()
+        # Not LLVM's list: Numba takes AVX out for some virtual machines, and on request.
+        features = get_host_cpu_features()
     return str(features).split(",")
 
 
