@@ -15,6 +15,7 @@ from tests.support.cluster import Process, environment, wait_for
 from tests.support.gguf_file import save_gguf
 from tests.support.ports import free_port
 from tests.support.teams import using
+from tokenwire.settings import WorkerSettings
 
 ROOT = Path(__file__).parents[2]
 # The manual's example, which has a group of each kind.
@@ -148,6 +149,15 @@ def test_files_reach_every_role_and_a_group_on_cpus_asks_for_no_gpu():
     assert (container["resources"], device_of(objects, "a")) == ({}, None)
     template = objects["Deployment", "tokenwire-gateway"]["spec"]["template"]
     assert template["metadata"]["annotations"] == {"prometheus.io/scrape": "true"}
+
+
+def test_a_worker_takes_settings_as_people_write_them_in_yaml(monkeypatch):
+    values = "workers: {a: {model: m, gpus: 0, settings: {quantize: int8, speculation: off}}}"
+    (container,) = pod_of(render(values), "worker-a")["containers"]
+    for variable in container["env"]:
+        monkeypatch.setenv(variable["name"], variable.get("value", ""))
+    settings = WorkerSettings(_env_file=None)
+    assert (settings.quantize, settings.speculation) == ("int8", "off")
 
 
 @pytest.mark.parametrize(

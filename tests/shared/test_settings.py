@@ -65,6 +65,8 @@ def test_keys_in_a_variable(load, monkeypatch, keys):
         ("TOKENWIRE_UPSTREAM=localhost:8080", "TOKENWIRE_UPSTREAM: must look like http://host:port"),
         ("TOKENWIRE_UPSTREAM=http://me:hunter2@host", "set TOKENWIRE_UPSTREAM_API_KEY"),
         ("TOKENWIRE_UPSTREAM=http://:hunter2@host", "set TOKENWIRE_UPSTREAM_API_KEY"),
+        ("TOKENWIRE_QUANTIZE=int4", "TOKENWIRE_QUANTIZE: Input should be 'int8' or 'off', got 'int4'"),
+        ("TOKENWIRE_SPECULATION=true", "TOKENWIRE_SPECULATION: Input should be 'auto' or 'off'"),
         ("TOKENWIRE_APIKEYS=ann:hunter2", "did you mean TOKENWIRE_API_KEYS?"),
         ("TOKENWIRE_REDIS_URL=:hunter2@host", "TOKENWIRE_REDIS_URL: must look like redis://"),
         ("TOKENWIRE_CORS_ORIGINS=app.example.com", "TOKENWIRE_CORS_ORIGINS: each must be"),
@@ -131,3 +133,14 @@ def test_a_flag_wins_and_a_child_gets_the_same_settings(load, monkeypatch):
 def test_the_manual_lists_every_setting():
     manual = (Path(__file__).parents[2] / "docs/settings.md").read_text()
     assert {name for name in UpSettings.model_fields if f"`{name}`" not in manual} == {"place"}
+
+
+@pytest.mark.parametrize("off", ["off", "false"])  # Helm turns the first into the second
+def test_quantize_and_speculation_are_switched_off(load, off):
+    settings = load(f"TOKENWIRE_QUANTIZE={off}\nTOKENWIRE_SPECULATION={off}")
+    assert (settings.quantize, settings.speculation) == ("off", "off")
+
+
+def test_quantize_off_overrides_the_file_for_workers_too(load):
+    settings = load("TOKENWIRE_QUANTIZE=int8", quantize="off")
+    assert settings.environment()["TOKENWIRE_QUANTIZE"] == "off"

@@ -121,8 +121,8 @@ def _load_weights(settings: WorkerSettings) -> _Loaded:
         from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
         from tokenwire_workers.diffusion.decoder import DiffusionDecoder
 
-        if settings.quantize or hardware.split_context:
-            name = "--quantize" if settings.quantize else "TOKENWIRE_SPLIT_CONTEXT"
+        if hardware.int8 or hardware.split_context:
+            name = "--quantize" if hardware.int8 else "TOKENWIRE_SPLIT_CONTEXT"
             raise SetupError(f"{name} is not for diffusion models")
         checkpoint = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
         decoder = DiffusionDecoder(checkpoint, hardware, settings)
@@ -142,7 +142,7 @@ def _load_weights(settings: WorkerSettings) -> _Loaded:
     return _Loaded(
         decoder=decoder,
         metadata=checkpoint.metadata,
-        fingerprint="-".join(filter(None, [checkpoint.fingerprint, settings.quantize])),
+        fingerprint=checkpoint.fingerprint + ("-int8" if hardware.int8 else ""),
         context=context,
         slots=hardware.max_batch,
         device=str(hardware.device),

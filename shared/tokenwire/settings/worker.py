@@ -1,7 +1,7 @@
 """The settings of `tokenwire worker`."""
 
 from pathlib import Path
-from typing import Annotated, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
 from pydantic_settings import NoDecode
@@ -19,12 +19,17 @@ from tokenwire.settings.upstream import UpstreamSettings
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 
 
+def _false_is_off(value: Any) -> Any:
+    """YAML reads a bare `off` as false, which is what Helm then passes on."""
+    return "off" if str(value).strip().lower() == "false" else value
+
+
 class HardwareSettings(Settings):
     """The device, and how much of it a worker may use."""
 
     device: str = "auto"
     dtype: Literal["auto", "float32", "float16", "bfloat16"] = "auto"
-    quantize: Literal["int8"] | None = None
+    quantize: Annotated[Literal["int8", "off"], BeforeValidator(_false_is_off)] = "off"
     threads: Count | None = None
     max_batch: Count | None = None
     cache_mb: Annotated[float, Field(gt=0)] | None = None
@@ -56,7 +61,7 @@ class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings, Upstr
     name: str | None = None
     backend: Literal["auto", "fused", "batched", "plain"] = "auto"
     cuda_graphs: bool = True
-    speculation: Literal["auto", "off"] = "auto"
+    speculation: Annotated[Literal["auto", "off"], BeforeValidator(_false_is_off)] = "auto"
     max_context: Annotated[int, Field(ge=2)] | None = None
     prefill_tokens: Count | None = None
     chat_template: str | None = None

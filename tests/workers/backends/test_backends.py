@@ -85,7 +85,7 @@ def test_fused_logits_equal_stock_float32_on_real_weights():
     assert (found - expected).abs().max() < 1e-3
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", ["off", "int8"])
 @pytest.mark.parametrize("architecture", ["llama", "mistral"])
 def test_fused_logits_are_bit_identical_whatever_the_batch_chunks_or_threads(
     architecture, quantize
@@ -116,7 +116,7 @@ def test_a_seeded_reply_is_exactly_the_same_cached_batched_or_preempted(model_fo
     assert cramped.decoder.page_use[0] == 0
 
 
-@pytest.mark.parametrize("quantize", [None, "int8"])
+@pytest.mark.parametrize("quantize", ["off", "int8"])
 def test_a_request_that_went_to_nan_leaves_nothing_behind(quantize):
     model = random_model("llama", VOCABULARY, **ODD)
     model.model.embed_tokens.weight[7] = torch.nan

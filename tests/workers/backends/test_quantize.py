@@ -56,9 +56,10 @@ def test_real_weights_stay_near_and_are_kept_once_at_half_the_size():
 
 
 def test_it_is_off_by_default_and_part_of_the_fingerprint(model_folder):
-    exact, first, second = (local.load(model_folder(), quantize=q) for q in (None, "int8", "int8"))
-    assert WorkerSettings(_env_file=None).quantize is None
+    exact, first, second = (local.load(model_folder(), quantize=q) for q in ("off", "int8", "int8"))
+    assert WorkerSettings(_env_file=None).quantize == "off"
     assert exact.fingerprint != first.fingerprint == second.fingerprint
+    assert (exact.decoder.name, first.decoder.name) == ("fused", "fused+int8")
 
 
 @pytest.mark.parametrize(

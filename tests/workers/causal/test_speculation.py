@@ -6,7 +6,7 @@ from tests.support import local
 from tests.support.models import save_model
 from tests.workers.backends.test_backends import LONGROPE
 from tokenwire.settings import DEFAULT_MODEL
-from tokenwire_workers.batch import PAGE
+from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 
@@ -27,7 +27,7 @@ CASES = {
 }
 
 
-@pytest.fixture(scope="module", params=[None, "int8"])
+@pytest.fixture(scope="module", params=["off", "int8"])
 def models(request, model_folder):
     return [
         local.load(model_folder(), speculation=each, quantize=request.param, max_batch=32)
@@ -59,6 +59,21 @@ def test_replies_and_logprobs_are_bit_identical(models, case):
     assert said(local.run(on, requests[0])[0]) == expected[0]
     assert on.decoder.drafts_run > on.decoder.drafts_accepted > accepted + 10
     assert off.decoder.drafts_run == on.decoder.page_use[0] == 0
+
+
+def test_what_a_grammar_forces_is_drafted_though_the_context_lacks_it(models, monkeypatch):
+    text = "Quick zephyrs blow, vexing daft Jim"
+    passes = count_passes(models[0], monkeypatch)
+    (result,) = local.run(models[0], LONG | {"json_schema": {"const": text}})
+    assert result.text == f'"{text}"'
+    assert len(passes) < len(result.ids) / 3
+
+
+def test_a_small_batch_has_memory_ready_for_the_logits_of_drafts(model_folder):
+    backend = local.load(model_folder(), max_batch=1).decoder._backend
+    rows = backend.rules.draft_rows
+    first, second = (backend.forward([Chunk(0, [5] * rows, 0, [0], rows)]) for _ in range(2))
+    assert first.data_ptr() == second.data_ptr()
 
 
 def test_a_wrong_draft_never_reaches_the_prefix_cache(models):

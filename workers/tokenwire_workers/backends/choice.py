@@ -28,13 +28,13 @@ def _first_that_runs(
 ) -> Backend:
     metadata = checkpoint.metadata
     requested, max_tokens = settings.backend, hardware.max_batch * metadata.context
-    if hardware.quantize and requested not in ("auto", "fused"):
+    if hardware.int8 and requested not in ("auto", "fused"):
         raise SetupError(
             f"--quantize needs the fused back end, and TOKENWIRE_BACKEND is {requested}"
         )
     model = checkpoint.take_model()
     try:
-        if requested == "fused" or hardware.quantize:
+        if requested == "fused" or hardware.int8:
             return Fused(model, hardware, max_tokens)
         if requested == "auto":
             with suppress(Unsupported):
@@ -45,7 +45,7 @@ def _first_that_runs(
                 return _with_graphs(batched, hardware, metadata.context)
             return batched
     except Unsupported as reason:
-        if hardware.quantize:
+        if hardware.int8:
             raise SetupError(
                 f"--quantize needs the fused back end, which can't run {metadata.name}: {reason}"
             ) from None

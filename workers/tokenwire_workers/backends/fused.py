@@ -28,7 +28,6 @@ _SKEW = 16
 class Fused:
     """Runs a whole step in one Numba call, with results that don't depend on the batch."""
 
-    name = "fused"
     rules = Rules()
 
     def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
@@ -39,7 +38,8 @@ class Fused:
         windows = attention_windows(config)
         heads, kv_heads = config.num_attention_heads, config.num_key_value_heads
         head_dim = body.layers[0].self_attn.head_dim
-        int8 = hardware.quantize == "int8"
+        int8 = hardware.int8
+        self.name = "fused+int8" if int8 else "fused"
         self._embedding_and_head = _pack_embedding_and_head(model, int8)
         weights = _pack_layers(body.layers, int8)
         # A full batch or a long context reads as many bytes of the cache as of int8 weights.
@@ -62,7 +62,8 @@ class Fused:
         }
         self._buffers: dict[str, Floats] = {}
         self._buffer_rows = 0
-        self._logits = aligned((hardware.max_batch, padded(self._vocab_size)))
+        logit_rows = max(hardware.max_batch, self.rules.draft_rows)
+        self._logits = aligned((logit_rows, padded(self._vocab_size)))
         self._work = sum(each.size for each in (*weights.values(), self._embedding_and_head.head))
         hardware.leave_cores_to_kernels()
 

@@ -56,9 +56,9 @@ class Hardware:
             raise SetupError(
                 f"TOKENWIRE_SPLIT_CONTEXT is for CUDA, and the device is {self.device}"
             )
-        if settings.quantize and not self.is_cpu:
+        self.int8 = settings.quantize == "int8"
+        if self.int8 and not self.is_cpu:
             raise SetupError(f"--quantize is for a CPU, and the device is {self.device}")
-        self.quantize = settings.quantize
         self.split_context = settings.split_context
         self.threads = settings.threads or max(1, _count_cores() // workers)
         self.max_batch = settings.max_batch or (32 if self.is_cpu else 128)
