@@ -30,20 +30,21 @@ _SUMS = ir.VectorType(I32, PANEL // 2)
 _PAIRS = ir.VectorType(ir.IntType(16), PANEL)
 _STORED_PAIRS = ir.VectorType(ir.IntType(8), PANEL)
 _BITS = 16 * PANEL
+# For registers of that size: the feature with a dot product, and an older one with its instruction.
+_VNNI, _EXTENSION, _MULTIPLY_ADD = {
+    512: ("+avx512vnni", "+avx512bw", "llvm.x86.avx512.pmaddw.d.512"),
+    256: ("+avxvnni", "+avx2", "llvm.x86.avx2.pmadd.wd"),
+}[_BITS]
 
 
 def _emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     """Add the two products of each pair to its sum, if there is one yet."""
-    if sums is not None and (
-        "+avx512vnni" in FEATURES or ("+avxvnni" in FEATURES and _BITS == 256)
-    ):
+    if sums is not None and _VNNI in FEATURES:
         # The saturating form, though no sum gets that far: LLVM would split the plain one in two.
         a, b = builder.bitcast(a, _SUMS), builder.bitcast(b, _SUMS)
         return emit_call(builder, f"llvm.x86.avx512.vpdpwssds.{_BITS}", _SUMS, sums, a, b)
-    if "+avx512bw" in FEATURES:
-        dots = emit_call(builder, "llvm.x86.avx512.pmaddw.d.512", _SUMS, a, b)
-    elif "+avx2" in FEATURES and _BITS == 256:
-        dots = emit_call(builder, "llvm.x86.avx2.pmadd.wd", _SUMS, a, b)
+    if _EXTENSION in FEATURES:
+        dots = emit_call(builder, _MULTIPLY_ADD, _SUMS, a, b)
     else:
         products = builder.mul(builder.sext(a, INTS), builder.sext(b, INTS))
         dots = builder.add(*(emit_lanes(builder, products, range(i, PANEL, 2)) for i in (0, 1)))
