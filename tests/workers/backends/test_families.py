@@ -133,6 +133,8 @@ def test_experts_stay_in_their_stored_type(tmp_path, backend):
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel would work")
 def test_where_the_cuda_kernel_fails_plain_torch_takes_its_place(caplog):
     backend = Batched(random_model("gpt_oss", 301), hardware(), 4096)
-    assert backend._choose_cache([Shape(4, 2, 16)] * 2, torch.device("cuda")) is TensorCache
+    with_gpu = hardware()
+    with_gpu.device = torch.device("cuda")
+    assert backend._choose_cache([Shape(4, 2, 16)] * 2, with_gpu) is TensorCache
     assert not backend.can_be_captured
     assert "Python.h" in caplog.text

@@ -5,12 +5,13 @@ import re
 
 _OPENING = re.compile(r'\s*\{\s*"input"\s*:\s*"')
 _LONGEST_OPENING = 256
+# Not possessive: before 3.11.5, Python gets that wrong for a group.
 _WHOLE_CHARACTERS = re.compile(
     r"""(?: [^"\\]
           | \\["\\/bfnrt]
           | \\u (?![dD][89a-fA-F]) [0-9a-fA-F]{4}
           | \\u [dD][89abAB][0-9a-fA-F]{2} \\u [dD][c-fC-F][0-9a-fA-F]{2}
-        )*+""",
+        )*""",
     re.VERBOSE,
 )
 
