@@ -108,7 +108,11 @@ MEASURES = {"cpu": cpu, "distance": distance}
 
 def measure_in(tree: Path, name: str) -> dict[str, float]:
     paths = [str(tree / part) for part in ("shared", "gateway", "workers", "")]
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
+    # Speculation would flatter these replies, which repeat themselves.
+    environment = os.environ | {
+        "PYTHONPATH": os.pathsep.join(paths),
+        "TOKENWIRE_SPECULATION": "off",
+    }
     command = [sys.executable, "-P", __file__, "--here", name]
     output = subprocess.check_output(command, env=environment, cwd=tree, text=True)
     figures: dict[str, float] = json.loads(output.splitlines()[-1])

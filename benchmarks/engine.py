@@ -1,6 +1,7 @@
 """The engine alone in one process, with no Redis, Celery or gateway.
 
 python -m benchmarks.engine --streams 1 8 32. It reads the worker's TOKENWIRE_* settings.
+Set TOKENWIRE_SPECULATION=off, since a greedy reply to random words repeats itself.
 """
 
 import argparse

@@ -107,8 +107,8 @@ def run(system: System, requests: list[dict[str, Any]], turn: int) -> tuple[floa
 def compare(name: str, on: System, off: System, rounds: int) -> None:
     ratios, before = [], count_drafts(on)
     for turn in range(rounds):
-        order = (on, off) if turn % 2 else (off, on)
-        results = {system: run(system, workloads(turn)[name], turn) for system in order}
+        # Always in this order, so that each has been idle for as long as the other.
+        results = {system: run(system, workloads(turn)[name], turn) for system in (off, on)}
         if results[on][1] != results[off][1]:
             raise SystemExit(f"{name}: speculation changed a reply")
         ratios.append(results[off][0] / results[on][0])
@@ -122,13 +122,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--quantize", default="")
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--workloads", nargs="+", choices=workloads(0), default=workloads(0))
     options = parser.parse_args()
     with (
         tempfile.TemporaryDirectory() as folder,
         closing(System(folder, speculation="auto", quantize=options.quantize)) as on,
         closing(System(folder, speculation="off", quantize=options.quantize)) as off,
     ):
-        for name in workloads(0):
+        for name in options.workloads:
             compare(name, on, off, options.rounds)
 
 

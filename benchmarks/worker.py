@@ -28,7 +28,7 @@ from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
 from tokenwire_workers.assembly import ServedModel
 
 ROUNDS = 5
-CACHE_MB = 45  # exactly 32 pages of this model
+CACHE_MB = 45  # exactly 32 pages of this model, or 64 with int8
 GREEDY = {"temperature": 0, "ignore_eos": True}
 IMPORTS = """
 import celery.apps.worker, psutil, tokenwire_workers.service.worker
@@ -89,7 +89,7 @@ def overhead(server: Server, model: ServedModel, streams: int) -> dict[str, floa
 
 def memory(up: Process, server: Server) -> dict[str, float]:
     """With the KV cache full, so that its size is known."""
-    run_load(server, Workload(500, GREEDY | {"max_tokens": 8}), requests=4, streams=4)
+    run_load(server, Workload(500, GREEDY | {"max_tokens": 8}), requests=8, streams=4)
     children = psutil.Process(up.pid).children()
     (worker,) = (child for child in children if "tokenwire_workers" in child.cmdline())
     imports, with_numba = map(int, subprocess.check_output([sys.executable, "-c", IMPORTS]).split())
@@ -126,13 +126,15 @@ def report(name: str, rounds: list[dict[str, float]]) -> None:
 
 def main() -> None:
     with tempfile.TemporaryDirectory() as folder:
-        with closing(System(folder, cache_mb=CACHE_MB)) as system:
-            report("memory", [memory(system.up, system.server)])
-        with closing(System(folder)) as system:
+        for quantize in ("off", "int8"):
+            with closing(System(folder, cache_mb=CACHE_MB, quantize=quantize)) as system:
+                report(f"memory, quantize {quantize}", [memory(system.up, system.server)])
+        # A greedy reply to random words repeats itself, so speculation would flatter it.
+        with closing(System(folder, speculation="off")) as system:
             report("second turn", [second_turn(system.server) for _ in range(ROUNDS)])
             stalls = [stall(system.server) for _ in range(ROUNDS)]
             report("worst stall", [max(stalls, key=lambda each: each["share"])])
-            model = ServedModel(WorkerSettings())
+            model = ServedModel(WorkerSettings(speculation="off"))
             for streams in (1, 8, 32):
                 rounds = [overhead(system.server, model, streams) for _ in range(ROUNDS)]
                 report(f"{streams} streams", rounds)
