@@ -43,7 +43,7 @@ per_user.tokens_per_day = 10
 
 [hooked]
 keys = ["hooked-key"]
-webhook = {{ url = "{url}/hooked", secret = "{secret}" }}
+webhook = {{ url = "{url}/hooked?sig=a%2Fb%3D", secret = "{secret}" }}
 
 [stuck]
 keys = ["stuck-key"]

@@ -14,6 +14,7 @@ from typing import Any
 
 import aiohttp
 from pydantic_core import to_json
+from yarl import URL
 
 from tokenwire.bus.failures import RedisUnavailable
 from tokenwire.bus.ledger import Ledger, OwedWebhook
@@ -82,13 +83,12 @@ class WebhookSender:
 
 def _event(owed: OwedWebhook) -> dict[str, Any]:
     end = owed.about
-    data = {"id": end["id"]}
+    data = {"id": end["id"], "subject": end.get("subject")}
     if end["kind"] == "response":
         kind = f"response.{response_status(end['finish_reason'])}"
     else:
         kind = "generation.finished"
         data |= {
-            "subject": end.get("subject"),
             **json.loads(end["repeated"]),
             "model": end["model"],
             "finish_reason": end["finish_reason"],
@@ -113,7 +113,7 @@ async def _post(
         "webhook-signature": "v1," + base64.b64encode(signature).decode(),
     }
     try:
-        url = str(receiver.url)
+        url = URL(str(receiver.url), encoded=True)  # decoding a %2F would spoil a signed URL
         async with client.post(url, data=body, headers=headers, allow_redirects=False) as answer:
             return None if 200 <= answer.status < 300 else f"status {answer.status}"
     except Exception as error:  # whatever one receiver causes must not end the gateway

@@ -48,6 +48,7 @@ def test_the_end_of_an_unwatched_reply_is_posted_and_signed(teams):
         "usage": stored["usage"],
     }
     post = teams.receiver.posts[-1]
+    assert post.path == "/hooked?sig=a%2Fb%3D"
     with pytest.raises(openai.InvalidWebhookSignatureError):
         WEBHOOKS.unwrap(post.body.replace(b"ann", b"eve"), post.headers)
 
@@ -70,6 +71,20 @@ def test_a_background_response_also_gets_openais_event(teams, status):
         "generation.finished",
         f"response.{status}",
     }
+
+
+def test_an_end_users_response_is_retrieved_by_what_its_event_says(teams):
+    with openai.OpenAI(base_url=teams.gateway.url + "/v1", api_key="hooked-key") as client:
+        id = client.responses.create(
+            model="tiny",
+            input=teams.script("a", "b").prompt,
+            background=True,
+            extra_query={"subject": "ann"},
+        ).id
+        wait_for(lambda: len(events(teams.receiver, id)) >= 2)
+        posted = {each["type"]: each["data"] for each in events(teams.receiver, id)}
+        query = {"subject": posted["response.completed"]["subject"]}
+        assert client.responses.retrieve(id, extra_query=query).output_text == "ab"
 
 
 def test_a_receiver_that_hangs_holds_up_neither_streams_nor_other_keys(teams):
