@@ -147,7 +147,7 @@ class Walk:
         wait_for(lambda: self.own_generations()[0]["state"] == "done")
         stranger = self.token(secrets.token_hex(4))
         assert len(json.loads(self.request(self.token())[1])["data"]) == 1
-        for query in ({}, {"chat": names["chat"]}):
+        for query in [{}] if self.path == "/v1/usage" else [{}, {"chat": names["chat"]}]:
             assert json.loads(self.request(stranger, query)[1])["data"] == []
         assert self.request(stranger, {"subject": self.user})[0] == 403
         assert self.request(self.token(generation=names["id"]))[0] == 403

@@ -3,12 +3,12 @@
 import json
 from typing import Annotated, Any, Literal
 
-from fastapi import APIRouter, Header, Query, Request, Response
+from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire import limits
 from tokenwire.bus.history import PLACE_PATTERN
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import TokenwireError
 from tokenwire.protocol import Generate, State, Usage, is_done
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller
@@ -16,11 +16,11 @@ from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.event_stream import Cursor, EventStream, come_back_later
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web.bodies import json_response, request_body
-from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep, only_parameters
 
 router = APIRouter(prefix="/v1/generations")
 
-_LIST_PARAMETERS = ("chat", "state", "limit", "after", "subject")
+_LIST_PARAMETERS = only_parameters("chat", "state", "limit", "after", "subject")
 
 
 class Timings(BaseModel):
@@ -85,9 +85,8 @@ async def start_generation(call: CallDep) -> Generation:
     )
 
 
-@router.get("", response_model=GenerationList)
+@router.get("", response_model=GenerationList, dependencies=[Depends(_LIST_PARAMETERS)])
 async def list_generations(
-    http: Request,
     generations: GenerationsDep,
     caller: CallerDep,
     chat: Annotated[ChatId | None, Query()] = None,
@@ -96,11 +95,6 @@ async def list_generations(
     after: Annotated[str | None, Query(pattern=PLACE_PATTERN)] = None,
 ) -> Response:
     """The caller's generations, newest first."""
-    # A misspelt filter would list everything.
-    for name in http.query_params:
-        if name not in _LIST_PARAMETERS:
-            known = ", ".join(_LIST_PARAMETERS)
-            raise invalid(f"{name[:100]}: not a parameter; there are {known}", name[:100])
     page, data = await generations.list(caller, chat, state, limit, after), []
     for item in page.items:
         try:

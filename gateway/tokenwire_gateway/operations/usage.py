@@ -5,15 +5,17 @@ import json
 from datetime import UTC, date, datetime, timedelta
 from typing import Annotated
 
-from fastapi import APIRouter, Query
+from fastapi import APIRouter, Depends, Query
 from pydantic import BaseModel
 
 from tokenwire.bus.ledger import Place
 from tokenwire.errors import invalid
 from tokenwire_gateway.access.caller import Caller
-from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep, LedgerDep
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep, LedgerDep, only_parameters
 
 router = APIRouter()
+
+_PARAMETERS = only_parameters("from", "to", "limit", "after", "subject")
 
 
 class Row(BaseModel):
@@ -33,7 +35,7 @@ class UsagePage(BaseModel):
     next: str | None  # the `after` of the next page
 
 
-@router.get("/v1/usage")
+@router.get("/v1/usage", dependencies=[Depends(_PARAMETERS)])
 async def usage(
     ledger: LedgerDep,
     generations: GenerationsDep,

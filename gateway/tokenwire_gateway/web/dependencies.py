@@ -1,5 +1,6 @@
 """What FastAPI hands to the routes."""
 
+from collections.abc import Awaitable, Callable
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -7,7 +8,7 @@ from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
 from tokenwire.bus.ledger import Ledger
-from tokenwire.errors import TokenwireError
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.generations import Generations
@@ -53,6 +54,18 @@ async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller
     if caller.expires_at:
         raise TokenwireError("forbidden", "this route needs an API key, not a token")
     return caller
+
+
+def only_parameters(*known: str) -> Callable[[Request, Caller], Awaitable[None]]:
+    """For a route with filters, where a misspelt one would give everything."""
+
+    async def check(request: Request, _: CallerDep) -> None:
+        for name in request.query_params:
+            if name not in known:
+                message = f"{name[:100]}: not a parameter; there are {', '.join(known)}"
+                raise invalid(message, name[:100])
+
+    return check
 
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]

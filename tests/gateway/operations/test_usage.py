@@ -120,6 +120,8 @@ def test_each_caller_pages_through_its_own_rows(teams, subjects):
         {"after": "é"},
         {"after": "abcd"},
         {"limit": 0},
+        {"key": "paged"},
+        {"form": "2030-01-01"},
     ],
 )
 def test_a_bad_query_is_named(teams, query):
