@@ -54,6 +54,7 @@ _EXPOSED_HEADERS = (
     "retry-after",
     "x-should-retry",
     "x-request-id",
+    "request-id",
     "x-vercel-ai-ui-message-stream",
 )
 

@@ -22,3 +22,9 @@ class Call:
 
 
 current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+
+
+def note_error(code: str) -> None:
+    """Put an error in the current call's log line."""
+    if call := current_call.get():
+        call.error = code

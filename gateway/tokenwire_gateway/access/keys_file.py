@@ -61,6 +61,8 @@ def _describe(error: ErrorDetails) -> str:
     if error["type"] == "extra_forbidden":
         model = Table if not parents else Webhook if parents == ["webhook"] else Limits
         close = difflib.get_close_matches(field, model.model_fields, n=1)
+        if not close and not re.fullmatch(r"[a-z_]{1,24}", field):
+            return 'has an unknown field that may be a key; list keys as keys = ["KEY"]'
         return f"{place}: unknown field" + (f"; did you mean {close[0]}?" if close else "")
     reason = "must be a table" if error["type"] == "model_type" else error["msg"]
     return f"{place}: {reason.removeprefix('Value error, ')}"

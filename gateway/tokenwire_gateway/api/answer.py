@@ -11,6 +11,7 @@ from starlette.types import Receive, Scope, Send
 from tokenwire.bus.log import Entry
 from tokenwire.errors import TokenwireError, unavailable
 from tokenwire_gateway.access.caller import Caller, key_removed
+from tokenwire_gateway.access.calls import note_error
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.streams import events
 from tokenwire_gateway.streams.generations import Generations, member_ids
@@ -119,6 +120,8 @@ class Answer(Response):
         except* _ClientGone:
             left = True
         finally:
+            if error and not left:
+                note_error(error.code)
             if error and self._stop_on_exit:
                 await self._end_generations(None if left else error)
             if not (left or stalled):

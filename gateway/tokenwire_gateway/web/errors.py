@@ -11,7 +11,7 @@ from fastapi.responses import JSONResponse
 from starlette.exceptions import HTTPException
 
 from tokenwire.errors import TokenwireError, invalid
-from tokenwire_gateway.access.calls import current_call
+from tokenwire_gateway.access.calls import note_error
 
 _STATUS = {
     "invalid_request": 400,
@@ -30,6 +30,8 @@ _STATUS = {
     "timeout": 504,
 }
 _TYPE = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_error"}
+_NO_RETRY = {"x-should-retry": "false"}
+_LONGEST_RETRY_SECONDS = 60
 
 # The dialects with an error body of their own, made from an error and its status, by path prefix.
 Shapes = Mapping[str, Callable[[TokenwireError, int], dict[str, Any]]]
@@ -41,12 +43,14 @@ def status_of(error: TokenwireError) -> int:
 
 def headers_of(error: TokenwireError) -> dict[str, str]:
     if error.retry_after:
-        return {"retry-after": str(math.ceil(error.retry_after))}
+        wait = {"retry-after": str(math.ceil(error.retry_after))}
+        # Anthropic's SDK sleeps for as long as it is told: for a spent budget, until midnight.
+        return wait | _NO_RETRY if error.retry_after > _LONGEST_RETRY_SECONDS else wait
     if error.code == "unauthorized":
         return {"www-authenticate": "Bearer"}
     # The SDKs would try these twice more, and for the first two run the whole generation again.
     if error.code in ("engine_error", "timeout", "conflict"):
-        return {"x-should-retry": "false"}
+        return dict(_NO_RETRY)
     return {}
 
 
@@ -66,8 +70,7 @@ def refusal(
     path: str, shapes: Shapes, error: TokenwireError, status: int | None = None
 ) -> JSONResponse:
     """An error in the shape of the dialect that `path` belongs to."""
-    if call := current_call.get():
-        call.error = error.code  # for its line in the log
+    note_error(error.code)
     status = status or status_of(error)
     for prefix, shape in shapes.items():
         if path.startswith(prefix):

@@ -19,6 +19,7 @@ from tokenwire_gateway.access.calls import Call, current_call
 from tokenwire_gateway.web.errors import status_of
 
 _PROBES = ("/health", "/ready", "/metrics")
+_ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDK reads the second
 _CLIENT_LEFT = 499  # nginx's status for a call that got no answer
 _STARTS = ("http.response.start", "websocket.http.response.start", "websocket.accept")
 
@@ -44,8 +45,8 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
         def note(message: Message) -> Awaitable[None]:
             if message["type"] in _STARTS:
                 call.status = message.get("status", 101)
-                echo = (b"x-request-id", call.request_id.encode())
-                message = {**message, "headers": [*message.get("headers", ()), echo]}
+                echoes = [(name, call.request_id.encode()) for name in _ID_HEADERS]
+                message = {**message, "headers": [*message.get("headers", ()), *echoes]}
             elif message["type"] == "websocket.close":
                 call.status, call.close_code = call.status or 403, message.get("code")
             return send(message)

@@ -7,6 +7,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
+import anthropic
 import pytest
 from websockets.exceptions import ConnectionClosed
 
@@ -77,6 +78,8 @@ def test_the_file_reads_the_same_however_it_was_saved(tmp_path, content):
         ("[shop]\nkeys = " + "[" * 5000, "not valid TOML"),
         ('[shop]\nkeys = "hidden"', "[shop] keys: Input should be a valid list"),
         ("[shop]", "[shop] keys: Field required"),
+        (SHOP.replace("weight", "colour"), "[shop] colour: unknown field"),
+        (SHOP.replace("weight", "hidden-3"), "[shop] has an unknown field that may be a key"),
         ('hidden = "shop"', "entry 1 is no table"),
         (SHOP.encode("utf-16"), "save it as UTF-8"),
     ],
@@ -233,6 +236,7 @@ def test_a_keys_rate_holds_over_all_its_users_and_gateways(teams):
     assert "this user is over its limit of 2" in results[2].text
     assert results[4].status_code == 429 and "this key is over its limit of 3" in results[4].text
     assert 0 < int(results[4].headers["retry-after"]) <= 20
+    assert "x-should-retry" not in results[4].headers
 
 
 def test_a_keys_open_generations_are_counted_over_all_its_users_and_gateways(teams):
@@ -250,7 +254,7 @@ def test_a_keys_open_generations_are_counted_over_all_its_users_and_gateways(tea
 
 def test_a_spent_budget_says_when_it_resets(teams):
     first, second = teams.gateways
-    wait_for(lambda: time.time() % 86400 < 86400 - 30)  # or midnight would renew the budget
+    wait_for(lambda: time.time() % 86400 < 86400 - 90, timeout=100)  # or it would soon be renewed
     # A reply that has begun is finished, though it passes the budget.
     assert (
         complete(first, "budget-key", subject="ann", max_tokens=20).json()["usage"][
@@ -269,3 +273,14 @@ def test_a_spent_budget_says_when_it_resets(teams):
         assert int(refusal.headers["retry-after"]) == pytest.approx(
             86400 - time.time() % 86400, abs=60
         )
+        assert refusal.headers["x-should-retry"] == "false"
+
+    with (
+        anthropic.Anthropic(base_url=first.url, api_key="budget-key") as client,
+        pytest.raises(anthropic.RateLimitError, match=midnight) as raised,
+    ):
+        client.messages.create(
+            model="tiny", max_tokens=1, messages=[{"role": "user", "content": "Hi"}]
+        )
+    assert raised.value.request.headers["x-stainless-retry-count"] == "0"
+    assert wait_for(lambda: log_lines(first, request_id=raised.value.request_id, status=429))

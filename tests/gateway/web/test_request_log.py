@@ -1,7 +1,11 @@
+import json
 import logging
 
+import pytest
+from websockets.sync.client import connect
+
 from tests.support.cluster import wait_for
-from tests.support.teams import log_lines, mint, using
+from tests.support.teams import complete, log_lines, mint, using
 from tokenwire.logs import _Formatter, about
 
 SUBJECT = 'ann\nstatus=200 "x"\u2028'
@@ -48,6 +52,31 @@ def test_refusals_are_logged_by_their_route_alone(teams):
         (line,) = wait_for(lambda id=id: log_lines(teams.gateway, request_id=id, level="info"))
         assert (line.get("key"), line.get("route"), line["status"]) == expected and len(id) == 24
         assert line["error"] == answer.json()["error"]["code"]
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_what_a_worker_refuses_or_fails_is_logged_with_its_code(teams, stream):
+    failing = teams.script("a", "b", fault="raise", fault_at=1)
+    for prompt, expected in [
+        ("word " * 20_000, (400, "context_length_exceeded")),
+        (failing.prompt, (200 if stream else 500, "engine_error")),
+    ]:
+        answer = complete(teams.gateway, "plain-key", prompt, stream=stream)
+        id = answer.headers["x-request-id"]
+        (line,) = wait_for(lambda id=id: log_lines(teams.gateway, request_id=id, level="info"))
+        assert (line["status"], line["error"]) == expected
+
+
+def test_each_refusal_on_the_responses_socket_has_a_line(teams):
+    url = teams.gateway.url.replace("http", "ws") + "/v1/responses"
+    with connect(url, additional_headers=using("plain-key")) as socket:
+        id = socket.response.headers["x-request-id"]
+        for fields in ({"stream_id": 7}, {"subject": 7}, {"temperature": "hot"}):
+            socket.send(json.dumps({"type": "response.create", "input": "Hi", **fields}))
+            assert json.loads(socket.recv(60))["type"] == "error"
+    wait_for(lambda: log_lines(teams.gateway, request_id=id, status=101))
+    lines = log_lines(teams.gateway, request_id=id, method="response.create", key="plain")
+    assert [(each["status"], each["error"]) for each in lines] == [(400, "invalid_request")] * 3
 
 
 def test_each_generation_on_a_socket_has_a_line(teams):

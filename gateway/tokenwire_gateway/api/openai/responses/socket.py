@@ -95,7 +95,11 @@ class ResponseSocket(Socket):
     async def handle(self, frame: dict[str, Any]) -> None:
         kind = frame.get("type")
         if kind == "response.create":
-            self._enqueue(frame)
+            try:
+                self._enqueue(frame)
+            except TokenwireError:
+                with logged_command("response.create", self.caller):  # `_create` logs the others
+                    raise
         elif kind == "response.steer":
             await self.send([_steering_refused(frame)])
         elif kind == "auth" and isinstance(command := parse_command(frame), Auth):
@@ -131,8 +135,9 @@ class ResponseSocket(Socket):
                 await self.send([self.error_frame(error, frame)])
 
     async def _create(self, frame: dict[str, Any]) -> None:
-        caller, id = self.caller.acting_as(frame.get("subject")), PREFIX + secrets.token_hex(16)
-        with logged_command("response.create", caller):
+        id = PREFIX + secrets.token_hex(16)
+        with logged_command("response.create", self.caller):
+            caller = self.caller.acting_as(frame.get("subject"))
             call = await in_a_turn(validate, _Create, frame)
             turn = await self._start(caller, id, call)
         try:
