@@ -71,5 +71,9 @@ def tenant_of(address: str) -> str:
     return address[:_TAG]
 
 
+def owner_of(address: str) -> str:
+    return address.partition(".")[0]
+
+
 def _tag(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:_TAG]

@@ -1,3 +1,4 @@
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -37,17 +38,61 @@ def test_a_prefix_is_reused_within_its_tenant_only_and_never_for_scores():
         Sequence(prompt.copy(), "b"),
         Sequence(prompt.copy(), "a", scoring=True),
     ]
-    assert [chunk.start for chunk in step(scheduler, followers)] == [3 * PAGE, 2 * PAGE, 0, 0, 0]
+    starts = {chunk.key: chunk.start for chunk in step(scheduler, followers)}
+    assert [starts[follower] for follower in followers] == [3 * PAGE, 2 * PAGE, 0, 0, 0]
+
+
+def of(owner, length, token=1):
+    return Sequence([token] * length, tenant=owner[0], owner=owner)
+
+
+@pytest.mark.parametrize("other", ["b", "a:ann"])
+def test_a_short_prompt_does_not_wait_for_another_owners_long_ones(other):
+    scheduler, flood, short = Scheduler(100, 10), [of("a", 500), of("a", 400)], of(other, 8)
+    chunks = step(scheduler, [*flood, short])
+    assert [(c.key, len(c.tokens), c.num_logits) for c in chunks] == [
+        (flood[0], 32, 0),
+        (short, 8, 1),
+    ]
+
+
+def test_another_key_shares_the_budget_before_the_floods_own_users():
+    flood, other = [of(f"a:{user}", 500 - user) for user in range(5)], of("b", 900)
+    chunks = step(Scheduler(200, 10), [*flood, other])
+    assert [(chunk.key, len(chunk.tokens)) for chunk in chunks] == [(flood[0], 20), (other, 20)]
+
+
+@pytest.mark.parametrize(("owner", "pages", "served"), [("b", 2, 1), ("b", 7, 0), ("a", 2, 0)])
+def test_a_flood_gives_up_pages_only_to_another_owner_who_then_fits(owner, pages, served):
+    scheduler, flood = Scheduler(9, 1000), [of("a", 3 * PAGE - 9, token) for token in range(5)]
+    step(scheduler, flood)
+    late = of(owner, pages * PAGE - 9, token=9)
+    for _ in range(3):
+        running = [chunk.key for chunk in step(scheduler, [*flood, late])]
+        assert running == ([flood[0], late, flood[1]] if served else flood[:3])
+
+
+def test_pages_that_others_share_are_not_counted_as_room():
+    scheduler, flood = Scheduler(8, 1000), [of("a", 3 * PAGE + 1)]
+    step(scheduler, flood)
+    flood += [of("a", 3 * PAGE + 1) for _ in range(3)]
+    step(scheduler, flood)
+    assert [chunk.key for chunk in step(scheduler, [*flood, of("b", 5 * PAGE)])] == flood
+
+
+OWNERS = st.sampled_from(["a", "a:ann", "b"])
 
 
 @given(
-    st.lists(st.tuples(st.integers(0, 1), st.integers(1, 100), st.integers(1, 60)), max_size=8),
+    st.lists(
+        st.tuples(OWNERS, st.integers(0, 1), st.integers(1, 100), st.integers(1, 60)), max_size=8
+    ),
     st.integers(5, 12),
     st.integers(1, 80),
 )
 def test_under_any_pressure_all_finish_and_read_only_their_own_tokens(requests, pages, budget):
     scheduler, cache = Scheduler(pages, budget), {}
-    targets = {Sequence([token] * length): length + more for token, length, more in requests}
+    targets = {of(owner, length, token): length + more for owner, token, length, more in requests}
     for _ in range(5000):
         for chunk in scheduler.schedule(list(targets)):
             tokens = chunk.key.tokens

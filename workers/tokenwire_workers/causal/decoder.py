@@ -87,8 +87,9 @@ class CausalDecoder:
             for token in generation.token_ids:
                 sampler.accept(token)
             tokens = generation.prompt_ids + generation.token_ids
-            tenant = keys.tenant_of(generation.claim.address)
-            sequence = Sequence(tokens, tenant, generation.needs_prompt_scores)
+            address = generation.claim.address
+            tenant, owner = keys.tenant_of(address), keys.owner_of(address)
+            sequence = Sequence(tokens, tenant, owner, generation.needs_prompt_scores)
             self._states[generation] = _State(generation, sequence, sampler)
         return self._states[generation]
 

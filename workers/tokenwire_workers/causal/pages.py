@@ -40,6 +40,11 @@ class PagePool:
             self._ref_counts[page] += 1
         return page
 
+    def count_freed(self, holdings: list[list[int]]) -> int:
+        """How many pages would come free if all of these were released."""
+        released = Counter(page for pages in holdings for page in pages)
+        return sum(count == self._ref_counts[page] for page, count in released.items())
+
     def release(self, pages: list[int]) -> None:
         # Last first: a page is of no use once one before it is evicted.
         for page in reversed(pages):

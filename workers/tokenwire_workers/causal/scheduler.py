@@ -1,8 +1,10 @@
 """Decides what each step computes. Holds no tensors and knows no Redis."""
 
 import hashlib
+import itertools
 import math
 from array import array
+from collections import defaultdict
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
@@ -22,6 +24,7 @@ class Sequence:
 
     tokens: list[int]
     tenant: str = ""  # prefixes are shared within a tenant only
+    owner: str = ""  # the tenant itself, or one of its end users
     scoring: bool = False  # needs logits at every position, so it can reuse nothing
     computed: int = 0  # tokens whose keys and values are in the cache
     reused: int | None = None  # how many of them were there when it was first admitted
@@ -33,12 +36,33 @@ class Sequence:
     def decoding(self) -> bool:
         return 0 < self.computed == len(self.tokens) - 1
 
+    @property
+    def uncomputed(self) -> int:
+        return len(self.tokens) - self.computed
+
     def block_hash(self, index: int) -> bytes:
         for page in range(len(self.block_hashes), index + 1):
             before = self.block_hashes[-1] if page else bytes([self.long]) + self.tenant.encode()
             tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE])
             self.block_hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
         return self.block_hashes[index]
+
+
+def _take_turns(sequences: list[Sequence], group: Callable[[Sequence], str]) -> dict[Sequence, int]:
+    """Each group's first, then each one's second, and so on. The values count the rounds."""
+    counters: dict[str, itertools.count[int]] = defaultdict(itertools.count)
+    rounds = {sequence: next(counters[group(sequence)]) for sequence in sequences}
+    return dict(sorted(rounds.items(), key=lambda item: item[1]))
+
+
+def _choose_second_prompt(sequences: list[Sequence]) -> Sequence | None:
+    """The one to compute beside the first: the shortest of another tenant, or else owner."""
+    prompts = [sequence for sequence in sequences if not sequence.decoding]
+    return min(
+        (sequence for sequence in prompts if sequence.owner != prompts[0].owner),
+        key=lambda sequence: (sequence.tenant == prompts[0].tenant, sequence.uncomputed),
+        default=None,
+    )
 
 
 class Scheduler:
@@ -57,12 +81,23 @@ class Scheduler:
         self._on_evict = on_evict
 
     def schedule(self, sequences: list[Sequence]) -> list[Chunk]:
-        """A token for each running sequence, and prompts up to the budget. Oldest come first."""
-        chunks = []
+        """A token for each running sequence, and prompts up to the budget.
+
+        `sequences` come oldest first. Tenants take turns, and so do the owners within one.
+        """
+        by_owner = _take_turns(sequences, lambda sequence: sequence.owner)
+        rounds = _take_turns(list(by_owner), lambda sequence: sequence.tenant)
+        sequences, chunks = list(rounds), []
         budget = self._budget * (1 if any(s.decoding for s in sequences) else _IDLE_BUDGETS)
+        # Or one long prompt would hold up everybody's first token.
+        second = _choose_second_prompt(sequences)
+        set_aside = min(budget // 2, second.uncomputed) if second else 0
+        budget -= set_aside
         admitting, scores_left = True, MAX_SCORED
         for index, sequence in enumerate(sequences):
             self._switch_rope(sequence)
+            if sequence is second:
+                budget += set_aside
             if sequence.decoding:
                 if self._grow(sequence, sequences[index + 1 :]):
                     chunks.append(self._chunk(sequence, 1))
@@ -71,13 +106,13 @@ class Scheduler:
             elif budget > 0 and (scores_left > 0 or not sequence.scoring):
                 if not sequence.pages:
                     # Nobody passes one that waits for pages, or it might wait for ever.
-                    admitting = admitting and self._admit(sequence)
+                    admitting = admitting and self._admit(sequence, rounds)
                     if not admitting:
                         continue
                 max_tokens = budget if self._rules.takes_chunks else len(sequence.tokens)
                 if sequence.scoring:
                     max_tokens = min(budget, scores_left)
-                    scores_left -= min(max_tokens, len(sequence.tokens) - sequence.computed)
+                    scores_left -= min(max_tokens, sequence.uncomputed)
                 chunks.append(self._chunk(sequence, max_tokens))
                 budget -= len(chunks[-1].tokens)
         return chunks
@@ -134,7 +169,7 @@ class Scheduler:
         sequence.pages += [self.pages.allocate() for _ in range(missing)]
         return True
 
-    def _admit(self, sequence: Sequence) -> bool:
+    def _admit(self, sequence: Sequence, rounds: dict[Sequence, int]) -> bool:
         if self._rules.shares_pages and not sequence.scoring:
             # The last token is always computed, for its logits.
             for index in range((len(sequence.tokens) - 1) // PAGE):
@@ -142,13 +177,18 @@ class Scheduler:
                     break
                 sequence.pages.append(page)
         sequence.computed = len(sequence.pages) * PAGE
-        admitted = self._allocate(sequence)
+        later = [each for each in rounds if each.pages and rounds[each] > rounds[sequence]]
+        admitted = self._grow(sequence, later if self._fits_without(sequence, later) else [])
         if admitted and sequence.reused is None:  # later on, it would find its own pages
             sequence.reused = sequence.computed
         return admitted
 
-    def _grow(self, sequence: Sequence, younger: list[Sequence]) -> bool:
-        """When pages run out the youngest gives way, to be computed again later."""
-        while younger and self._missing_pages(sequence) > self.pages.free:
-            self.evict(younger.pop())
+    def _fits_without(self, sequence: Sequence, others: list[Sequence]) -> bool:
+        short = self._missing_pages(sequence) - self.pages.free
+        return short <= 0 or short <= self.pages.count_freed([each.pages for each in others])
+
+    def _grow(self, sequence: Sequence, later: list[Sequence]) -> bool:
+        """When pages run out the last in turn gives way, to be computed again later."""
+        while later and self._missing_pages(sequence) > self.pages.free:
+            self.evict(later.pop())
         return self._allocate(sequence)
