@@ -90,6 +90,9 @@ def test_a_failure_in_the_model_ends_its_own_stream_only(system, wire, fault):
     failed = [frame for frame in frames if frame["id"].startswith("failing")]
     assert text_of(failed) == "ab"
     assert (failed[-1]["finish_reason"], failed[-1]["error"]["code"]) == ("error", "engine_error")
+    cause = "logits are not finite" if fault == "nan" else "the model failed"
+    lines = system.worker.output.splitlines()
+    assert [line for line in lines if cause in line and f"failing-{fault}" in line]
     assert text_of([frame for frame in frames if frame not in failed]) == "abc" * 20
     assert text_of(wire.generate(prompt=system.script("red").prompt)) == "red"
 

@@ -82,8 +82,13 @@ class ServedModel:
         prompt = [self.text.vocabulary.neutral_id]
         request = Request(prompt=prompt, max_tokens=1, temperature=1, top_p=0.9)
         engine = offline_engine(self.decoder, receive=lambda update: None)
-        engine.submit(self.prepare(Claim("warm.up", "", 0, request, None, [], 0)))
+        outcome = engine.submit(self.prepare(Claim("warm.up", "", 0, request, None, [], 0)))
         engine.run_until_idle()
+        if outcome.result() == "error":  # it would fail every request at once, and so look idle
+            raise SetupError(
+                f"can't serve model {self.metadata.name}: its logits are not finite; its weights "
+                "are damaged, or overflow in this number type"
+            )
         self.decoder.tokens_computed = 0
 
 

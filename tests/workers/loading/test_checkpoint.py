@@ -149,6 +149,20 @@ def test_a_file_that_is_cut_short_is_named(tmp_path):
         Checkpoint(ModelMetadata(folder))
 
 
+def test_damaged_generation_defaults_are_named(tmp_path):
+    folder = save_model(tmp_path)
+    (tmp_path / "generation_config.json").write_text('{"eos_token_id": [1, 2],}')
+    with pytest.raises(SetupError, match=r"generation_config\.json is not valid JSON: .*line 1"):
+        ModelMetadata(folder)
+
+
+def test_weights_that_give_no_finite_logits_are_refused(tmp_path):
+    folder = save_model(tmp_path)
+    rewrite(tmp_path, lambda weights: weights | {DOWN: weights[DOWN] * torch.nan})
+    with pytest.raises(SetupError, match="logits are not finite"):
+        local.load(folder)
+
+
 def test_gguf_is_sent_upstream(tmp_path):
     (file := tmp_path / "model.gguf").write_bytes(b"GGUF\x03\xff")
     for source in (file, tmp_path):

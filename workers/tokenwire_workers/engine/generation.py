@@ -1,6 +1,7 @@
 """One generation on a worker: its tokens so far, and the conditions that stop it."""
 
 import json
+import logging
 from collections.abc import Collection
 from typing import Any
 
@@ -9,6 +10,7 @@ from pydantic_core import to_json
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
+from tokenwire.logs import about
 from tokenwire.protocol import FinishReason, Score
 from tokenwire_workers.batch import Mask, SampledToken
 from tokenwire_workers.engine.outbox import Outbox, reason_for
@@ -16,6 +18,10 @@ from tokenwire_workers.engine.scores import describe_score
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.detokenizer import Detokenizer
 from tokenwire_workers.text.stream import TextStream
+
+_NOT_FINITE = "the model's logits are not finite"
+
+log = logging.getLogger(__name__)
 
 
 class Generation:
@@ -99,7 +105,8 @@ class Generation:
 
     def add(self, sampled: SampledToken) -> None:
         if sampled.token_id is None:
-            self.fail(TokenwireError("engine_error", "the model's logits are not finite"))
+            log.error(_NOT_FINITE, extra=about(self.id))
+            self.fail(TokenwireError("engine_error", _NOT_FINITE))
             return
         fields = {"token_id": sampled.token_id, **self._accept(sampled.token_id)}
         if sampled.logprob is not None:

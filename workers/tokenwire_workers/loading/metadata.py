@@ -65,7 +65,9 @@ class ModelMetadata:
     def _read_generation_config(self) -> Any:
         try:
             return GenerationConfig.from_pretrained(self.source)
-        except OSError:
+        except OSError as error:
+            if isinstance(cause := error.__context__, ValueError):
+                raise ValueError(f"generation_config.json is not valid JSON: {cause}") from None
             # What transformers does on loading weights. Its private flag skips the model's fields.
             return GenerationConfig.from_pretrained(
                 self.source, config_file_name="config.json", _from_model_config=True
