@@ -129,6 +129,13 @@ class Message(Lenient):
             return fields | {"reasoning_content": fields.get("reasoning_content") or thought}
         return fields
 
+    @model_validator(mode="before")
+    @classmethod
+    def _refusal_as_content(cls, fields: Any) -> Any:
+        if isinstance(fields, dict) and fields.get("refusal") and not fields.get("content"):
+            return fields | {"content": fields["refusal"]}
+        return fields
+
 
 def _tag_tool_choice(choice: Any) -> str:
     return "mode" if isinstance(choice, str) else "tool"

@@ -92,6 +92,11 @@ class CountRequest(Options):
     grammar: GrammarText | None = None
     json_schema: Refused = None
     response_format: Refused = None
+    structured_outputs: Refused = None
+    guided_json: Refused = None
+    guided_regex: Refused = None
+    guided_choice: Refused = None
+    guided_grammar: Refused = None
     compaction: Refused = None
     container: Refused = None
     mcp_servers: Refused = None

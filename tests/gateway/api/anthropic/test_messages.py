@@ -221,6 +221,8 @@ REFUSED = [
     ({"mcp_servers": [{"url": "x"}]}, 400, "mcp_servers: not supported"),
     ({"output_config": {"format": {"type": "json_schema", "schema": {"type": "wine"}}}}, 400, "output_config.format: can't be compiled"),
     ({"response_format": {"type": "json_object"}}, 400, "response_format: not supported"),
+    ({"structured_outputs": {"choice": ["a"]}}, 400, "structured_outputs: not supported"),
+    ({"guided_choice": ["a"]}, 400, "guided_choice: not supported"),
     ({"model": "claude"}, 404, "choose from tiny"),
 ]  # fmt: skip
 

@@ -167,6 +167,15 @@ def test_thinking_goes_to_reasoning_content(system, sdk):
     assert (message.reasoning_content, message.content) == ("Hm. STOP", "Yes ")
 
 
+def test_an_earlier_refusal_is_part_of_the_prompt(sdk):
+    def count(**fields):
+        messages = [*ask("Hi"), {"role": "assistant", "content": None} | fields, *ask("Why?")]
+        answer = sdk.chat.completions.create(model="tiny", messages=messages, max_tokens=1)
+        return answer.usage.prompt_tokens
+
+    assert count(refusal="I can't") == count(content="I can't") > count(refusal=None)
+
+
 def test_nulls_and_unknown_fields_count_as_absent(system):
     optional = ["stop", "n", "stream", "stream_options", "tools", "tool_choice", "logprobs", "seed"]
     optional += [
