@@ -1,6 +1,6 @@
 """What JSON schemas say, and the changes that make them fit for a grammar."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
 
@@ -9,7 +9,8 @@ Json = dict[str, Any]
 ANNOTATIONS = {"title", "description", "default", "examples", "$comment", "$schema", "$id"}
 _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4", "ipv6"}
 _FORMATS |= {"uuid", "uri"}  # those that llguidance checks; any other is only a remark
-_OPEN_ENDED = ("additionalProperties", "patternProperties", "allOf", "anyOf", "oneOf", "$ref")
+COMBINERS = ("anyOf", "oneOf", "allOf")
+_OPEN_ENDED = ("additionalProperties", "patternProperties", "enum", "const", "$ref", *COMBINERS)
 _SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _SCHEMA_VALUES = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains"}
 _SCHEMA_VALUES |= {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "propertyNames"}
@@ -29,6 +30,15 @@ def listed(value: Any) -> list[Any]:
     return value if isinstance(value, list) else [value]
 
 
+def members(schema: Json, keyword: str) -> Json:
+    """The map under a keyword such as `properties`. Nothing has checked that it is one."""
+    return found if isinstance(found := schema.get(keyword), dict) else {}
+
+
+def required(schema: Json) -> list[str]:
+    return [key for key in listed(schema.get("required")) if isinstance(key, str)]
+
+
 def resolve(reference: Any, root: Json) -> Any:
     """What a `$ref` points to within `root`, or None."""
     if not isinstance(reference, str) or reference.partition("/")[0] != "#":
@@ -42,12 +52,21 @@ def resolve(reference: Any, root: Json) -> Any:
     return found
 
 
-def argument_types(parameters: Json, key: str) -> set[str]:
-    """The types that one of a tool's arguments may have: none, if its schema doesn't say."""
-    listings = (branch.get("properties") for branch in _branches([parameters], parameters))
-    schemas = [properties.get(key) for properties in listings if isinstance(properties, dict)]
+def argument_schemas(parameters: Json, key: str) -> list[Json]:
+    """The schemas that may apply to one of a tool's arguments."""
+    found = []
+    for branch in _branches([parameters], parameters):
+        if key in (properties := members(branch, "properties")):
+            found.append(properties[key])
+        else:  # a client's pattern could take for ever, so each is taken to match
+            found += members(branch, "patternProperties").values()
+            found.append(branch.get("additionalProperties"))
+    return [schema for schema in found if isinstance(schema, dict)]
+
+
+def named_types(schemas: list[Json], root: Json) -> set[str]:
     types: set[str] = set()
-    for each in _branches(schemas, parameters):
+    for each in _branches(schemas, root):
         values = [each["const"]] if "const" in each else listed(each.get("enum", []))
         types.update(map(str, listed(each.get("type", []))), map(type_of, values))
     return types
@@ -61,9 +80,21 @@ def _branches(schemas: list[Any], root: Json) -> list[Json]:
         if isinstance(each := waiting.pop(), dict) and id(each) not in found:
             found[id(each)] = each
             waiting.append(resolve(each.get("$ref"), root))
-            for keyword in ("anyOf", "oneOf", "allOf"):
+            for keyword in COMBINERS:
                 waiting += listed(each.get(keyword))
     return list(found.values())
+
+
+def within(schema: Any) -> Iterator[Json]:
+    """`schema` and every schema within it."""
+    waiting = [schema]
+    while waiting:
+        if isinstance(each := waiting.pop(), dict):
+            yield each
+            for keyword in each.keys() & _SCHEMA_MAPS:
+                waiting += members(each, keyword).values()
+            for keyword in each.keys() & _SCHEMA_VALUES:
+                waiting += listed(each[keyword])
 
 
 def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
@@ -128,14 +159,32 @@ def closed(schema: Any) -> Any:
     """Left free to add arguments that a function doesn't take, a model does."""
     if not isinstance(schema, dict) or "allOf" in schema:
         return schema
-    result = dict(schema)
-    for key in ("properties", "$defs"):
+    result, needed = dict(schema), dict.fromkeys(required(schema))
+    may_close_defs = "$defs" in schema and not any(map(_adds_to_another, within(schema)))
+    for key in ("properties", "$defs") if may_close_defs else ("properties",):
         if isinstance(schema.get(key), dict):
             result[key] = {name: closed(member) for name, member in schema[key].items()}
     if "items" in schema:
         result["items"] = closed(schema["items"])
     if "properties" not in schema and isinstance(schema.get("anyOf"), list):
-        result["anyOf"] = [closed(member) for member in schema["anyOf"]]
-    if "properties" in schema and schema.keys().isdisjoint(_OPEN_ENDED):
-        result["additionalProperties"] = False
+        result["anyOf"] = [
+            closed(member) if _lists(member, needed) else member for member in schema["anyOf"]
+        ]
+    if isinstance(schema.get("properties"), dict) and schema.keys().isdisjoint(_OPEN_ENDED):
+        result["properties"] |= {key: {} for key in needed if key not in schema["properties"]}
+        least = schema.get("minProperties")
+        if not isinstance(least, int) or least <= len(result["properties"]):
+            result["additionalProperties"] = False
     return result
+
+
+def _lists(schema: Any, keys: Json) -> bool:
+    return isinstance(schema, dict) and keys.keys() <= members(schema, "properties").keys()
+
+
+def _adds_to_another(schema: Json) -> bool:
+    """Whether it may ask for keys that a schema which it refers to doesn't list."""
+    parts = [part for key in COMBINERS for part in listed(schema.get(key, []))]
+    refers = any(isinstance(each, dict) and "$ref" in each for each in (schema, *parts))
+    has_keys = "properties" in schema or "required" in schema
+    return refers and (has_keys or len(listed(schema.get("allOf"))) > 1)

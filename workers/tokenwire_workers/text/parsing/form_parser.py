@@ -140,7 +140,7 @@ class FormParser:
         if head and (name := head["name"]) in self._tools:
             cursor.advance(head.end())
             self._open(name, "", delta)
-            self._reader = reader_for(form.arguments, self._tools[name])
+            self._reader = reader_for(form, self._tools[name])
             written, rest = form.before + fill(form.heads[0], name), cursor.text.lstrip()
             self.cue = Cue(written + rest if rest else written.rstrip(), name)
             return "arguments"

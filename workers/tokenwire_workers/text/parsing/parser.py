@@ -53,6 +53,11 @@ def read_call(call: Any, tools: Collection[str]) -> tuple[str, str]:
     call = call.get("function", call)
     if call["name"] not in tools:
         raise LookupError("no such tool")
+    has_other_keys = (
+        call.keys() - {"name", "id", "type"} or call.get("type", "function") != "function"
+    )
+    if has_other_keys and call.keys().isdisjoint(("arguments", "parameters")):
+        raise LookupError("an object that only happens to have a tool's name")
     given = call.get("arguments", call.get("parameters")) or {}
     arguments = given if isinstance(given, str) else json.dumps(given, ensure_ascii=False)
     arguments.encode()  # an escape may have made a lone surrogate
