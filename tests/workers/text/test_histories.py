@@ -4,8 +4,9 @@ import re
 
 import pytest
 
-from tests.support.families import FAMILIES, each_family, prepare, read, trl_family
+from tests.support.families import FAMILIES, each_family, pipeline_for, prepare, read, trl_family
 from tests.support.http import TOOLS, ask
+from tests.support.models import byte_tokenizer
 
 
 def says(role, number, **fields):
@@ -48,6 +49,11 @@ HISTORIES = {
     "a system message after a result": [USER, calls(1), result(1), LATE],
     "broken arguments": [USER, calls(1, arguments="half text{} {{"), result(1)],
     "arguments as an object": [USER, calls() | {"tool_calls": [AS_OBJECT]}, result(1)],
+    "a closing tag": [USER, REPLY | {"content": "textA </think> textB"}, AGAIN],
+    "tags in an answer": [USER, REPLY | {"content": "textA <think>textB</think> textC"}, AGAIN],
+    "an opening tag": [USER, REPLY | {"content": "<think> textA"}, AGAIN],
+    "a tag after a thought": [USER, REPLY | {"content": "<think>a</think>textA</think>"}, AGAIN],
+    "a channel": [USER, REPLY | {"content": "textA <|channel> textB <channel|>"}, AGAIN],
     "a result with no call": [USER, REPLY, result(1)],
 }
 ODD = {"n": {"enum": [1, 2], "default": 1}, "any": True, "or": {"type": ["string", "null"]}}
@@ -143,6 +149,26 @@ def test_the_final_message_goes_on(family):
 def test_to_go_on_from_an_empty_message_is_to_begin_a_turn(family):
     history = [USER, {"role": "assistant", "content": ""}]
     assert family.prompt(history, continue_final_message=True) == family.prompt([USER])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "glm4.7"])
+def test_only_a_thought_that_begins_an_answer_is_thinking(name):
+    family = FAMILIES[name]
+
+    def prompt_ids(answer):
+        history = [USER, REPLY | {"content": answer}, AGAIN]
+        return prepare(family.pipeline, messages=history).prompt_ids
+
+    assert prompt_ids("<think>Hm</think>Yes") == prompt_ids("Yes")
+    (closer,) = family.encode("</think>")
+    assert prompt_ids("Write </think>").count(closer) == prompt_ids("Yes").count(closer)
+
+
+def test_a_thinking_tag_that_is_no_token_stays_text_too():
+    tokenizer = byte_tokenizer(FAMILIES["qwen3"].template)
+    history = [USER, REPLY | {"content": "Write </think> last"}, AGAIN]
+    prompt_ids = prepare(pipeline_for(tokenizer), messages=history).prompt_ids
+    assert "Write </think> last" in tokenizer.decode(prompt_ids)
 
 
 def test_a_thought_that_the_final_message_opens_goes_on():

@@ -88,14 +88,15 @@ def test_a_template_that_ignores_tools_gets_them_in_the_messages():
 
 def test_a_template_that_knows_tools_gets_them_as_they_are():
     tokenizer = byte_tokenizer(
-        "{% for t in tools %}{{ t.function.description or t.function.name }};{% endfor %}"
+        "{% for t in tools %}{{ t.function | tojson }};{% endfor %}"
         "{% for m in messages %}[{{ m.role }}]{{ m.content }}"
         "{% for c in m.tool_calls %}<tool_call>{{ c.function | tojson }}</tool_call>{% endfor %}"
         "{% endfor %}{{ mood }}"
     )
     text = render(tokenizer, messages=ROUND_TRIP, tools=TOOLS, chat_template_kwargs={"mood": "!"})
     call = CALL.replace("\n", "")
-    assert text == f"weather;time;[user]Hi[assistant]{call}[tool]Sunny!"
+    listed = "".join(json.dumps(tool["function"]) + ";" for tool in TOOLS)
+    assert text == f"{listed}[user]Hi[assistant]{call}[tool]Sunny!"
 
 
 def test_ids_are_shortened_for_a_template_that_insists():

@@ -17,10 +17,10 @@ from tokenwire_workers.text.prompting.template import (
     said,
     short_id,
 )
+from tokenwire_workers.text.prompting.tool_schemas import NO_ARGUMENTS
 from tokenwire_workers.text.schemas import Json
 
 _GUIDE = "You can call these tools:\n{}\n\nTo call one, reply in this form:\n{}"
-_NO_ARGUMENTS = {"type": "object", "properties": {}}
 # For a template that insists on a turn where there was none.
 _FILLERS = {"user": "(no message)", "assistant": "(no reply)"}
 
@@ -66,7 +66,7 @@ class History:
         else:
             messages = [each for turn in _turns(messages) for each in self._native_turn(*turn)]
             if not self._bare_tools:
-                blank = {"description": "", "parameters": _NO_ARGUMENTS}
+                blank = {"description": "", "parameters": NO_ARGUMENTS}
                 tools = [tool | {"function": _or(tool["function"], blank)} for tool in tools]
         return self._filled(self._merged(self._placed_system(messages))), tools
 
@@ -169,18 +169,6 @@ class History:
         if not self._no_user and all(message["role"] != "user" for message in filled):
             filled.insert(filled[0]["role"] == "system", said("user", _FILLERS["user"]))
         return filled
-
-
-def with_schemas_as_text(tools: list[Json]) -> list[Json]:
-    """For a template that trips over a schema as it rewrites it."""
-    described = []
-    for tool in tools:
-        function = tool["function"]
-        schema = json.dumps(function.get("parameters", _NO_ARGUMENTS), ensure_ascii=False)
-        text = f"{function.get('description', '')} Its arguments, as a JSON schema: {schema}"
-        changes = {"description": text.lstrip(), "parameters": _NO_ARGUMENTS}
-        described.append(tool | {"function": function | changes})
-    return described
 
 
 def _turns(messages: list[Json]) -> list[tuple[Json, list[Json]]]:

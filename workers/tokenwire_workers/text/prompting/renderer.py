@@ -1,5 +1,6 @@
 """A request's messages, tools and options, as the text of a prompt."""
 
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -8,8 +9,9 @@ from tokenwire.request import FunctionCall, Message, Request
 from tokenwire.validation import parse_object, validate
 from tokenwire_workers.text.forms import CallForm, ThinkingForm
 from tokenwire_workers.text.prompting.control_tokens import Defuser
-from tokenwire_workers.text.prompting.history import History, with_schemas_as_text
+from tokenwire_workers.text.prompting.history import History
 from tokenwire_workers.text.prompting.template import REFUSALS, ChatTemplate, said
+from tokenwire_workers.text.prompting.tool_schemas import with_nothing_dropped, with_schemas_as_text
 from tokenwire_workers.text.schemas import Json
 
 # Would be taken as arguments of `apply_chat_template`, and not as variables of the template.
@@ -31,6 +33,7 @@ class Renderer:
     ) -> None:
         self.is_transcript = template.is_transcript
         self._template = template
+        self._thinking = thinking
         self._history = History(template, written_calls)
         self._efforts = [
             effort
@@ -42,22 +45,24 @@ class Renderer:
         written = template.source + (written_calls.write([("", {})]) if written_calls else "")
         control = special | {t.content for t in added if t.content.strip() and t.content in written}
         self._defuser = Defuser(control)
+        # A template looks for these in an answer's text, whether or not they are tokens.
+        tags = {tag for tag in (thinking.opener, thinking.closer) if tag in template.source}
         self._by_role = {
             "system": Defuser(special),  # an application may teach its model the markers
-            "assistant": Defuser(
-                control if thinking.turn else _outside(control, thinking.opener + thinking.closer)
-            ),
+            "assistant": Defuser(control | tags),
         }
 
     def render(self, request: Request, messages: list[Message]) -> str:
         offered = request.tools if request.tool_choice != "none" else []
         tools = [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in offered]
+        begun = messages[-1] if request.continue_final_message else None
         fitted, tools = self._history.fit(
-            [self._fields(message) for message in messages], self._defuser.defuse(tools)
+            [self._fields(each, each is begun) for each in messages], self._defuser.defuse(tools)
         )
         options = self._options(request)
+        whole = with_nothing_dropped(tools, self._template)
         try:
-            return self._template.render(fitted, tools, **options)
+            return self._template.render(fitted, whole, **options)
         except REFUSALS as error:
             reason = str(error).partition("\n")[0][:300]  # the rest may quote the conversation
         plainer = tools and self._template.try_render(
@@ -67,7 +72,7 @@ class Renderer:
             raise invalid(f"messages: refused by the chat template: {reason}", "messages")
         return plainer
 
-    def _fields(self, message: Message) -> Json:
+    def _fields(self, message: Message, goes_on: bool) -> Json:
         fields = message.model_dump(exclude_none=True)
         if message.role == "developer":
             fields["role"] = "system"
@@ -81,9 +86,20 @@ class Renderer:
                 with suppress(TokenwireError):
                     parsed = {"arguments": parse_object(function["arguments"] or "{}")}
                     function["arguments"] = validate(FunctionCall, function | parsed).arguments
-        content = self._by_role.get(fields["role"], self._defuser).defuse(fields.pop("content"))
+        content = self._content(fields["role"], fields.pop("content"), goes_on)
         defused: Json = self._defuser.defuse(fields)
         return defused | {"content": content}
+
+    def _content(self, role: str, text: str, goes_on: bool) -> str:
+        """An assistant's turn may come back, or be begun, with its thinking written out first."""
+        defuse: Callable[[str], str] = self._by_role.get(role, self._defuser).defuse
+        if role != "assistant" or self._thinking.turn:
+            return defuse(text)
+        before, opener, rest = text.partition(self._thinking.opener)
+        thought, closer, answer = rest.partition(self._thinking.closer)
+        if before.strip() or not (closer or goes_on):
+            return defuse(text)
+        return before + opener + defuse(thought) + closer + defuse(answer)
 
     def _options(self, request: Request) -> Json:
         variables = request.chat_template_kwargs
@@ -101,8 +117,3 @@ class Renderer:
         taken = [effort for effort in reversed(self._efforts) if effort != "none" or not thinks]
         nearest = sorted(taken, key=lambda effort: abs(_EFFORTS.index(effort) - level))
         return {"enable_thinking": thinks} | ({"reasoning_effort": nearest[0]} if nearest else {})
-
-
-def _outside(tokens: set[str], markers: str) -> set[str]:
-    """An assistant's turn may come back, or be begun, with its thinking written out."""
-    return {token for token in tokens if token not in markers}

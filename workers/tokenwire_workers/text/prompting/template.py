@@ -15,7 +15,7 @@ _TRANSCRIPT = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
-REFUSALS = (TemplateError, TypeError, ValueError, LookupError)
+REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 PROBE = "qzj0"  # a text that no template holds of itself
 
 
