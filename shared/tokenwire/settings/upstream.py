@@ -21,6 +21,7 @@ _NOT_WITH_UPSTREAM = [
     "split_context",
     "threads",
 ]
+_ALSO_FLAGS = {"device", "diffusion", "quantize", "threads"}
 
 
 class UpstreamSettings(Settings):
@@ -47,6 +48,8 @@ class UpstreamSettings(Settings):
     def check_upstream(self) -> None:
         given = self.model_dump(exclude_defaults=True)
         if self.upstream and (name := next(filter(given.__contains__, _NOT_WITH_UPSTREAM), None)):
-            raise SetupError(f"{PREFIX}{name.upper()} has no effect with --upstream; unset it")
+            # A flag reaches the worker as its variable, so either may have been given.
+            source = (f"--{name} or " if name in _ALSO_FLAGS else "") + PREFIX + name.upper()
+            raise SetupError(f"{source} has no effect with --upstream; leave it out")
         if not self.upstream and (name := next((n for n in given if "upstream" in n), None)):
             raise SetupError(f"{PREFIX}{name.upper()} needs --upstream")
