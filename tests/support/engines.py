@@ -61,9 +61,9 @@ class LlamaServer(Engine):
     name = "llama-server"
     is_installed = bool(shutil.which("llama-server"))
 
-    def __init__(self, folder, gguf_file, threads=1):
-        sizes = ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT)]
-        command = ["llama-server", "--model", gguf_file, "--threads", str(threads), *sizes]
+    def __init__(self, folder, gguf_file, threads=1, options=None):
+        options = options or ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT)]
+        command = ["llama-server", "--model", gguf_file, "--threads", str(threads), *options]
         super().__init__(folder, [*command, "--no-warmup"], os.environ | _threads(threads))
 
     def greedy(self, prompt_ids, count):

@@ -1,8 +1,10 @@
-"""Faults that no real server can be made to show, on a mock of vLLM's API."""
+"""Faults that no real server can be made to show, on mocks of their APIs."""
 
+import asyncio
 import json
 import threading
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
@@ -13,6 +15,9 @@ from tests.support.ports import free_port
 from tests.support.wire import text_of
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
+from tokenwire_workers.text.vocabulary import Vocabulary
+from tokenwire_workers.upstream.llama_server import LlamaServer
+from tokenwire_workers.upstream.server import Call
 from tokenwire_workers.upstream.vllm import Vllm
 
 TOKENIZER = byte_tokenizer()
@@ -44,6 +49,9 @@ class MockEngine(BaseHTTPRequestHandler):
             self.answer(400, {"error": {"message": "too odd"}})
         elif "fail" in prompt:
             self.answer(500, {"error": {"message": "a bug"}})
+        elif "stumble" in prompt:
+            token = {"choices": [{"token_ids": TOKENIZER.encode("a", add_special_tokens=False)}]}
+            self.answer(200, token, {"error": {"message": "a slip"}}, form="data: {}\n\n")
         elif "stall" in prompt and self.server.prompts.count(prompt) == 1:
             self.rfile.read(1)  # until the caller leaves
         else:
@@ -100,7 +108,12 @@ def test_a_refusal_fails_that_request_alone(pool, wire):
 def test_a_call_that_keeps_failing_on_a_healthy_engine_ends(pool, wire):
     error = wire.generate(prompt="fail")[-1]["error"]
     assert (error["code"], calls_for(pool, "fail")) == ("engine_error", 3)
-    assert pool.worker.output.count("a bug") == 1
+    assert pool.worker.output.count("a bug") == 2  # at the first failure, and as the reason to end
+
+
+def test_calls_that_fail_after_a_token_are_logged_once(pool, wire):
+    assert text_of(wire.generate(prompt="stumble", max_tokens=3)) == "aaa"
+    assert pool.worker.output.count("a slip") == 1
 
 
 def test_a_request_that_takes_down_three_engines_ends(pool, wire):
@@ -123,3 +136,20 @@ def test_an_engine_that_returns_with_another_model_is_not_used(pool, wire):
 def test_more_biases_than_vllm_survives_are_refused():
     with pytest.raises(TokenwireError, match="logit_bias: may have at most 1000"):
         Vllm(None, "m").check(Request(prompt="a", logit_bias={str(id): 1 for id in range(1001)}))
+
+
+def test_a_count_that_is_ahead_of_the_tokens_adds_none():
+    """Build 8646 of llama-server counts a whole draft at once, also one that it cuts short."""
+    ids = TOKENIZER.encode("abcd", add_special_tokens=False)
+
+    async def events(path, body):
+        for id, text, count in zip(ids, "abcd", [1, 3, 3, 6], strict=True):
+            yield {"tokens": [id], "content": text, "tokens_predicted": count, "stop": False}
+        yield {"tokens": [], "content": "", "tokens_predicted": 6, "stop": True}
+
+    async def stream():
+        server = LlamaServer(SimpleNamespace(events=events), Vocabulary(TOKENIZER, []), 0)
+        call = Call(token_ids=ids, max_tokens=6, sampling={"repetition_penalty": 1}, seed=0)
+        return [token.token_id async for output in server.stream(call) for token in output.tokens]
+
+    assert asyncio.run(stream()) == ids

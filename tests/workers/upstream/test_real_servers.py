@@ -9,7 +9,7 @@ import signal
 import jsonschema
 import pytest
 import torch
-from transformers import AutoTokenizer
+from transformers import AutoConfig, AutoTokenizer
 
 from tests.support.cluster import Cluster, wait_for
 from tests.support.engines import CONTEXT, KEY, SLOTS, Engine, LlamaServer, UpstreamWorker, Vllm
@@ -18,10 +18,13 @@ from tests.support.http import ask
 from tests.support.models import load_stock
 from tests.support.ports import free_port
 from tests.support.wire import ids_of, seqs_of, text_of
-from tokenwire.settings import DEFAULT_MODEL
+from tokenwire.errors import SetupError
+from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
+from tokenwire_workers.loading.metadata import ModelMetadata
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream import llama_server
 from tokenwire_workers.upstream.http import EngineFailure, Http
+from tokenwire_workers.upstream.link import Link
 
 pytestmark = pytest.mark.timeout(1200)
 
@@ -49,12 +52,19 @@ def tokenizer():
     return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
 
 
+@pytest.fixture(scope="module")
+def gguf_file(tmp_path_factory):
+    if not LlamaServer.is_installed:
+        pytest.skip("needs llama-server; see docs/upstream.md")
+    return save_gguf(DEFAULT_MODEL, tmp_path_factory.mktemp("gguf") / "smol.gguf")
+
+
 @pytest.fixture(scope="module", params=[LlamaServer, Vllm], ids=lambda kind: kind.name)
 def _standing_pool(request, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp("upstream")
     if not kind.is_installed:
         pytest.skip(f"needs {kind.name}; see docs/upstream.md")
-    model = [save_gguf(DEFAULT_MODEL, folder / "smol.gguf")] if kind is LlamaServer else []
+    model = [request.getfixturevalue("gguf_file")] if kind is LlamaServer else []
     with Cluster(folder, DEFAULT_MODEL) as pool:
         pool.engines = [kind(folder, *model) for _ in range(2)]
         pool.processes += pool.engines
@@ -77,6 +87,42 @@ def pool(_standing_pool):
 def wire(pool):
     with pool.gateway.wire() as wire:
         yield wire
+
+
+@pytest.fixture(scope="module")
+def small(tmp_path_factory, gguf_file):
+    """A llama-server that speculates, and whose four slots share a context of 256."""
+    options = ["--ctx-size", "256", "--spec-type", "ngram-simple"]
+    options += ["--spec-ngram-simple-size-n", "3", "--spec-ngram-simple-size-m", "8"]
+    with Cluster(tmp_path_factory.mktemp("small"), DEFAULT_MODEL) as pool:
+        pool.engine = LlamaServer(pool.folder, gguf_file, options=options)
+        pool.processes.append(pool.engine)
+        pool.gateway = pool.add_gateway()
+        pool.worker = UpstreamWorker(pool, pool.engine.wait_until_up().url).revive()
+        yield pool
+
+
+def assert_logprobs_are_the_models(prompt_ids, frames):
+    tokens = [frame for frame in frames if frame["type"] == "token"]
+    ids = torch.tensor([prompt_ids + ids_of(frames)])
+    rows = load_stock(DEFAULT_MODEL)(ids).logits[0, len(prompt_ids) - 1 : -1].log_softmax(-1)
+    for token, row in zip(tokens, rows, strict=True):
+        assert token["logprob"] == pytest.approx(row[token["token_id"]].item(), abs=0.05)
+        top = [each["logprob"] for each in token["top_logprobs"]]
+        assert top == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
+
+
+def connect(pool, folder, names):
+    """With a tokenizer that has other names for some tokens, and a token that its model lacks."""
+    AutoConfig.from_pretrained(DEFAULT_MODEL).save_pretrained(folder)
+    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer.add_tokens("<image>", special_tokens=True)
+    tokenizer.chat_template += "{# <image> #}"
+    tokenizer.save_pretrained(folder)
+    file = folder / "tokenizer.json"
+    file.write_text(re.sub(r"<[\w|]+>", lambda m: names.get(m[0], m[0]), file.read_text()))
+    settings = WorkerSettings(_env_file=None, upstream=pool.engines[0].url, upstream_api_key=KEY)
+    Link(settings, ModelMetadata(str(folder)))._watcher.cancel()
 
 
 def side_of(pool, id):
@@ -114,13 +160,8 @@ def test_a_reply_that_was_left_inside_a_character_goes_on(wire, tokenizer):
 @pytest.mark.parametrize("prompt", ["The capital of France is", FOXES], ids=["words", "emoji"])
 def test_logprobs_are_the_models(wire, tokenizer, prompt):
     frames = wire.generate(prompt=prompt, max_tokens=6, temperature=0, top_logprobs=3)
-    tokens = [frame for frame in frames if frame["type"] == "token"]
-    ids = torch.tensor([tokenizer.encode(prompt) + ids_of(frames)])
-    rows = load_stock(DEFAULT_MODEL)(ids).logits[0, -7:-1].log_softmax(-1)
-    for token, row in zip(tokens, rows, strict=True):
-        assert token["logprob"] == pytest.approx(row[token["token_id"]].item(), abs=0.05)
-        top = [each["logprob"] for each in token["top_logprobs"]]
-        assert top == pytest.approx(row.topk(3).values.tolist(), abs=0.05)
+    assert len(ids_of(frames)) == 6
+    assert_logprobs_are_the_models(tokenizer.encode(prompt), frames)
 
 
 def test_a_prompts_logprobs_are_given_or_refused_by_name(pool, wire):
@@ -262,6 +303,24 @@ def test_a_wrong_url_key_or_tokenizer_is_one_line(pool, model_folder):
         assert message in line
 
 
+def test_https_to_a_server_without_it_says_so(pool, monkeypatch):
+    monkeypatch.setattr("tokenwire_workers.upstream.http._CONNECT_SECONDS", 0.2)
+    http = Http(pool.engines[0].url.replace("http", "https"), KEY)
+    with pytest.raises(EngineFailure, match=r"can't be reached: .*plain HTTP, write http://"):
+        asyncio.run(http.json("/health"))
+
+
+def test_a_token_of_the_template_must_agree(pool, tmp_path):
+    with pytest.raises(SetupError, match=re.escape("doesn't read id 3 as '<|im_start|>'")):
+        connect(pool, tmp_path, {"<|im_start|>": "<repo_name>", "<repo_name>": "<|im_start|>"})
+
+
+def test_other_added_tokens_may_differ_and_a_named_one_is_warned_of(pool, tmp_path, caplog):
+    connect(pool, tmp_path, {"<repo_name>": "<unused0>", "<gh_stars>": "<fim_prefix>"})
+    assert re.search("chats are not affected.* id 7 as '<fim_prefix>'", caplog.text)
+    assert "chats are not affected" not in pool.workers[0].output
+
+
 @pytest.mark.skipif(not LlamaServer.is_installed, reason="needs llama-server")
 def test_a_router_of_several_models_is_refused_by_name(tmp_path, tokenizer):
     vocabulary = Vocabulary(tokenizer, [])
@@ -272,3 +331,31 @@ def test_a_router_of_several_models_is_refused_by_name(tmp_path, tokenizer):
             asyncio.run(server.describe())
     finally:
         router.kill()
+
+
+@pytest.mark.parametrize(
+    ("prompt", "options", "reply"),
+    [
+        ("One two three four five six. " * 3 + "One", {"max_tokens": 6}, " two three four five six."),
+        ("a 🙂 b 🎉 c é " * 4 + "a", {"max_tokens": 7}, " 🙂 b 🎉 c é"),
+        ("One two three four five six. " * 3 + "One", {"regex": " two three fourteen"}, " two three fourteen"),
+    ],
+    ids=["words", "emoji", "repair"],
+)  # fmt: skip
+def test_tokens_that_were_drafted_are_the_models(small, tokenizer, prompt, options, reply):
+    with small.gateway.wire() as wire:
+        plain = wire.generate(prompt=prompt, temperature=0, **options)
+        scored = wire.generate(prompt=prompt, temperature=0, top_logprobs=3, **options)
+    assert text_of(plain) == text_of(scored) == reply
+    assert_logprobs_are_the_models(tokenizer.encode(prompt), scored)
+    assert "draft acceptance" in small.engine.output
+
+
+def test_replies_that_overflow_a_shared_context_take_turns(small):
+    with small.gateway.wire() as wire:
+        for first in range(1000, 1400, 100):
+            prompt = list(range(first, first + 62))
+            wire.send("generate", id=f"long-{first}", prompt=prompt, max_tokens=8, ignore_eos=True)
+        ends = [frame for frame in wire.until("done", 4) if frame["type"] == "done"]
+    assert [end["usage"]["completion_tokens"] for end in ends] == [8] * 4
+    assert small.worker.output.count("give llama-server --parallel") == 1

@@ -1,6 +1,7 @@
 """Decoding by another server. A step reads: call for those that have no call, take what came."""
 
 import logging
+import math
 from concurrent.futures import Future
 from dataclasses import dataclass
 from queue import Empty, SimpleQueue
@@ -11,13 +12,14 @@ from tokenwire.logs import about
 from tokenwire.request import Request
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.upstream.continuation import Continuation
-from tokenwire_workers.upstream.http import EngineFailure
+from tokenwire_workers.upstream.http import ContextFull, EngineFailure
 from tokenwire_workers.upstream.link import Link, News
 from tokenwire_workers.upstream.server import Output
 
 # How long a step waits for a token: the longest that an arrival or a stop goes unnoticed.
 _WAIT_SECONDS = 0.02
 _MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
+_HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or drafted
 
 log = logging.getLogger(__name__)
 
@@ -44,6 +46,8 @@ class UpstreamDecoder:
         self._defaults = defaults
         self._states: dict[Generation, _State] = {}
         self._news: SimpleQueue[tuple[_State, int, News]] = SimpleQueue()
+        self._room = math.inf  # for the tokens of all calls, until they prove to share a context
+        self._failure = ""  # the one that was logged last
 
     @property
     def available(self) -> bool:
@@ -85,8 +89,13 @@ class UpstreamDecoder:
             self._end_call(state)
 
     def _call_where_needed(self) -> None:
-        for state in self._states.values():
-            if state.call is None and self.available:
+        """Where room is short, the oldest run. One always does."""
+        room = self._room
+        for older, (generation, state) in enumerate(self._states.items()):
+            room -= len(generation.prompt_ids) + len(generation.token_ids) + _HEADROOM
+            if older and room < 0:
+                self._end_call(state)
+            elif state.call is None and self.available:
                 self._call(state)
 
     def _call(self, state: _State) -> None:
@@ -106,12 +115,23 @@ class UpstreamDecoder:
             if state.continuation.take(news):
                 return
         self._end_call(state)
+        if isinstance(news, EngineFailure) and self.available:  # else the link has logged why
+            self._note_failure(state, news)
         if isinstance(news, TokenwireError):
             state.continuation.generation.fail(news)
         elif state.continuation.progress != state.progress_at_call:
             state.failures = 0
         elif self.available:  # else the worker hands the generation back
             self._count_failure(state, news)
+
+    def _note_failure(self, state: _State, failure: EngineFailure) -> None:
+        """A further call hides it from the client, so only the log can tell why a reply is slow."""
+        if isinstance(failure, ContextFull):
+            self._room = self._link.description.context
+        if str(failure) != self._failure:
+            self._failure = str(failure)
+            id = state.continuation.generation.id
+            log.warning("a call failed: the upstream engine %s", failure, extra=about(id))
 
     def _count_failure(self, state: _State, news: News) -> None:
         generation = state.continuation.generation

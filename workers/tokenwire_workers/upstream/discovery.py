@@ -1,9 +1,10 @@
 """Finds out which server is behind a URL, and that it reads token ids as our tokenizer does."""
 
-from collections.abc import Collection
+import re
 from typing import Any
 
 from tokenwire.errors import TokenwireError
+from tokenwire_workers.loading.metadata import ModelMetadata
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.http import EngineFailure, Http
 from tokenwire_workers.upstream.llama_server import LlamaServer
@@ -11,6 +12,8 @@ from tokenwire_workers.upstream.server import Server
 from tokenwire_workers.upstream.vllm import Vllm
 
 _SAMPLE_SIZE = 512
+# Names that only hold a place. Converters rename such tokens, or leave them without a text.
+_PLACEHOLDER = re.compile("unused|reserved|pad|placeholder|dummy", re.IGNORECASE)
 
 
 async def identify(
@@ -32,12 +35,23 @@ async def identify(
     return LlamaServer(http, vocabulary, vocab_size)
 
 
-def sample_of(vocabulary: Vocabulary, vocab_size: int, eos_ids: Collection[int]) -> dict[int, str]:
-    """Ids from all over a vocabulary, with their texts. Only words: servers tidy punctuation."""
-    ids = range(vocab_size - 1, 0, -max(1, vocab_size // _SAMPLE_SIZE))
+def sample_of(vocabulary: Vocabulary, metadata: ModelMetadata, template: str) -> dict[int, str]:
+    """The ids that must agree, with their texts: words, and the tokens that frame a chat."""
+    size = metadata.vocab_size
+    ids = range(size - 1, 0, -max(1, size // _SAMPLE_SIZE))
     texts = {token: _text(vocabulary, token) for token in ids if not vocabulary.is_hidden(token)}
+    # Servers tidy punctuation.
     words = {token: text for token, text in texts.items() if text.isalnum()}
-    return words | {token: _text(vocabulary, token) for token in sorted(eos_ids)}
+    added = _added_tokens(vocabulary, metadata)
+    first = metadata.tokenizer.bos_token_id
+    framing = {token: text for token, text in added.items() if text in template or token == first}
+    return words | framing | {token: _text(vocabulary, token) for token in sorted(metadata.eos_ids)}
+
+
+def named_tokens(vocabulary: Vocabulary, metadata: ModelMetadata) -> dict[int, str]:
+    """The added tokens that mean something, in a chat or not."""
+    added = _added_tokens(vocabulary, metadata)
+    return {token: text for token, text in added.items() if not _PLACEHOLDER.search(text)}
 
 
 async def compare_tokenizers(server: Server, sample: dict[int, str]) -> None:
@@ -53,6 +67,12 @@ async def compare_tokenizers(server: Server, sample: dict[int, str]) -> None:
         if not theirs.startswith(ours):
             raise EngineFailure(f"{advice} (it doesn't read id {token} as {ours!r})")
         theirs = theirs.removeprefix(ours)
+
+
+def _added_tokens(vocabulary: Vocabulary, metadata: ModelMetadata) -> dict[int, str]:
+    """A tokenizer may have more than its model, and the server can't read those."""
+    ids = sorted(metadata.tokenizer.added_tokens_decoder)
+    return {token: _text(vocabulary, token) for token in ids if token < metadata.vocab_size}
 
 
 def _text(vocabulary: Vocabulary, token: int) -> str:

@@ -18,6 +18,10 @@ class EngineFailure(Exception):
     """The server failed, or could not be reached. The message completes "The server …"."""
 
 
+class ContextFull(EngineFailure):
+    """The server's calls share one context, and together they have outgrown it."""
+
+
 class Http:
     """Calls one server. Leaving a call closes its connection, which is what aborts it there."""
 
@@ -58,12 +62,20 @@ class Http:
                 if response.status != 200:
                     raise _failure(response.status, path, await _message(response))
                 yield response
-        except aiohttp.ClientConnectorError as error:
-            raise EngineFailure(f"can't be reached: {error.os_error}") from None
+        except (aiohttp.ConnectionTimeoutError, aiohttp.ClientConnectorError) as error:
+            raise self._unreachable(error) from None
         except aiohttp.ClientError as error:
             raise EngineFailure(f"broke off its answer ({type(error).__name__})") from None
         except (json.JSONDecodeError, UnicodeDecodeError):
             raise EngineFailure(f"answers {path} with something other than JSON") from None
+
+    def _unreachable(self, error: aiohttp.ClientError) -> EngineFailure:
+        cause = getattr(error, "os_error", f"no connection within {_CONNECT_SECONDS} s")
+        # A server without TLS ignores the handshake, or answers it in plain text.
+        no_tls = isinstance(error, aiohttp.ConnectionTimeoutError | aiohttp.ClientConnectorSSLError)
+        if no_tls and self.url.startswith("https"):
+            cause = f"{cause}; if it serves plain HTTP, write http://"
+        return EngineFailure(f"can't be reached: {cause}")
 
 
 async def _message(response: aiohttp.ClientResponse) -> str:

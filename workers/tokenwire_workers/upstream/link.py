@@ -12,8 +12,14 @@ from typing import Any, TypeVar
 from tokenwire.errors import SetupError, TokenwireError
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.loading.metadata import ModelMetadata
+from tokenwire_workers.text.prompting.template import ChatTemplate
 from tokenwire_workers.text.vocabulary import Vocabulary
-from tokenwire_workers.upstream.discovery import compare_tokenizers, identify, sample_of
+from tokenwire_workers.upstream.discovery import (
+    compare_tokenizers,
+    identify,
+    named_tokens,
+    sample_of,
+)
 from tokenwire_workers.upstream.http import EngineFailure, Http
 from tokenwire_workers.upstream.server import Call, Description, Output
 
@@ -45,7 +51,8 @@ class Link:
         threading.Thread(target=self._loop.run_forever, name="upstream", daemon=True).start()
         self.vocabulary = vocabulary = Vocabulary(metadata.tokenizer, metadata.eos_ids)
         size = metadata.vocab_size
-        self._sample = sample_of(vocabulary, size, metadata.eos_ids)
+        template = ChatTemplate(metadata.tokenizer, settings.chat_template).source
+        self._sample = sample_of(vocabulary, metadata, template)
         self._trial = Call(
             token_ids=[vocabulary.neutral_id], max_tokens=1, sampling=_GREEDY, seed=0
         )
@@ -56,6 +63,11 @@ class Link:
             self._run(self._examine()).result()
         except EngineFailure as failure:
             raise SetupError(f"--upstream: the server at {self._url} {failure}") from None
+        try:
+            self._wait(compare_tokenizers(self.server, named_tokens(vocabulary, metadata)))
+        except EngineFailure as failure:
+            # No refusal: a good conversion may lack a token that no chat has, as that of an image.
+            log.warning("chats are not affected, but the server at %s %s", self._url, failure)
         self._watcher = self._run(self._watch())
 
     def start(self, outputs: AsyncGenerator[Output], tell: Callable[[News], None]) -> Future[None]:

@@ -3,6 +3,7 @@
 It thinks in text, and so has two ways to lose a token that is no whole character: it withholds the
 token until the character is complete, and it fails a call whose text is not valid UTF-8, as is one
 that begins inside a character. Such tokens are read off its list of the likeliest ones instead.
+So are the logprobs that it leaves out when it speculates.
 """
 
 import zlib
@@ -17,12 +18,13 @@ from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.fragments import Fragments
-from tokenwire_workers.upstream.http import EngineFailure, Http
+from tokenwire_workers.upstream.http import ContextFull, EngineFailure, Http
 from tokenwire_workers.upstream.server import Call, Description, Output
 
 _FORCE = 1000  # a bias that no difference between logits outweighs, at a temperature of 1
 _LOWEST_LOGPROB = -9999.0  # as vLLM and our own sampler give for an impossible token
 _INVALID_TEXT = "Failed to parse input"
+_CONTEXT_FULL = "Context size has been exceeded"
 # The order that our own sampler has. Naming them also turns off the server's others.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
 
@@ -57,6 +59,19 @@ class LlamaServer:
         raise AssertionError("`check` refuses what would need this")
 
     async def stream(self, call: Call) -> AsyncGenerator[Output]:
+        try:
+            async with aclosing(self._stream(call)) as outputs:
+                async for output in outputs:
+                    yield output
+        except EngineFailure as failure:
+            if _CONTEXT_FULL not in str(failure):
+                raise
+            raise ContextFull(
+                "has run out of the context that its slots share, so replies now take turns; "
+                "give llama-server --parallel and a larger --ctx-size, and restart this worker"
+            ) from None
+
+    async def _stream(self, call: Call) -> AsyncGenerator[Output]:
         context = list(call.token_ids)
         body = _body(call) | {"stream": True, "return_progress": True}
         try:
@@ -66,9 +81,11 @@ class LlamaServer:
                         yield Output([], event["prompt_progress"]["cache"])
                         continue
                     tokens = _tokens(event, call.top_logprobs)
-                    seen = len(context) - len(call.token_ids) + len(tokens)
-                    if withheld := event["tokens_predicted"] - seen:
-                        spellings = self._spellings(event, withheld)
+                    seen = len(context) - len(call.token_ids) + len(event["tokens"])
+                    withheld = event["tokens_predicted"] - seen
+                    unscored = [] if tokens else event["tokens"]
+                    if withheld or unscored:
+                        spellings = [each + unscored for each in self._spellings(event, withheld)]
                         if len(spellings) != 1 or call.top_logprobs is not None:
                             break  # first, since the questions need its slot and its cache
                         tokens = [*map(SampledToken, spellings[0]), *tokens]
@@ -85,7 +102,9 @@ class LlamaServer:
             return
         if spellings:
             yield Output([*await self._choose(call, context, spellings), *tokens])
-        else:  # the call has ended inside a character, so that not even the bytes are known
+        elif context == call.token_ids:
+            # The call has ended inside a character, so that not even the bytes are known. Only a
+            # first token is sure to be such: after it the count may be a draft's, so call again.
             yield Output([await self._likeliest(call, context, self._fragments.ids.__contains__)])
 
     def _spellings(self, event: dict[str, Any], withheld: int) -> list[list[int]]:
@@ -93,7 +112,11 @@ class LlamaServer:
         if not event["tokens"]:
             return []
         own = self._vocabulary.own_bytes(event["tokens"][0])
-        return self._fragments.spellings(event["content"].encode().removesuffix(own), withheld)
+        before = event["content"].encode().removesuffix(own)
+        # Older versions count all of a draft's tokens at its first, and have withheld none.
+        if not withheld or (withheld > 0 and not before):
+            return [[]]
+        return self._fragments.spellings(before, withheld)
 
     async def _choose(
         self, call: Call, context: list[int], spellings: list[list[int]]
