@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection
 from dataclasses import astuple, replace
 from typing import Any
 
-import llguidance.hf
 from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
+from llguidance.gbnf_to_lark import is_lark_syntax
 
 from tokenwire.errors import invalid
 from tokenwire.request import Function, Request, Tool
 from tokenwire_workers.text.constraints.constraint import Constraint, StrictCalls, explain
-from tokenwire_workers.text.constraints.lark import laid_out
+from tokenwire_workers.text.constraints.lark import laid_out, with_enforced_schemas
 from tokenwire_workers.text.constraints.reply_grammar import ReplyGrammar
+from tokenwire_workers.text.constraints.trie import build_trie
 from tokenwire_workers.text.forms import CALL_FORMS, HERMES, THINKING_FORMS, ReplyFormat
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.parsing.parser import Opening, Parser
@@ -26,6 +27,10 @@ _LIMITS = LLParserLimits(
     verbose_errors=False,  # a verbose error quotes the reply
     max_items_in_row=10_000,  # an optional property takes four
     step_max_items=250_000,
+)
+# A caller's grammar may be ambiguous, and then each item costs more the more of them there are.
+_GRAMMAR_LIMITS = LLParserLimits(
+    verbose_errors=False, max_items_in_row=2_000, step_max_items=50_000
 )
 _ANY_OBJECT = {"type": "object"}
 
@@ -40,7 +45,7 @@ class GrammarCompiler:
         self._markers: dict[str, int] = {}
         try:  # at start-up, since it holds the GIL for long enough that leases would lapse
             size = max(vocab_size, len(tokenizer))
-            self._trie = trie = llguidance.hf.from_tokenizer(tokenizer, size, sorted(eos_ids))
+            self._trie = trie = build_trie(tokenizer, size, eos_ids)
         except ValueError as error:
             self._why_not = f"this model's tokenizer can't be constrained: {explain(str(error))}"
             log.warning(self._why_not)
@@ -60,7 +65,8 @@ class GrammarCompiler:
         if not fields and not request.must_call:
             return None, format
         field = "tools" if request.must_call else fields[0]
-        matcher = self._matcher(lambda: self._source(request, format, opening))
+        limits = _GRAMMAR_LIMITS if field == "grammar" else _LIMITS
+        matcher = self._matcher(lambda: self._source(request, format, opening), limits)
         if isinstance(matcher, str) and request.callable_tools and format.calls.arguments:
             # JSON can be held to more of a schema than bare values can.
             log.info("calls are constrained as %s, because of: %s", HERMES.name, matcher)
@@ -99,14 +105,14 @@ class GrammarCompiler:
         return StrictCalls(matcher, self._vocab_size, self._eos_ids, parser, strict, self._tokenize)
 
     def _one_call(self, format: ReplyFormat, tools: dict[str, Json]) -> LLMatcher | str:
-        return self._matcher(ReplyGrammar(format, self._markers, tools).one_call)
+        return self._matcher(ReplyGrammar(format, self._markers, tools).one_call, _LIMITS)
 
-    def _matcher(self, write_source: Callable[[], str]) -> LLMatcher | str:
+    def _matcher(self, write_source: Callable[[], str], limits: LLParserLimits) -> LLMatcher | str:
         """A matcher, or why there can be none."""
         if not self._trie:
             return self._why_not
         try:
-            matcher = LLMatcher(self._trie, write_source(), log_level=0, limits=_LIMITS)
+            matcher = LLMatcher(self._trie, write_source(), log_level=0, limits=limits)
             matcher.compute_bitmask()  # the first mask does much of the work
         except Exception as error:  # GBNF's converter raises plain ones; a bad schema, any kind
             return explain(str(error) or type(error).__name__)
@@ -136,10 +142,13 @@ class GrammarCompiler:
 def _answer(request: Request) -> str:
     if request.json_schema is not None:
         schema = without_idle_keywords(request.json_schema)
-        return LLMatcher.grammar_from_json_schema(laid_out(schema))
+        return LLMatcher.grammar_from_json_schema(json.dumps(laid_out(schema)))
     if request.regex is not None:
         return LLMatcher.grammar_from_regex(request.regex)
-    return grammar_from("gbnf", request.grammar or "")  # Lark passes through
+    grammar = request.grammar or ""
+    if is_lark_syntax(grammar):
+        grammar = with_enforced_schemas(grammar)
+    return grammar_from("gbnf", grammar)  # Lark passes through
 
 
 def _arguments(tool: Function) -> Json:

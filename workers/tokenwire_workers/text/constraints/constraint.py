@@ -1,6 +1,10 @@
 """Follows one reply through its grammar."""
 
+import re
 from collections.abc import Callable, Collection
+from itertools import takewhile
+from time import thread_time
+from typing import TypeVar
 
 import numpy as np
 from llguidance import LLMatcher
@@ -9,43 +13,70 @@ from tokenwire.errors import TokenwireError
 from tokenwire_workers.batch import Mask
 from tokenwire_workers.text.parsing.form_parser import FormParser
 
+# llguidance's limits count items, but in an ambiguous grammar one item can take any time. So a
+# reply also has an allowance of the engine's processor time, of which it can save up a little.
+_SECONDS_PER_TOKEN = 0.05
+_SPARE_SECONDS = 0.5
+_TOO_COSTLY = "the grammar is too costly to follow"
+_LIMIT_REACHED = re.compile("Too many items|Current row has|lexer error: too many")
+_T = TypeVar("_T")
+
 
 class Constraint:
     """Bans the tokens that would leave a grammar, from the reply's first token to its last."""
 
     ends_reply = True
-    is_broken = False  # by what the model wrote before it could be steered
+    is_broken = False  # by a token that could not be steered
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._matcher: LLMatcher | None = matcher  # None while the model is free
         self._vocab_size = vocab_size
         self._eos_ids = eos_ids
+        self._spare_seconds = _SPARE_SECONDS
 
     def accept(self, token: int) -> None:
+        if self._spare_seconds > 0:
+            self._spare_seconds = min(self._spare_seconds + _SECONDS_PER_TOKEN, _SPARE_SECONDS)
         if self._matcher:
-            self._matcher.consume_token(token)
+            self._timed(self._matcher.consume_token, token)
+            if token in self._eos_ids and not self._matcher.is_accepting():
+                self.is_broken = True
 
     def fits(self, token: int) -> bool:
         """Whether `token` may come next. Far cheaper than a mask."""
         if not self._matcher:
             return True
+        if self._spare_seconds <= 0:  # `banned` is asked next, and says why
+            return False
         if token in self._eos_ids:  # which `validate_tokens` refuses once the grammar has ended
-            return self._matcher.is_accepting()
-        return self._matcher.validate_tokens([token]) == 1
+            return self._timed(_may_end, self._matcher, token)
+        return self._timed(self._matcher.validate_tokens, [token]) == 1
 
     def forced(self) -> list[int]:
-        return self._matcher.compute_ff_tokens() if self._matcher else []
+        if not self._matcher or self._spare_seconds <= 0:
+            return []
+        tokens = self._timed(self._matcher.compute_ff_tokens)
+        return list(takewhile(lambda token: token not in self._eos_ids, tokens))
 
     def banned(self) -> Mask | None:
         if not self._matcher:
             return None
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        if self._spare_seconds <= 0:
+            raise _dead_end(f"{_TOO_COSTLY}: over {_SECONDS_PER_TOKEN * 1000:.0f} ms a token")
+        bits = np.frombuffer(self._timed(self._matcher.compute_bitmask), np.uint8)
         allowed = np.unpackbits(bits, count=self._vocab_size, bitorder="little").view(np.bool_)
+        for token in self._eos_ids:  # a grammar can name one in its middle, which would cut it
+            if token < len(allowed) and allowed[token]:
+                allowed[token] = self._timed(_may_end, self._matcher, token)
         if self._matcher.is_error() or not allowed.any():
-            reason = explain(self._matcher.get_error()) or "no token fits"
-            message = f"the reply can't be continued within its grammar: {reason}"
-            raise TokenwireError("constraint_violation", message)
+            raise _dead_end(explain(self._matcher.get_error()) or "no token fits")
         return ~allowed
+
+    def _timed(self, work: Callable[..., _T], *arguments: object) -> _T:
+        began = thread_time()
+        result = work(*arguments)
+        self._spare_seconds -= thread_time() - began
+        return result
 
 
 class StrictCalls(Constraint):
@@ -77,7 +108,7 @@ class StrictCalls(Constraint):
             self._matcher = None
         elif cue and not self._matcher:
             matcher = self._one_call.deep_copy()
-            if matcher.consume_tokens(self._tokenize(cue.text)):
+            if self._timed(matcher.consume_tokens, self._tokenize(cue.text)):
                 self._matcher = matcher
             elif cue.tool:  # a loose opening is let by, but not loose arguments
                 self.is_broken = True
@@ -85,8 +116,23 @@ class StrictCalls(Constraint):
             self._matcher = None
 
 
+def _may_end(matcher: LLMatcher, eos_id: int) -> bool:
+    """Whether the reply is whole, or lacks only this end token, which its grammar names."""
+    if matcher.is_accepting():
+        return True
+    ended = matcher.deep_copy()
+    return ended.consume_token(eos_id) and ended.is_accepting()
+
+
+def _dead_end(reason: str) -> TokenwireError:
+    message = f"the reply can't be continued within its grammar: {reason}"
+    return TokenwireError("constraint_violation", message)
+
+
 def explain(error: str) -> str:
     """One line of llguidance's error. That of a regex has its reason on a later one."""
     first, *others = error.strip().split("\n")
+    if _LIMIT_REACHED.search(first):
+        first = f"{_TOO_COSTLY}: {first}"
     reason = next((line for line in others if line.startswith("error: ")), "")
     return first[:300] + reason.removeprefix("error:")[:200]

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
+from tokenwire_workers.text.constraints.numbers import with_held_numbers
 from tokenwire_workers.text.schemas import Json
 
 ANY_TEXT = "/(?s:.*)/"
@@ -11,6 +12,8 @@ ANY_TEXT = "/(?s:.*)/"
 _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 _CALL_ID = "/[a-zA-Z0-9]{9}/"
 _LONGEST = 2**23  # characters
+# The start of a schema, or a string, regex or comment, which may spell one.
+_SCHEMA_OR_TEXT = re.compile(r'(%json\s*)(?=\{)|"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?')
 
 
 class InexpressibleError(Exception):
@@ -75,4 +78,25 @@ def one_of(options: Iterable[str]) -> str:
 
 
 def laid_out(schema: Json) -> Json:
-    return {"x-guidance": _LAYOUT | {"coerce_one_of": True}} | schema
+    return _enforced({"x-guidance": _LAYOUT | {"coerce_one_of": True}} | schema)
+
+
+def with_enforced_schemas(source: str) -> str:
+    """A caller's own Lark, with each `%json` in it held to what any other schema is."""
+    parts, done, at = [], 0, 0
+    while found := _SCHEMA_OR_TEXT.search(source, at):
+        at = found.end()
+        if found[1]:
+            parts.append(source[done:at])
+            schema, done = json.JSONDecoder().raw_decode(source, at)
+            parts.append(json.dumps(_enforced(schema)))
+            at = done
+    return "".join(parts) + source[done:]
+
+
+def _enforced(schema: Json) -> Json:
+    options = schema.get("x-guidance")
+    if isinstance(options, dict) and options.get("lenient"):
+        # It would drop the keywords that can't be enforced. Its reading of `oneOf` is ours too.
+        schema = schema | {"x-guidance": options | {"lenient": False, "coerce_one_of": True}}
+    return with_held_numbers(schema)
