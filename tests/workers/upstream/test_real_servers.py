@@ -348,7 +348,8 @@ def test_tokens_that_were_drafted_are_the_models(small, tokenizer, prompt, optio
         scored = wire.generate(prompt=prompt, temperature=0, top_logprobs=3, **options)
     assert text_of(plain) == text_of(scored) == reply
     assert_logprobs_are_the_models(tokenizer.encode(prompt), scored)
-    assert "draft acceptance" in small.engine.output
+    if "regex" not in options:  # the engine logs this only for a call that it finishes
+        wait_for(lambda: "draft acceptance" in small.engine.output)
 
 
 def test_replies_that_overflow_a_shared_context_take_turns(small):

@@ -114,7 +114,7 @@ class Generation:
         self.last_token = fields | self.counters
         self.outbox.emit_token(self.last_token)
         if self._constraint and self._constraint.is_broken:
-            message = "the model wrote a call to a strict tool that doesn't fit its schema"
+            message = "the model wrote a call that doesn't fit its strict tool, or ended too early"
             self.fail(TokenwireError("constraint_violation", message))
         elif reason := self._stop_reason():
             self.finish(reason)

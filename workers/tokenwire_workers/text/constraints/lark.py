@@ -13,7 +13,7 @@ _LAYOUT = {"whitespace_flexible": False, "item_separator": ", ", "key_separator"
 _CALL_ID = "/[a-zA-Z0-9]{9}/"
 _LONGEST = 2**23  # characters
 # The start of a schema, or a string, regex or comment, which may spell one.
-_SCHEMA_OR_TEXT = re.compile(r'(%json\s*)(?=\{)|"(?:\\.|[^"\\])*+"?|(?://|#).*|/(?:\\.|[^/\\])*+/?')
+_SCHEMA_OR_TEXT = re.compile(r'(%json\s*)(?=\{)|"(?:\\.|[^"\\])*"?|(?://|#).*|/(?:\\.|[^/\\])*/?')
 
 
 class InexpressibleError(Exception):
