@@ -1,5 +1,6 @@
 import os
 import random
+import signal
 from functools import cache
 from pathlib import Path
 
@@ -24,6 +25,8 @@ def pytest_configure(config):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
     os.environ["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent / "support/startup")
+    # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 @pytest.fixture(scope="session")

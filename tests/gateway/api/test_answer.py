@@ -86,7 +86,8 @@ def test_a_leaving_gateway_fails_a_plain_call_and_breaks_a_resumable_one(pool):
             with pytest.raises(httpx.RemoteProtocolError):
                 list(numbered(resumable.iter_lines()))
         gateway.wait()
-    assert "ERROR" not in gateway.output.upper()
+    assert "ERROR" not in gateway.output.replace("status=200 error=unavailable", "").upper()
+    assert "route=/v1/completions status=200 error=unavailable" in gateway.output
     assert "shutting down" in newest(pool)["error"]["message"]
     wait_for(lambda: pool.sound.generation(id)["state"] == "paused")
 
