@@ -11,7 +11,7 @@ _FORMATS = {"date", "time", "date-time", "duration", "email", "hostname", "ipv4"
 _FORMATS |= {"uuid", "uri"}  # those that llguidance checks; any other is only a remark
 COMBINERS = ("anyOf", "oneOf", "allOf")
 _OPEN_ENDED = ("additionalProperties", "patternProperties", "enum", "const", "$ref", *COMBINERS)
-_SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
+SCHEMA_MAPS = {"properties", "patternProperties", "$defs", "definitions", "dependentSchemas"}
 _SCHEMA_VALUES = {"items", "prefixItems", "additionalItems", "additionalProperties", "contains"}
 _SCHEMA_VALUES |= {"allOf", "anyOf", "oneOf", "not", "if", "then", "else", "propertyNames"}
 _SCHEMA_VALUES |= {"unevaluatedItems", "unevaluatedProperties"}
@@ -91,7 +91,7 @@ def within(schema: Any) -> Iterator[Json]:
     while waiting:
         if isinstance(each := waiting.pop(), dict):
             yield each
-            for keyword in each.keys() & _SCHEMA_MAPS:
+            for keyword in each.keys() & SCHEMA_MAPS:
                 waiting += members(each, keyword).values()
             for keyword in each.keys() & _SCHEMA_VALUES:
                 waiting += listed(each[keyword])
@@ -105,7 +105,7 @@ def rewritten(schema: Any, change: Callable[[Json], Json]) -> Any:
         return schema
     inner = dict(schema)
     for keyword, value in schema.items():
-        if keyword in _SCHEMA_MAPS and isinstance(value, dict):
+        if keyword in SCHEMA_MAPS and isinstance(value, dict):
             inner[keyword] = {name: rewritten(member, change) for name, member in value.items()}
         elif keyword in _SCHEMA_VALUES:
             inner[keyword] = rewritten(value, change)

@@ -10,7 +10,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from tokenwire_workers.text.schemas import ANNOTATIONS, Json, listed
+from tokenwire_workers.text.schemas import ANNOTATIONS, COMBINERS, SCHEMA_MAPS, Json, listed
 
 _EXACT = 2**53  # a double holds every integer below this
 _LARGEST = 2**63 - 1
@@ -19,14 +19,13 @@ _TINY = 1e-70  # each zero nests a bound's regex deeper, and not many more would
 # Each side's keywords, by the sign that makes them upper bounds.
 _SIDES = {1: ("maximum", "exclusiveMaximum"), -1: ("minimum", "exclusiveMinimum")}
 _VALUES = ANNOTATIONS | {"const", "enum"}
-_BY_NAME = {"properties", "patternProperties", "$defs", "definitions"}
 
 
 def with_held_numbers(root: Json) -> Json:
     """Raises `ValueError`, which names the keyword and the number that can't be held."""
     text = json.dumps(root)
     has_integers = '"integer"' in text
-    combines = any(f'"{keyword}"' in text for keyword in ("allOf", "anyOf", "oneOf", "$ref"))
+    combines = any(f'"{keyword}"' in text for keyword in (*COMBINERS, "$ref"))
 
     def held(schema: Any) -> Any:
         if isinstance(schema, list):
@@ -35,7 +34,7 @@ def with_held_numbers(root: Json) -> Json:
             return schema
         result = dict(schema)
         for key, value in schema.items():
-            if key in _BY_NAME and isinstance(value, dict):
+            if key in SCHEMA_MAPS and isinstance(value, dict):
                 result[key] = {name: held(member) for name, member in value.items()}
             elif key not in _VALUES:  # a `$ref` may lead under any key, such as `components`
                 result[key] = held(value)
