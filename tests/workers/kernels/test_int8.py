@@ -52,9 +52,12 @@ def test_products_equal_those_of_the_rounded_weights_whatever_the_batch():
     check_products()
 
 
-@pytest.mark.skipif("+avx2" not in FEATURES, reason="needs AVX2, to hide some of it")
-@pytest.mark.parametrize("features", ["+avx2,+fma", ""], ids=["avx2", "portable"])
+@pytest.mark.parametrize(
+    "features", ["+avx2,+fma,+avxvnni", "+avx2,+fma", ""], ids=["avx-vnni", "avx2", "portable"]
+)
 def test_products_with_fewer_instructions(features):
+    if not {"+avx2", *filter(None, features.split(","))} <= set(FEATURES):
+        pytest.skip("needs a processor with these instructions, and more to hide")
     code = f"from {__name__} import *; torch.manual_seed(0); check_products()"
     hidden = {"NUMBA_CPU_NAME": "generic", "NUMBA_CPU_FEATURES": features}
     subprocess.run([sys.executable, "-c", code], env=os.environ | hidden, check=True)
