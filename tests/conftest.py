@@ -11,10 +11,10 @@ from tests.support.cluster import Cluster
 from tests.support.diffusion import train_copier, train_counter
 from tests.support.models import save_model
 
+pytest_plugins = ["tests.support.tools"]
+
 
 def pytest_runtest_setup(item):
-    if item.get_closest_marker("gpu") and not torch.cuda.is_available():
-        pytest.skip("no CUDA device")
     random.seed(0)
     torch.manual_seed(0)
 

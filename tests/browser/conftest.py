@@ -1,9 +1,8 @@
-import shutil
-
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from tests.support.ports import free_port
+from tests.support.tools import chromium, need
 
 expect.set_options(timeout=30_000)
 
@@ -19,11 +18,9 @@ LEAN = [
 # Not for the whole session: while Playwright runs, its event loop makes `asyncio.run` raise.
 @pytest.fixture(scope="module")
 def browser():
-    path = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not path:
-        pytest.skip("chromium is not on PATH")
+    need("chromium")
     with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=path, args=LEAN)
+        yield playwright.chromium.launch(executable_path=chromium(), args=LEAN)
 
 
 @pytest.fixture

@@ -1,7 +1,6 @@
 """The JavaScript client in Node, as the gateway serves it."""
 
 import json
-import shutil
 import signal
 import subprocess
 
@@ -13,7 +12,7 @@ from tests.support.http import CALL, TOOLS
 from tests.support.ports import free_port
 from tests.support.proxy import Forwarder
 
-pytestmark = pytest.mark.skipif(not shutil.which("node"), reason="node is not on PATH")
+pytestmark = pytest.mark.needs("node")
 
 PRELUDE = """
 import assert from "node:assert/strict";

@@ -1,5 +1,4 @@
 import re
-import shutil
 import subprocess
 from pathlib import Path
 
@@ -73,7 +72,7 @@ def case(alert, series):
     }
 
 
-@pytest.mark.skipif(not shutil.which("promtool"), reason="needs promtool")
+@pytest.mark.needs("promtool")
 def test_each_alert_fires_on_its_fault_alone(tmp_path):
     assert FAULTS.keys() == RULES.keys()
     cases = [

@@ -1,6 +1,5 @@
 import os
 import re
-import shutil
 import signal
 import subprocess
 import sys
@@ -29,7 +28,7 @@ gateway: {podAnnotations: {prometheus.io/scrape: "true"}}
 workers: {a: {model: m, gpus: 0}}
 """
 
-pytestmark = pytest.mark.skipif(not shutil.which("helm"), reason="needs helm")
+pytestmark = pytest.mark.needs("helm")
 
 
 def helm(values, *flags):
@@ -70,9 +69,7 @@ def device_of(objects, group):
     return {each["name"]: each.get("value") for each in container["env"]}.get("TOKENWIRE_DEVICE")
 
 
-@pytest.mark.skipif(
-    not all(map(shutil.which, ("kube-apiserver", "etcd"))), reason="needs kube-apiserver and etcd"
-)
+@pytest.mark.needs("kube-apiserver", "etcd", "openssl")
 def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
     def create(path, body, status=201):
         answer = kubernetes.post(path, params={"fieldValidation": "Strict"}, json=body)
@@ -283,7 +280,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     assert not any("is no setting" in pod.process.output for pod in pods)
 
 
-@pytest.mark.skipif(not shutil.which("llama-server"), reason="needs llama-server")
+@pytest.mark.needs("llama-server")
 def test_an_engine_and_its_worker_work_as_processes(cluster, tmp_path):
     port, weights = free_port(), save_gguf(cluster.model, tmp_path / "model.gguf")
     command = f"llama-server --port {port} --threads 1 --ctx-size 512 --api-key pw --model".split()

@@ -12,6 +12,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import tokenwire
 from tests.support.cluster import Cluster
 from tests.support.http import CALL, TOOLS, ask
+from tests.support.tools import need
 from tokenwire import protocol, settings
 from tokenwire.cli.main import app
 
@@ -64,6 +65,7 @@ def _parameters(name, function):
 
 
 def javascript_names(pool):
+    need("node")
     module = pool.folder / "tokenwire.mjs"
     module.write_bytes(pool.gateway.http.get("/tokenwire.js").content)
     command = ["node", Path(__file__).with_name("javascript.mjs"), module, pool.gateway.url]

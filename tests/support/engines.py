@@ -7,7 +7,6 @@ virtual environment that has it.
 import os
 import re
 import secrets
-import shutil
 import signal
 import sys
 from contextlib import suppress
@@ -59,7 +58,6 @@ class Engine(Process):
 
 class LlamaServer(Engine):
     name = "llama-server"
-    is_installed = bool(shutil.which("llama-server"))
 
     def __init__(self, folder, gguf_file, threads=1, options=None):
         options = options or ["--parallel", str(SLOTS), "--ctx-size", str(SLOTS * CONTEXT)]
@@ -86,7 +84,6 @@ class LlamaServer(Engine):
 
 class Vllm(Engine):
     name = "vllm"
-    is_installed = "VLLM_PYTHON" in os.environ
 
     def __init__(self, folder, threads=1):
         command = [os.environ["VLLM_PYTHON"], "-m", "vllm.entrypoints.openai.api_server"]

@@ -16,13 +16,12 @@ from types import SimpleNamespace
 import pytest
 
 from tests.support.models import EOS, byte_tokenizer, save_model
+from tests.support.tools import TEMPLATES, need
 from tokenwire.bus.messages import Claim
 from tokenwire.parts import Parts
 from tokenwire.request import Request
 from tokenwire_workers.text.pipeline import TextPipeline
 
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-_LLAMA_CPP = Path(os.environ.get("LLAMA_CPP_TEMPLATES") or _CACHE / "tokenwire/llama-cpp-templates")
 _SPECIAL = re.compile(r'<\|[\w"]+\|?>|<\w+\|>|<\w+_of_\w+>|\[/?[A-Z_]{4,}\]')
 _ADDED = re.compile(r"</?(?:think|tool_call|tool_response|arg_key|arg_value)>")
 CONTEXT = 8192
@@ -73,11 +72,11 @@ class Family:
 
     @cached_property
     def template(self):
-        folders = (distribution("trl").locate_file("trl/chat_templates"), _LLAMA_CPP)
-        for path in (folder / f"{self.file}.jinja" for folder in folders):
-            if path.exists():
-                return path.read_text()
-        pytest.skip(f"llama.cpp's templates are not in {_LLAMA_CPP}")
+        path = distribution("trl").locate_file(f"trl/chat_templates/{self.file}.jinja")
+        if not path.exists():
+            need("chat templates")
+            path = TEMPLATES / path.name
+        return path.read_text()
 
     @cached_property
     def tokenizer(self):

@@ -1,20 +1,15 @@
 """Programs in Node, which may import the packages of tests/npm."""
 
 import json
-import shutil
-from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import Process
+from tests.support.tools import NPM
 
-NPM = Path(__file__).parents[1] / "npm"
 PACKAGES = NPM / "node_modules"
 
-needs_packages = pytest.mark.skipif(
-    not (shutil.which("node") and PACKAGES.is_dir()),
-    reason="needs Node 22 and `npm install` in tests/npm",
-)
+needs_packages = pytest.mark.needs("node", "npm packages")
 
 
 def start_node(folder, source, **given):

@@ -32,7 +32,7 @@ def dot_env(**more):
     return dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line)) | SECRETS | more
 
 
-@pytest.mark.skipif(not all(map(shutil.which, ("nginx", "curl", "redis-server"))), reason="needs nginx, curl and Redis")  # fmt: skip
+@pytest.mark.needs("nginx", "curl")
 def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_folder):
     variables = dot_env(TOKENWIRE_MODEL=model_folder(), TOKENWIRE_DEVICE="cpu")
     ports = {port: str(free_port()) for port in ("6379", "8000", "8080", "5555")}
@@ -93,7 +93,7 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
             process.wait()
 
 
-@pytest.mark.skipif(not shutil.which("docker-compose"), reason="docker-compose is not installed")
+@pytest.mark.needs("docker-compose")
 @pytest.mark.parametrize("variant", [None, "cpu.yml", "share-redis.yml", "vllm.yml"])
 def test_compose_accepts_the_files(tmp_path, variant):
     shutil.copy(ROOT / "docker-compose.yml", tmp_path)

@@ -1,7 +1,6 @@
 """The examples, run as a reader would. tests/browser has those that need a browser."""
 
 import re
-import shutil
 import subprocess
 import sys
 from pathlib import Path
@@ -71,7 +70,7 @@ def test_the_back_end_says_that_it_needs_a_key():
     assert result.stderr.startswith("Set TOKENWIRE_API_KEY")
 
 
-@pytest.mark.skipif(not shutil.which("curl"), reason="curl is not on PATH")
+@pytest.mark.needs("curl")
 def test_with_curl(run):
     models, events = run("sh", "curl.sh").split("Ask: ")
     *chunks, end = payloads(events.splitlines())

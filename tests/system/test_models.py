@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 
 from tests.support.cluster import wait_for
 from tests.support.models import load_stock, reference
+from tests.support.tools import fetched
 from tests.support.wire import ids_of, text_of
 from tokenwire.settings import DEFAULT_MODEL
 
@@ -70,7 +71,7 @@ def test_greedy_ids_and_logprobs_equal_transformers(cluster, model_folder, archi
 
 @pytest.mark.parametrize("name", [DEFAULT_MODEL, "distilbert/distilgpt2"])
 def test_real_models(cluster, name):
-    tokenizer, stock = AutoTokenizer.from_pretrained(name), load_stock(name)
+    tokenizer, stock = AutoTokenizer.from_pretrained(fetched(name)), load_stock(name)
     cluster.add_worker(model=name, threads=2)
     topics = ["Paris", "a cat", "the sea", "music", "Python", "rain", "bread", "日本"]
     prompts = [tokenizer.encode(f"Here is a story about {topic}. It") for topic in topics]
@@ -81,7 +82,7 @@ def test_real_models(cluster, name):
 
 def test_chat_with_the_default_model(cluster):
     messages = [{"role": "user", "content": "What is the capital of France?"}]
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(fetched(DEFAULT_MODEL))
     prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
     cluster.add_worker(model=DEFAULT_MODEL, threads=2)
     with cluster.add_gateway().client() as client:

@@ -291,7 +291,7 @@ def test_when_redis_stays_away_streams_are_told_and_a_worker_can_still_leave(clu
     assert cluster.redis.password not in worker.output + gateway.output
 
 
-@pytest.mark.skipif(not shutil.which("openssl"), reason="openssl is not installed")
+@pytest.mark.needs("openssl")
 def test_tls_with_a_password_and_through_a_sentinel(tmp_path, model_folder):
     certificate, key, port = tmp_path / "cert.pem", tmp_path / "key.pem", free_port()
     subject = ["-subj", "/CN=localhost", "-addext", "subjectAltName=DNS:localhost,IP:127.0.0.1"]

@@ -6,6 +6,7 @@ import torch
 
 from tests.support import local
 from tests.support.models import load_stock, random_model, reference, save_model
+from tests.support.tools import fetched
 from tokenwire.errors import SetupError
 from tokenwire.settings import DEFAULT_MODEL, HardwareSettings
 from tokenwire_workers.backends.batched import Batched
@@ -77,7 +78,7 @@ def test_fused_logits_equal_stock_float32(architecture, dtype, options, tmp_path
 
 
 def test_fused_logits_equal_stock_float32_on_real_weights():
-    checkpoint = Checkpoint(ModelMetadata(DEFAULT_MODEL))
+    checkpoint = Checkpoint(ModelMetadata(fetched(DEFAULT_MODEL)))
     encode = checkpoint.metadata.tokenizer.encode
     tokens = encode("The tide came in, and the boats rose with it. " * 7)
     expected = load_stock(DEFAULT_MODEL)(torch.tensor([tokens])).logits[0]

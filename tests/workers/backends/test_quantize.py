@@ -8,6 +8,7 @@ import torch
 
 from tests.support import local
 from tests.support.models import load_stock, random_model
+from tests.support.tools import fetched
 from tests.workers.backends.test_backends import (
     ODD,
     VOCABULARY,
@@ -40,7 +41,7 @@ def test_logits_are_near_stock_float32(architecture, dtype, options):
 
 
 def test_real_weights_stay_near_and_are_kept_once_at_half_the_size():
-    stock = load_stock(DEFAULT_MODEL)
+    stock = load_stock(fetched(DEFAULT_MODEL))
     tokens = list(range(1000, 1020)) + list(range(1000, 1020))
     expected = stock(torch.tensor([tokens])).logits[0].log_softmax(-1)
     fused, count = Fused(stock, hardware(quantize="int8"), 4096), stock.num_parameters()

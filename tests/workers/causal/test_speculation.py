@@ -4,6 +4,7 @@ import pytest
 
 from tests.support import local
 from tests.support.models import save_model
+from tests.support.tools import fetched
 from tests.workers.backends.test_backends import LONGROPE
 from tokenwire.settings import DEFAULT_MODEL
 from tokenwire_workers.batch import PAGE, Chunk
@@ -164,7 +165,7 @@ def test_other_back_ends(tmp_path, architecture, options, backend):
 
 
 def test_a_real_model_that_quotes_needs_few_passes(monkeypatch):
-    model = local.load(DEFAULT_MODEL)
+    model = local.load(fetched(DEFAULT_MODEL))
     text = "The ferry leaves at seven, unless the fog is thick, and then the baker rows across."
     passes = count_passes(model, monkeypatch)
     prompt = f"{text}\nOnce more: {text}\nOnce more:"

@@ -7,11 +7,12 @@ from pathlib import Path
 
 import pytest
 
+from tests.support.tools import TRITON
+
 ROOT = Path(__file__).parents[3]
-TRITON = Path(sys.prefix, "triton")  # where `make test` puts it
 H100_SHARED_BYTES = 227 * 1024
 
-pytestmark = pytest.mark.skipif(not TRITON.exists(), reason="`make test` installs Triton on Linux")
+pytestmark = pytest.mark.needs("triton")
 
 
 def run(*arguments, **variables):

@@ -17,6 +17,7 @@ from transformers.utils.quantization_config import QuantizationConfigMixin
 from tests.support import local
 from tests.support.cluster import environment
 from tests.support.models import CHAT_TEMPLATE, load_stock, reference, save_model, save_vision_model
+from tests.support.tools import fetched
 from tokenwire.errors import SetupError
 from tokenwire_workers.loading.checkpoint import Checkpoint
 from tokenwire_workers.loading.metadata import ModelMetadata
@@ -78,7 +79,7 @@ def test_the_text_part_of_a_vision_checkpoint_is_served(tmp_path, kind, text, vi
 
 @pytest.mark.parametrize("name", ["SmolVLM-256M-Instruct", "SmolLM2-360M-Instruct"])
 def test_real_weights_give_the_greedy_text_of_transformers(name):
-    name, loader = f"HuggingFaceTB/{name}", [AutoModelForImageTextToText] * ("VLM" in name)
+    name, loader = fetched(f"HuggingFaceTB/{name}"), [AutoModelForImageTextToText] * ("VLM" in name)
     tokenizer, question = AutoTokenizer.from_pretrained(name), "What is the capital of France?"
     content = [{"type": "text", "text": question}] if loader else question
     turn = [{"role": "user", "content": content}]

@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 
 from tests.support.families import CONTEXT, FAMILIES, each_form, pipeline_for, prepare
 from tests.support.models import byte_tokenizer
+from tests.support.tools import fetched
 from tests.workers.text.test_constraints import ASKED, fits, wander
 from tokenwire import TokenwireError
 from tokenwire.bus.messages import Claim
@@ -45,7 +46,7 @@ each_engine = pytest.mark.parametrize("step", [step_on_a_mask, step_upstream])
 
 @pytest.fixture(scope="module")
 def real():
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(fetched(DEFAULT_MODEL))
     return tokenizer, pipeline_for(tokenizer, eos_ids=[tokenizer.eos_token_id])
 
 

@@ -18,6 +18,7 @@ from tests.support.families import (
 )
 from tests.support.http import TOOLS, WEATHER, ask
 from tests.support.models import sentencepiece_tokenizer
+from tests.support.tools import fetched
 from tokenwire import TokenwireError
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
@@ -151,7 +152,7 @@ def test_a_strict_call_that_came_whole_and_wrong_is_a_violation(city, several):
 
 @pytest.fixture(scope="module")
 def tokenizer():
-    return AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    return AutoTokenizer.from_pretrained(fetched(DEFAULT_MODEL))
 
 
 @pytest.mark.parametrize("form", CALL_FORMS, ids=lambda form: form.name)

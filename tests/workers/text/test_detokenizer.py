@@ -4,6 +4,7 @@ from hypothesis import strategies as st
 from transformers import AutoTokenizer
 
 from tests.support.models import byte_tokenizer, sentencepiece_tokenizer
+from tests.support.tools import fetched
 from tokenwire.settings import DEFAULT_MODEL
 from tokenwire_workers.text.detokenizer import Detokenizer
 from tokenwire_workers.text.stop_strings import StopFilter
@@ -42,7 +43,7 @@ def case(request):
         tokenizer = sentencepiece_tokenizer()
         return tokenizer, Vocabulary(tokenizer, []), valid_bytes_only(tokenizer)
     real = request.param == "real"
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL) if real else byte_tokenizer()
+    tokenizer = AutoTokenizer.from_pretrained(fetched(DEFAULT_MODEL)) if real else byte_tokenizer()
     return tokenizer, Vocabulary(tokenizer, []), any_tokens(tokenizer)
 
 

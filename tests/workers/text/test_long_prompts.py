@@ -7,6 +7,7 @@ from transformers import AutoTokenizer
 from tests.support.families import pipeline_for, prepare
 from tests.support.http import ask
 from tests.support.models import byte_tokenizer
+from tests.support.tools import fetched
 from tokenwire import TokenwireError
 from tokenwire.settings import DEFAULT_MODEL
 
@@ -15,7 +16,7 @@ SYSTEM = {"role": "system", "content": "Be brief."}
 
 @pytest.fixture(scope="module")
 def real():
-    tokenizer = AutoTokenizer.from_pretrained(DEFAULT_MODEL)
+    tokenizer = AutoTokenizer.from_pretrained(fetched(DEFAULT_MODEL))
     return tokenizer, pipeline_for(tokenizer, context=8192)
 
 

@@ -17,6 +17,7 @@ from tests.support.gguf_file import save_gguf
 from tests.support.http import ask
 from tests.support.models import load_stock
 from tests.support.ports import free_port
+from tests.support.tools import need
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.errors import SetupError
 from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
@@ -26,7 +27,7 @@ from tokenwire_workers.upstream import llama_server
 from tokenwire_workers.upstream.http import EngineFailure, Http
 from tokenwire_workers.upstream.link import Link
 
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.needs(DEFAULT_MODEL)]
 
 FOXES = "🦊" * 5
 SIGHTS = {
@@ -54,16 +55,14 @@ def tokenizer():
 
 @pytest.fixture(scope="module")
 def gguf_file(tmp_path_factory):
-    if not LlamaServer.is_installed:
-        pytest.skip("needs llama-server; see docs/upstream.md")
+    need("llama-server")
     return save_gguf(DEFAULT_MODEL, tmp_path_factory.mktemp("gguf") / "smol.gguf")
 
 
 @pytest.fixture(scope="module", params=[LlamaServer, Vllm], ids=lambda kind: kind.name)
 def _standing_pool(request, tmp_path_factory):
     kind, folder = request.param, tmp_path_factory.mktemp("upstream")
-    if not kind.is_installed:
-        pytest.skip(f"needs {kind.name}; see docs/upstream.md")
+    need(kind.name)
     model = [request.getfixturevalue("gguf_file")] if kind is LlamaServer else []
     with Cluster(folder, DEFAULT_MODEL) as pool:
         pool.engines = [kind(folder, *model) for _ in range(2)]
@@ -321,7 +320,7 @@ def test_other_added_tokens_may_differ_and_a_named_one_is_warned_of(pool, tmp_pa
     assert "chats are not affected" not in pool.workers[0].output
 
 
-@pytest.mark.skipif(not LlamaServer.is_installed, reason="needs llama-server")
+@pytest.mark.needs("llama-server")
 def test_a_router_of_several_models_is_refused_by_name(tmp_path, tokenizer):
     vocabulary = Vocabulary(tokenizer, [])
     router = Engine(tmp_path, ["llama-server", "--models-dir", str(tmp_path)])

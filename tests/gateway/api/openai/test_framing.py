@@ -1,7 +1,6 @@
 """How answers are cut into chunks, and what a lost connection does, on every route."""
 
 import json
-import shutil
 import socket
 
 import httpx
@@ -175,7 +174,7 @@ http {{
 """
 
 
-@pytest.mark.skipif(not shutil.which("nginx"), reason="nginx is not installed")
+@pytest.mark.needs("nginx")
 @pytest.mark.parametrize("route", CHOICES)
 def test_tokens_arrive_one_by_one_behind_nginx(system, tmp_path, route):
     port = free_port()
