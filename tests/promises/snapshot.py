@@ -3,7 +3,8 @@
 import re
 
 _TIME = 10**13  # a time in milliseconds is below this; a queue's score has a rank above it
-_NEAR_MS = 30 * 24 * 3600 * 1000
+DAY_MS = 24 * 3600 * 1000
+_NEAR_MS = 30 * DAY_MS
 
 
 def export(redis):
@@ -23,35 +24,61 @@ def export(redis):
 
 
 def restore(redis, snapshot):
-    then = snapshot["time_ms"]
-    elapsed = _now(redis) - then
-
-    def moved(number):
-        return number + elapsed if abs(number % _TIME - then) < _NEAR_MS else number
-
-    def moved_text(text):
-        """A field that is a time, or an entry id that ends in one."""
-        match = re.fullmatch(r"(\d+-)?(\d{13})", text)
-        return f"{match[1] or ''}{moved(int(match[2]))}" if match else text
-
-    for key, stored in snapshot["keys"].items():
+    for key, stored in moved_to(_now(redis), snapshot).items():
         value = stored["value"]
         match stored["type"]:
             case "string":
-                redis.set(key, moved_text(value))
+                redis.set(key, value)
             case "hash":
-                redis.hset(key, mapping={name: moved_text(text) for name, text in value.items()})
+                redis.hset(key, mapping=value)
             case "list":
                 redis.rpush(key, *value)
             case "set":
                 redis.sadd(key, *value)
             case "zset":
-                redis.zadd(key, {member: moved(score) for member, score in value.items()})
+                redis.zadd(key, value)
             case "stream":
                 for id, fields in value.items():
-                    redis.xadd(key, fields, id=moved_text(id))
+                    redis.xadd(key, fields, id=id)
         if stored["ttl_ms"] > 0:
             redis.pexpire(key, stored["ttl_ms"])
+
+
+def moved_to(now, snapshot):
+    """Its keys as they would be had it been taken at `now`."""
+    then = snapshot["time_ms"]
+
+    def number(value):
+        return value + now - then if abs(value % _TIME - then) < _NEAR_MS else value
+
+    def text(value):
+        """A time, also in an entry's id, a webhook's name or a list's place (microseconds)."""
+        time = r"(?<![^ -])\d{13}(?=$| |\d{3}-)"
+        return re.sub(time, lambda match: str(number(int(match[0]))), value)
+
+    def name(key):
+        if match := re.fullmatch(r"(\w+:(?:usage|rows|spent):)(\d+)", key):
+            return f"{match[1]}{int(match[2]) + now // DAY_MS - then // DAY_MS}"
+        return text(key)
+
+    move = {
+        "string": text,
+        "hash": lambda fields: {field: text(value) for field, value in fields.items()},
+        "list": list,
+        "set": list,
+        "zset": lambda scores: {text(member): number(score) for member, score in scores.items()},
+        "stream": lambda entries: {text(id): fields for id, fields in entries.items()},
+    }
+    return {
+        name(key): stored | {"value": move[stored["type"]](stored["value"])}
+        for key, stored in snapshot["keys"].items()
+    }
+
+
+def records_of(snapshot):
+    """The generations' records, by address."""
+    stored = {key.partition(":record:")[2]: each for key, each in snapshot["keys"].items()}
+    return {address: each["value"] for address, each in stored.items() if address}
 
 
 def _now(redis):
