@@ -9,7 +9,7 @@ run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
 # The tests share a few cores, on which OpenMP's idle threads must not spin.
-test: lint redis tests/npm/node_modules
+test: lint redis tests/npm/node_modules/.package-lock.json
 	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
 
 lint: .venv/has-dev
@@ -32,9 +32,10 @@ redis: .venv/has-all
 	$(INSTALL) --editable '.[dev]'
 	$(INSTALL) --no-deps trl  # only for the chat templates that it ships
 # For the tests of the CUDA kernels. Off the path, or torch would load it into every CPU worker.
-	[ "$$(uname -s)" != Linux ] || $(INSTALL) --no-deps --upgrade --target .venv/triton triton
+	-[ "$$(uname -s)" != Linux ] || $(INSTALL) --no-deps --upgrade --target .venv/triton triton
 	@touch $@
 
-# Without npm, the tests that need these packages are skipped.
-tests/npm/node_modules: tests/npm/package.json
-	if command -v npm >/dev/null; then cd tests/npm && npm install --no-audit --no-fund && touch node_modules; fi
+# npm writes this file last. Without it, the tests that need these packages are skipped.
+tests/npm/node_modules/.package-lock.json: tests/npm/package.json
+	@rm -f $@
+	-command -v npm >/dev/null && cd tests/npm && npm install --no-audit --no-fund

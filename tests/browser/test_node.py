@@ -2,13 +2,13 @@
 
 import json
 import signal
-import subprocess
 
 import pytest
 
 from tests.support.cluster import Process
 from tests.support.false_gateway import LASTING_FAULTS, false_gateway
 from tests.support.http import CALL, TOOLS
+from tests.support.node import node_with_sockets
 from tests.support.ports import free_port
 from tests.support.proxy import Forwarder
 
@@ -25,20 +25,8 @@ const read = async (stream) => {
 """
 
 
-@pytest.fixture(scope="module")
-def command():
-    def has_websocket(*flags):
-        check = subprocess.run(["node", *flags, "-e", "WebSocket"], capture_output=True)
-        return check.returncode == 0
-
-    for flags in ([], ["--experimental-websocket"]):
-        if has_websocket(*flags):
-            return ["node", *flags]
-    return pytest.skip("this node has no WebSocket")
-
-
 @pytest.fixture
-def node(command, system, tmp_path):
+def node(system, tmp_path):
     """Starts a program whose constants are `given`. It must end by itself, with no failure."""
     (tmp_path / "tokenwire.mjs").write_bytes(system.gateway.http.get("/tokenwire.js").content)
     started = []
@@ -47,7 +35,7 @@ def node(command, system, tmp_path):
         given.setdefault("url", system.gateway.url)
         constants = f"const {{ {', '.join(given)} }} = {json.dumps(given)};"
         (tmp_path / "main.mjs").write_text(PRELUDE + constants + source)
-        started.append(Process([*command, "main.mjs"], tmp_path / "node.log"))
+        started.append(Process([*node_with_sockets(), "main.mjs"], tmp_path / "node.log"))
         return started[-1]
 
     yield start

@@ -8,10 +8,8 @@ from pathlib import Path
 import pytest
 
 import tokenwire_gateway
-from tests.support.node import PACKAGES, needs_packages
+from tests.support.node import PACKAGES, node_with_sockets
 from tokenwire.protocol import Generate
-
-pytestmark = needs_packages
 
 PACKAGE = Path(tokenwire_gateway.__file__).with_name("static")
 PROGRAM = """
@@ -34,6 +32,7 @@ def run(folder, *command):
     return result.stdout.strip()
 
 
+@pytest.mark.needs("node", "npm", "npm packages")
 @pytest.mark.parametrize("packed", [False, True], ids=["folder", "tarball"])
 def test_npm_installs_it_with_types_for_every_option(system, tmp_path, packed):
     source = tmp_path / run(tmp_path, "npm", "pack", PACKAGE) if packed else PACKAGE
@@ -46,7 +45,7 @@ def test_npm_installs_it_with_types_for_every_option(system, tmp_path, packed):
         program = program.replace(f"{name}_HERE", json.dumps(value))
     (tmp_path / "main.mts").write_text(program)
     run(tmp_path, PACKAGES / ".bin/tsc", "--strict", "--module", "nodenext", "main.mts")
-    assert run(tmp_path, "node", "main.mjs") == "red"
+    assert run(tmp_path, *node_with_sockets(), "main.mjs") == "red"
 
 
 def test_its_version_is_the_projects():

@@ -1,15 +1,25 @@
 """Programs in Node, which may import the packages of tests/npm."""
 
 import json
+import subprocess
+from functools import cache
 
 import pytest
 
 from tests.support.cluster import Process
-from tests.support.tools import NPM
+from tests.support.tools import NPM, need
 
 PACKAGES = NPM / "node_modules"
 
 needs_packages = pytest.mark.needs("node", "npm packages")
+
+
+@cache
+def node_with_sockets():
+    """The command for a Node that has a WebSocket class, which takes a flag before 22."""
+    need("node")
+    lacks_it = subprocess.run(["node", "-e", "WebSocket"], capture_output=True).returncode
+    return ["node", "--experimental-websocket", "--no-warnings"] if lacks_it else ["node"]
 
 
 def start_node(folder, source, **given):

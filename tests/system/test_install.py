@@ -14,6 +14,7 @@ import pytest
 
 from tests.support.cluster import Process, environment
 from tests.support.ports import free_port
+from tests.support.tools import TOOLS, lack
 
 ROOT = Path(__file__).parents[2]
 PARTS = ["pyproject.toml", "README.md", ".gitignore", "shared", "gateway", "workers"]
@@ -32,11 +33,12 @@ def sources(tmp_path_factory):
     folder = tmp_path_factory.mktemp("source")
     for part in PARTS:
         (shutil.copytree if (ROOT / part).is_dir() else shutil.copy)(ROOT / part, folder / part)
-    author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
-    for step in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
-        run("git", *step, cwd=folder)
     run(sys.executable, "-m", "build", "--no-isolation", cwd=folder)
     wheel = next(folder.glob("dist/*.whl"))
+    if not lack(TOOLS["git"]):
+        author = ["-c", "user.name=test", "-c", "user.email=test@example.com"]
+        for step in (["init"], ["add", "."], [*author, "commit", "-m", "Snapshot"]):
+            run("git", *step, cwd=folder)
     return {"wheel": wheel.as_uri(), "git": f"git+{folder.as_uri()}"}
 
 
@@ -60,7 +62,7 @@ def install(folder, requirement, borrow_libraries):
     return folder / "bin/tokenwire"
 
 
-@pytest.mark.parametrize("kind", ["wheel", "git"])
+@pytest.mark.parametrize("kind", ["wheel", pytest.param("git", marks=pytest.mark.needs("git"))])
 def test_up_serves_a_reply(sources, kind, tmp_path, model_folder):
     program = install(tmp_path / "venv", sources[kind], borrow_libraries=True)
     where = "import tokenwire_workers as w; print(w.__file__)"
