@@ -11,6 +11,8 @@ services:
       HF_TOKEN: "${HF_TOKEN:-}"
       VLLM_NO_USAGE_STATS: "1"
     volumes: [vllm:/root/.cache]
+    # vLLM's key covers only some of its routes, and none of its other ports.
+    networks: [engine]
     ipc: host # its processes share tensors in memory
     restart: unless-stopped
     deploy:
@@ -28,9 +30,13 @@ services:
       TOKENWIRE_UPSTREAM: http://vllm:8000
       TOKENWIRE_DEVICE: auto
       TOKENWIRE_GPU_LOCKS: ""
+    networks: [default, engine]
     depends_on:
       vllm: {condition: service_healthy}
     deploy: !reset null
+
+networks:
+  engine:
 
 volumes:
   vllm:

@@ -7,6 +7,7 @@ from contextlib import suppress
 from pathlib import Path
 
 import httpx
+import psutil
 import pytest
 import yaml
 
@@ -85,11 +86,12 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
     others = set()
     for namespace, values in (("llm", EXAMPLE), ("bare", BARE)):
         for (kind, name), body in render(values).items():
-            if "." in body["apiVersion"]:  # only KEDA and the Prometheus Operator know these
+            if body["apiVersion"].startswith(("keda.sh", "monitoring.coreos.com")):
                 others.add(kind)
                 continue
+            plural = re.sub("y$", "ie", kind.lower()) + "s"
             api = "api" if body["apiVersion"] == "v1" else "apis"
-            path = f"/{api}/{body['apiVersion']}/namespaces/{namespace}/{kind.lower()}s"
+            path = f"/{api}/{body['apiVersion']}/namespaces/{namespace}/{plural}"
             create(path, body | {"spec": body["spec"] | {"misspelt": 1}}, 400)
             create(path, body)
             if kind == "Deployment" and "initContainers" not in (
@@ -157,6 +159,33 @@ def test_a_worker_takes_settings_as_people_write_them_in_yaml(monkeypatch):
     assert (settings.quantize, settings.speculation) == ("int8", "off")
 
 
+def with_engine(fields, url="http://127.0.0.1:8000"):
+    upstream = {"url": url, "engine": yaml.safe_load(f"{{image: e, {fields}}}")}
+    return yaml.safe_dump({"workers": {"large": {"model": "m", "upstream": upstream}}})
+
+
+@pytest.mark.parametrize(
+    "values",
+    [
+        EXAMPLE,
+        with_engine(""),
+        with_engine("args: [m, --host, 0.0.0.0], startupProbe: {periodSeconds: 9}"),
+        with_engine("command: [sh, -c, vllm serve m --host=127.0.0.1]"),
+    ],
+    ids=["example", "bare", "open", "shell"],
+)
+def test_only_its_worker_can_reach_an_engine(values):
+    objects = render(values)
+    (engine,) = pod_of(objects, "worker-large")["initContainers"]
+    assert engine["args"][-2:] == ["--host", "127.0.0.1"]
+    for probe in ("startupProbe", "livenessProbe"):
+        assert engine[probe]["exec"]["command"][-1] == "http://127.0.0.1:8000/health"
+    assert objects["NetworkPolicy", "tokenwire-worker-large"]["spec"] == {
+        "podSelector": objects["Deployment", "tokenwire-worker-large"]["spec"]["selector"],
+        "policyTypes": ["Ingress"],
+    }
+
+
 @pytest.mark.parametrize(
     ("values", "message"),
     [
@@ -170,6 +199,9 @@ def test_a_worker_takes_settings_as_people_write_them_in_yaml(monkeypatch):
             "workers: {a: {model: m, upstream: {url: 'http://127.0.0.1', engine: {image: e}}}}",
             "port",
         ),
+        (with_engine("", "http://engine:8000"), "url must be http://127.0.0.1"),
+        (with_engine("command: [/bin/bash, -c], args: [vllm serve m]"), "--host 127.0.0.1"),
+        (with_engine("readinessProbe: {httpGet: {port: 8000}}"), "readinessProbe must be an exec"),
         ("workers: {a: {model: m, pod: {volumes: []}}}", "pod.volumes"),
     ],
 )
@@ -201,7 +233,8 @@ class Pod:
                 secrets[source["name"]][source["key"]] if source else variable["value"]
             )
         assert not any(self.probes())
-        self.process = Process(self.container["command"], folder / "log", env)
+        command = self.container["command"] + self.container.get("args", [])
+        self.process = Process(command, folder / "log", env)
 
     def probes(self):
         return [
@@ -280,11 +313,11 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     assert not any("is no setting" in pod.process.output for pod in pods)
 
 
-@pytest.mark.needs("llama-server")
+@pytest.mark.needs("llama-server", "curl")
 def test_an_engine_and_its_worker_work_as_processes(cluster, tmp_path):
     port, weights = free_port(), save_gguf(cluster.model, tmp_path / "model.gguf")
     command = f"llama-server --port {port} --threads 1 --ctx-size 512 --api-key pw --model".split()
-    engine = {"image": "llama", "command": [*command, weights]}
+    engine = {"image": "llama", "command": [*command, weights], "args": ["--host", "127.0.0.2"]}
     upstream = {"url": f"http://127.0.0.1:{port}", "secret": "llama", "engine": engine}
     values = {"workers": {"tiny": {"model": str(cluster.model), "upstream": upstream}}}
     spec = pod_of(render(yaml.safe_dump(values)), "worker-tiny")
@@ -293,6 +326,9 @@ def test_an_engine_and_its_worker_work_as_processes(cluster, tmp_path):
         pod = Pod({"containers": spec[kind]}, secrets, tmp_path / kind)
         cluster.processes.append(pod.process)
         pod.wait_until_healthy()
+        if kind == "initContainers":
+            sockets = psutil.Process(pod.process.pid).net_connections()
+            assert [each.laddr.ip for each in sockets if each.status == "LISTEN"] == ["127.0.0.1"]
     with cluster.add_gateway().wire() as wire:
         done = wire.generate(prompt="Hi", max_tokens=3, ignore_eos=True)[-1]
     assert done["finish_reason"] == "max_length"

@@ -46,7 +46,7 @@ workerDefaults:
     url: ""  # a vLLM or llama-server that decodes in the worker's place
     secret: ""  # holds its API key
     key: api-key
-    engine: {}  # a container that serves `url` in the same pod, and gets the GPUs
+    engine: {}  # a container that serves `url` on the pod's loopback, and gets the GPUs
   startSeconds: 1800  # to download and load the model
   drainSeconds: 300
   # Replacing a pod needs no spare GPU. If you have one, swap these two.

@@ -35,16 +35,9 @@ spec:
     spec:
       {{- include "tokenwire.pod" (list $ $group) | nindent 6 }}
       terminationGracePeriodSeconds: {{ $group.drainSeconds }}
-      {{- with $upstream.engine }}
-      {{- $port := regexFind ":[0-9]+$" (urlParse $upstream.url).host | trimPrefix ":" }}
-      {{- $port = required (printf "workers.%s.upstream.url must say on which port the engine listens" $name) $port }}
-      {{- $health := dict "path" "/health" "port" (int $port) }}
-      {{- $engine := dict "name" "engine" "restartPolicy" "Always" "resources" $gpus }}
-      {{- $_ := set $engine "startupProbe" (dict "httpGet" $health "periodSeconds" 5 "failureThreshold" (div $group.startSeconds 5)) }}
-      {{- $_ := set $engine "livenessProbe" (dict "httpGet" $health "timeoutSeconds" 10 "failureThreshold" 12) }}
-      {{- $_ := set $engine "volumeMounts" (list (dict "name" "cache" "subPath" "engine" "mountPath" "/root/.cache") (dict "name" "shm" "mountPath" "/dev/shm")) }}
+      {{- if $upstream.engine }}
       {{- /* A sidecar: it is up before the worker starts, and stays until the worker has drained. */}}
-      initContainers: {{- list (mergeOverwrite $engine .) | toYaml | nindent 8 }}
+      initContainers: {{- include "tokenwire.engine" (list $name $group $gpus) | nindent 8 }}
       {{- end }}
       containers:
         - name: worker
@@ -82,6 +75,19 @@ spec:
         {{- end }}
 ---
 {{ include "tokenwire.disruptionBudget" $component }}
+{{- if $upstream.engine }}
+---
+{{- /* vLLM opens further ports, which --host doesn't govern. Nothing needs to call this pod. */}}
+apiVersion: networking.k8s.io/v1
+kind: NetworkPolicy
+metadata:
+  name: {{ $fullName }}
+  labels: {{- include "tokenwire.labels" $component | nindent 4 }}
+spec:
+  podSelector:
+    matchLabels: {{- include "tokenwire.labels" $component | nindent 6 }}
+  policyTypes: [Ingress]
+{{- end }}
 {{- with $group.autoscaling }}
 {{- if .enabled }}
 {{- $series := printf "{model=%q,namespace=%q}" $group.servedName $.Release.Namespace }}
