@@ -9,7 +9,7 @@ import time
 from collections.abc import Callable
 from contextlib import closing
 from dataclasses import dataclass, field
-from http.client import HTTPConnection, HTTPException, HTTPSConnection
+from http.client import HTTPConnection, HTTPSConnection
 from itertools import pairwise
 from threading import Semaphore, Thread
 from typing import Any
@@ -54,7 +54,7 @@ def time_request(server: Server, path: str, body: dict[str, Any], due: float = 0
             finished = [_take(line, timing) for line in response if line.startswith(b"data:")]
         if not any(finished):
             raise ValueError("the stream ended with no finish reason")
-    except (OSError, HTTPException, ValueError, AttributeError, TypeError) as error:
+    except Exception as error:  # whatever a server sends, the request must be counted
         timing.error = str(error) or type(error).__name__
     timing.tokens = timing.tokens or len(timing.arrivals)
     return timing
@@ -67,7 +67,7 @@ def _take(line: bytes, timing: Timing) -> bool:
     chunk = json.loads(payload)
     if "error" in chunk:
         raise ValueError(str(chunk["error"]))
-    timing.tokens = (chunk.get("usage") or {}).get("completion_tokens", timing.tokens)
+    timing.tokens = int((chunk.get("usage") or {}).get("completion_tokens") or timing.tokens)
     choice = (chunk.get("choices") or [{}])[0]
     delta = choice.get("delta") or {}
     if choice.get("text") or delta.get("content") or delta.get("reasoning_content"):
