@@ -29,6 +29,24 @@ services:
       test: [CMD-SHELL, redis-cli -p 6379 ping | grep -q PONG]
       interval: 2s
 
+  # Takes deleted and expired prompts off the disk.
+  eraser:
+    image: redis:7.4
+    command: [sh, /etc/tokenwire/rewrite-aof.sh, -h, redis, -p, "6379"]
+    user: redis
+    init: true
+    environment:
+      REDISCLI_AUTH: ${REDIS_PASSWORD:?set it in .env}
+    volumes: [redis:/data, ./deploy/rewrite-aof.sh:/etc/tokenwire/rewrite-aof.sh:ro]
+    restart: unless-stopped
+    depends_on:
+      redis: {condition: service_healthy}
+    healthcheck:
+      test: [CMD-SHELL, "redis-cli -h redis -p 6379 info persistence
+              | grep -cE '^aof_(rewrites:[1-9]|last_bgrewrite_status:ok)' | grep -q 2"]
+      interval: 10s
+      retries: 120  # a Redis that has restarted waits up to 15 minutes for its first rewrite
+
   gateway:
     <<: *role
     build: {context: ., target: gateway}

@@ -32,7 +32,7 @@ def dot_env(**more):
     return dict(line.split("=", 1) for line in lines if re.match(r"\w+=", line)) | SECRETS | more
 
 
-@pytest.mark.needs("nginx", "curl")
+@pytest.mark.needs("nginx", "curl", "redis-server", "redis-cli")
 def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_folder):
     variables = dot_env(TOKENWIRE_MODEL=model_folder(), TOKENWIRE_DEVICE="cpu")
     ports = {port: str(free_port()) for port in ("6379", "8000", "8080", "5555")}
@@ -42,7 +42,8 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
         "/tmp/": f"{tmp_path}/",
         "/etc/nginx/": f"{tmp_path}/",
     }
-    moves |= {"/home/tokenwire/": f"{tmp_path}/"}
+    moves |= {"/home/tokenwire/": f"{tmp_path}/", "/etc/tokenwire/": f"{ROOT}/deploy/"}
+    moves |= {"-h redis": "-h 127.0.0.1", "-h, redis": "-h, 127.0.0.1"}
 
     def localised(name):
         text = re.sub(
@@ -106,10 +107,14 @@ def test_compose_accepts_the_files(tmp_path, variant):
     )
     assert result.returncode == 0, result.stderr
     assert ("nvidia" in result.stdout) == (variant != "cpu.yml")
-    if variant != "vllm.yml":
-        device = yaml.safe_load(result.stdout)["services"]["worker"]["environment"][
-            "TOKENWIRE_DEVICE"
-        ]
+    services = yaml.safe_load(result.stdout)["services"]
+    if variant == "vllm.yml":
+        networks = set(services["vllm"]["networks"])
+        beside = {name for name, each in services.items() if networks & set(each["networks"])}
+        assert (beside, services["vllm"].get("ports")) == ({"vllm", "worker"}, None)
+        assert set(services["redis"]["networks"]) <= set(services["worker"]["networks"])
+    else:
+        device = services["worker"]["environment"]["TOKENWIRE_DEVICE"]
         assert device == ("cpu" if variant == "cpu.yml" else "cuda")
 
 
