@@ -117,8 +117,11 @@ def lack(tool):
         return f"needs {wanted}: {tool.how}"
     if tool.least:
         said = subprocess.run([tool.name, tool.version_flag], capture_output=True, text=True)
-        if (found := _numbers(said.stdout + said.stderr)) < _numbers(tool.least):
-            return f"needs {wanted}, not {'.'.join(map(str, found)) or 'this one'}: {tool.how}"
+        if said.returncode:
+            return f"needs {wanted}, not one that fails to run: {tool.how}"
+        found = _numbers(said.stdout + said.stderr)  # some builds say only "dev"
+        if found and found < _numbers(tool.least):
+            return f"needs {wanted}, not {'.'.join(map(str, found))}: {tool.how}"
     return None
 
 
