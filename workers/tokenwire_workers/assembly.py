@@ -7,11 +7,14 @@ import ctypes
 import gc
 import hashlib
 import json
+import os
 import sys
+import threading
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from dataclasses import dataclass
 
+from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.errors import SetupError
 from tokenwire.request import Request
@@ -26,6 +29,9 @@ from tokenwire_workers.text.vocabulary import Vocabulary
 
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
+_COMPILES_PER_KEY = max(
+    2, (os.cpu_count() or 1) // 2
+)  # at once, since each may take a core for long
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -63,6 +69,7 @@ class ServedModel:
             metadata, self.context, settings.chat_template, settings.reply_format, loaded.vocabulary
         )
         self.has_chat_template = self.text.has_chat_template
+        self._compiling: dict[str, threading.Semaphore] = {}
         if not settings.upstream:
             self._warm_up()
         _return_memory()
@@ -70,12 +77,20 @@ class ServedModel:
     def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         self.decoder.check(claim.request)
-        prompt_ids, text, constraint = self.text.prepare(claim)
+        with self._turn_to_compile(claim):
+            prompt_ids, text, constraint = self.text.prepare(claim)
         eos_ids = self.metadata.eos_ids
         generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
         self.decoder.restore_counters(generation)
         generation.start(self.fingerprint)
         return generation
+
+    def _turn_to_compile(self, claim: Claim) -> AbstractContextManager[object]:
+        request, key = claim.request, keys.tenant_of(claim.address)
+        has_grammar = request.json_schema or request.regex or request.grammar or request.must_call
+        if has_grammar or any(tool.strict for tool in request.callable_tools):
+            return self._compiling.setdefault(key, threading.Semaphore(_COMPILES_PER_KEY))
+        return nullcontext()
 
     def _warm_up(self) -> None:
         """Compile now what the first request would otherwise wait for."""

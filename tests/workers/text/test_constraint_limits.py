@@ -143,3 +143,33 @@ def test_a_reply_that_takes_too_much_of_the_engine_is_ended(
             generation.add(SampledToken(token))
     assert generation.finish_reason == ("constraint_violation" if is_ended else "max_length")
     assert len(generation.token_ids) < 5 or not is_ended
+
+
+def chain(link, end, length=9000):
+    return "".join(link.format(n, n + 1) for n in range(length)) + end.format(length)
+
+
+_REFS = {str(n): {"$ref": f"#/$defs/{n + 1}"} for n in range(7000)} | {"7000": {"const": 1}}
+
+
+@pytest.mark.parametrize(
+    "fields",
+    [
+        {"grammar": "start: r0\n" + chain("r{}: r{}\n", 'r{}: "1"')},
+        {"grammar": "start: R0\n" + chain("R{}: R{}\n", 'R{}: "1"')},
+        {"grammar": "root ::= r0\n" + chain("r{} ::= r{}\n", 'r{} ::= "1"')},
+        {"json_schema": {"$ref": "#/$defs/0", "$defs": _REFS}},
+        {"grammar": "\n" * 120_000 + 'root ::= "1"'},
+    ],
+    ids=["rules", "terminals", "gbnf", "refs", "blank lines"],
+)
+def test_a_grammar_that_is_deep_or_sparse_neither_ends_nor_freezes_the_process(fields):
+    assert fits(QWEN, "1", **fields)
+
+
+def test_a_long_forced_text_is_tokenized_a_little_at_a_time(real):
+    tokenizer, pipeline = real
+    constraint = prepare(pipeline, prompt="Hi", regex="(héllo world ){3000}").constraint
+    forced = constraint.forced()
+    assert len(forced) == 32
+    assert ("héllo world " * 32).startswith(tokenizer.decode(forced))

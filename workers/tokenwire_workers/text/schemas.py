@@ -1,5 +1,6 @@
 """What JSON schemas say, and the changes that make them fit for a grammar."""
 
+import re
 from collections.abc import Callable, Iterator
 from typing import Any
 from urllib.parse import unquote
@@ -19,6 +20,7 @@ _ONLY_FOR = {
     "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     "object": ("propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
 }
+_INDEX = re.compile("0|[1-9][0-9]{0,8}")
 _TYPES = {str: "string", bool: "boolean", int: "integer", float: "number", list: "array"}
 
 
@@ -46,9 +48,10 @@ def resolve(reference: Any, root: Json) -> Any:
     found: Any = root
     for step in reference.split("/")[1:]:
         if isinstance(found, list):
-            found = {str(index): member for index, member in enumerate(found)}
-        name = unquote(step).replace("~1", "/").replace("~0", "~")
-        found = found.get(name) if isinstance(found, dict) else None
+            found = found[int(step)] if _INDEX.fullmatch(step) and int(step) < len(found) else None
+        else:
+            name = unquote(step).replace("~1", "/").replace("~0", "~")
+            found = found.get(name) if isinstance(found, dict) else None
     return found
 
 

@@ -7,14 +7,15 @@ from collections.abc import Callable, Collection
 from dataclasses import astuple, replace
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer, grammar_from
-from llguidance.gbnf_to_lark import is_lark_syntax
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer
 
 from tokenwire.errors import invalid
 from tokenwire.request import Function, Request, Tool
 from tokenwire_workers.text.constraints.constraint import Constraint, StrictCalls, explain
+from tokenwire_workers.text.constraints.gbnf import gbnf_to_lark, is_lark
 from tokenwire_workers.text.constraints.lark import laid_out, with_enforced_schemas
 from tokenwire_workers.text.constraints.reply_grammar import ReplyGrammar
+from tokenwire_workers.text.constraints.threads import call_with_deep_stack
 from tokenwire_workers.text.constraints.trie import build_trie
 from tokenwire_workers.text.forms import CALL_FORMS, HERMES, THINKING_FORMS, ReplyFormat
 from tokenwire_workers.text.parsing.form_parser import FormParser
@@ -109,11 +110,16 @@ class GrammarCompiler:
 
     def _matcher(self, write_source: Callable[[], str], limits: LLParserLimits) -> LLMatcher | str:
         """A matcher, or why there can be none."""
-        if not self._trie:
+        if not (trie := self._trie):
             return self._why_not
-        try:
-            matcher = LLMatcher(self._trie, write_source(), log_level=0, limits=limits)
+
+        def build() -> LLMatcher:
+            matcher = LLMatcher(trie, write_source(), log_level=0, limits=limits)
             matcher.compute_bitmask()  # the first mask does much of the work
+            return matcher
+
+        try:
+            matcher = call_with_deep_stack(build)
         except Exception as error:  # GBNF's converter raises plain ones; a bad schema, any kind
             return explain(str(error) or type(error).__name__)
         return explain(matcher.get_error()) if matcher.is_error() else matcher
@@ -146,9 +152,7 @@ def _answer(request: Request) -> str:
     if request.regex is not None:
         return LLMatcher.grammar_from_regex(request.regex)
     grammar = request.grammar or ""
-    if is_lark_syntax(grammar):
-        grammar = with_enforced_schemas(grammar)
-    return grammar_from("gbnf", grammar)  # Lark passes through
+    return with_enforced_schemas(grammar) if is_lark(grammar) else gbnf_to_lark(grammar)
 
 
 def _arguments(tool: Function) -> Json:

@@ -40,4 +40,5 @@ class _Verbatim:
             ids = self._own.tokenize_bytes(text)
             if self._special.isdisjoint(ids) and self._own.decode_bytes(ids) == text:
                 return ids
-        return self._own.greedy_tokenize(text.decode())
+        # Only the first few tokens are ever used, so the rest of a long text is left out.
+        return self._own.greedy_tokenize(text[:_GREEDY_FROM].decode(errors="ignore"))
