@@ -1,5 +1,6 @@
 """The frames of /v1/ws. docs/protocol.md describes them."""
 
+import json
 from typing import Annotated, Any, Literal, NotRequired
 
 from pydantic import BaseModel, ConfigDict, Field, model_validator
@@ -25,6 +26,8 @@ FinishReason = Literal[
 ]
 
 MASK_TEXT = "<|MASK|>"  # how a draft shows a position that is still open
+
+SCORES_START = ',"scores":['  # they come last in a `prompt_scores` frame
 
 CLOSE_UNAUTHORIZED = 4401
 CLOSE_TRY_AGAIN = 1013
@@ -109,6 +112,17 @@ def encode(kind: str, **fields: Any) -> str:
 
 def is_draft(frame: str) -> bool:
     return frame.startswith('{"type":"draft"')
+
+
+def has_prompt_scores(frame: str) -> bool:
+    """In a log that an earlier release wrote, that event can run to many megabytes."""
+    return frame.startswith('{"type":"prompt_scores"')
+
+
+def scores_head(frame: str) -> dict[str, Any]:
+    """The fields of a `prompt_scores` frame other than its scores."""
+    head: dict[str, Any] = json.loads(frame[: frame.index(SCORES_START)] + "}")
+    return head
 
 
 def is_done(frame: str) -> bool:

@@ -6,12 +6,16 @@ import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
+# Their users here need not know where they are defined.
+from tokenwire.protocol import SCORES_START
+from tokenwire.protocol import has_prompt_scores as has_prompt_scores
+from tokenwire.protocol import scores_head as scores_head
+
 Event = dict[str, Any]
 
 _TURN_SECONDS = 0.002
 _ROUNDS_PER_TOKEN = 6  # of the loop, which take a waiting token from Redis to its client
 _SCORES_AT_ONCE = 64
-_SCORES = ',"scores":['
 _Result = TypeVar("_Result")
 _Arguments = TypeVarTuple("_Arguments")
 _decoder = json.JSONDecoder()
@@ -50,20 +54,9 @@ async def parsed(frames: Iterable[str]) -> AsyncIterator[Event]:
             await turns.give_way()
 
 
-def has_prompt_scores(frame: str) -> bool:
-    """That event alone can run to many megabytes of small values."""
-    return frame.startswith('{"type":"prompt_scores"')
-
-
-def scores_head(frame: str) -> Event:
-    """The fields of a `prompt_scores` frame other than its scores, which come last."""
-    head: Event = json.loads(frame[: frame.index(_SCORES)] + "}")
-    return head
-
-
 def _pieces(frame: str) -> Iterator[Event]:
     head, scores = scores_head(frame), []
-    end = frame.index(_SCORES) + len(_SCORES) - 1
+    end = frame.index(SCORES_START) + len(SCORES_START) - 1
     while frame[end] != "]":
         score, end = _decoder.raw_decode(frame, end + 1)
         scores.append(score)

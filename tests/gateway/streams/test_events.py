@@ -75,3 +75,15 @@ def test_long_prompt_scores_are_whole_on_every_route(system, wire):
     whole = system.gateway.http.post("/v1/completions", json=request | {"logprobs": 20}).json()
     assert whole["choices"][0]["logprobs"]["token_logprobs"] == pytest.approx(scores)
     assert len(scores) == 301
+
+
+def test_scores_that_come_in_pieces_are_whole_on_every_route(system, wire):
+    request = {"prompt": "Hi, ]" * 120, "echo": True, "max_tokens": 1}
+    frames = wire.generate(**request, top_logprobs=20)
+    assert [frame["type"] for frame in frames[-4:-1]] == ["prompt_scores"] * 2 + ["token"]
+    relayed = system.gateway.http.get(f"/v1/generations/{frames[0]['id']}/events")
+    assert [event for _, event in numbered(relayed.text.split("\n"))] == frames
+    scores = [s["logprob"] for frame in frames for s in frame.get("scores", ())]
+    whole = system.gateway.http.post("/v1/completions", json=request | {"logprobs": 20}).json()
+    assert whole["choices"][0]["logprobs"]["token_logprobs"][:-1] == pytest.approx(scores)
+    assert len(scores) == 601

@@ -3,8 +3,12 @@
 A draft is a guess at a later token, computed in the same pass. If the token that is then drawn
 equals it, its logits are the next step's, and that step needs no pass. So drafts change when logits
 are computed and nothing else: each token is still drawn, published and checked for a stop alone.
+
+A grammar's mask is computed on another thread, beside the pass. A reply whose mask is late keeps
+its logits, and sits out the steps until it is there.
 """
 
+from concurrent.futures import FIRST_COMPLETED, Future, wait
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -17,7 +21,13 @@ from tokenwire_workers.batch import Chunk
 from tokenwire_workers.causal.drafter import Drafter
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.sampling import Sampler, sample, score
+from tokenwire_workers.text.constraints.constraint import Choices
+
+# A batch waits this long for each mask that has been quick so far, and for this many at most.
+_GRACE_SECONDS, _MOST_GRACES = 0.001, 3
+_IDLE_SECONDS = 0.01  # that a step waits with nobody else to serve, and so an arrival may wait
 
 
 class _Draft(NamedTuple):
@@ -34,6 +44,12 @@ class _State:
     sampler: Sampler
     drafter: Drafter = field(default_factory=Drafter)
     drafts: list[_Draft] = field(default_factory=list)  # between steps, the first is accepted
+    choices: Future[Choices] | None = None
+    kept_logits: torch.Tensor | None = None  # while it sits out
+
+    @property
+    def lacks_mask(self) -> bool:
+        return self.choices is not None and not self.choices.done()
 
 
 class CausalDecoder:
@@ -49,6 +65,7 @@ class CausalDecoder:
         self._defaults = defaults
         self._scheduler = Scheduler(backend.pages, prefill_budget, backend.rules, backend.release)
         self._draft_rows = backend.rules.draft_rows if speculate else 0
+        self._masks = MaskThreads()
         self._states: dict[Generation, _State] = {}
         self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
         self.in_step: list[Generation] = []
@@ -71,13 +88,25 @@ class CausalDecoder:
             if state.sequence not in states:  # set aside while another is alone, and needs the room
                 self._scheduler.evict(state.sequence)
                 state.drafts.clear()
-        if ahead := [state for state in states.values() if state.drafts]:
+        for state in states.values():
+            state.choices = state.generation.order_choices(self._masks)
+        if ahead := [s for s in states.values() if s.drafts and s.kept_logits is None]:
             self._step_on_drafts(ahead)
+            return
+        scheduled = [(states[c.key], c) for c in self._scheduler.schedule(list(states))]  # type: ignore[index]
+        for state, _ in scheduled:  # one that sat out may have lost its pages, and starts over
+            state.kept_logits = None
+            state.drafts.clear()
+        sitting_out = [state for state in states.values() if state.kept_logits is not None]
+        self.in_step = [state.generation for state, _ in scheduled]
+        if scheduled:
+            self._step_on_model(scheduled)
         else:
-            chunks = self._scheduler.schedule(list(states))
-            self._step_on_model([(states[c.key], c) for c in chunks])  # type: ignore[index]
+            wait([s.choices for s in sitting_out if s.choices], _IDLE_SECONDS, FIRST_COMPLETED)
+        self._step_on_kept_logits([state for state in sitting_out if not state.lacks_mask])
 
     def forget(self, generation: Generation) -> None:
+        generation.cancel_choices()
         if state := self._states.pop(generation, None):
             self._scheduler.evict(state.sequence)
 
@@ -94,7 +123,6 @@ class CausalDecoder:
         return self._states[generation]
 
     def _step_on_model(self, scheduled: list[tuple[_State, Chunk]]) -> None:
-        self.in_step = [state.generation for state, _ in scheduled]
         drafted = self._add_drafts(scheduled)
         logits = self._backend.forward(drafted)
 
@@ -122,9 +150,26 @@ class CausalDecoder:
             self._scheduler.advance_over_draft(state.sequence)
         self._sample(torch.stack([state.drafts.pop(0).logits for state in states]), states)
 
+    def _step_on_kept_logits(self, states: list[_State]) -> None:
+        if rows := [state.kept_logits for state in states if state.kept_logits is not None]:
+            self.in_step += [state.generation for state in states]
+            for state in states:
+                state.kept_logits = None
+                if state.sequence.uncomputed:  # its drafts went with its pages
+                    state.drafts.clear()
+            self._sample(torch.stack(rows), states)
+
+    def _await_quick_masks(self, states: list[_State]) -> None:
+        late = [s for s in states if s.lacks_mask and not s.generation.has_slow_masks]
+        if futures := [state.choices for state in late if state.choices]:
+            grace = _GRACE_SECONDS * min(len(futures), _MOST_GRACES)
+            wait(futures, grace if len(self._states) > 1 else _IDLE_SECONDS)
+
     def _add_drafts(self, scheduled: list[tuple[_State, Chunk]]) -> list[Chunk]:
         """Rows cost more as a step fills, so a draft's chance must beat the share that is full."""
         rows, chunks = sum(len(chunk.tokens) for _, chunk in scheduled), []
+        if rows < self._draft_rows:
+            self._await_quick_masks([state for state, _ in scheduled])
         for state, chunk in scheduled:
             drafts = []
             for token, chance in self._guess(state) if rows < self._draft_rows else ():
@@ -136,24 +181,35 @@ class CausalDecoder:
 
     def _guess(self, state: _State) -> list[tuple[int, float]]:
         generation, sequence = state.generation, state.sequence
-        if sequence.scoring or not sequence.decoding:
+        if sequence.scoring or not sequence.decoding or state.lacks_mask:
             return []
+        forced = (
+            state.choices.result().forced if state.choices and not state.choices.exception() else []
+        )
         room = generation.max_tokens - len(generation.token_ids) - 1
-        return state.drafter.guess(sequence.tokens, generation.forced_tokens())[:room]
+        return state.drafter.guess(sequence.tokens, forced)[:room]
 
     def _score_prompt(self, state: _State, chunk: Chunk, logits: torch.Tensor) -> None:
         generation = state.generation
-        # One that lost its pages starts over, and has its first scores already.
-        scored = max(0, len(generation.prompt_scores) - chunk.start)
+        # One that lost its pages or its worker starts over, and has its first scores already.
+        scored = max(0, generation.scored_tokens - chunk.start)
         following = state.sequence.tokens[chunk.start + 1 : chunk.end + 1]
         top = generation.request.top_logprobs
         generation.add_prompt_scores(
-            score(logits[scored : len(following)], following[scored:], top)
+            score(logits[scored : len(following)], following[scored:], top), chunk.start + scored
         )
         # The last score comes with the last token but one, and a chunk may end there.
         state.sequence.scoring = generation.needs_prompt_scores
 
     def _sample(self, logits: torch.Tensor, states: list[_State]) -> None:
+        self._await_quick_masks(states)
+        if late := {row: state for row, state in enumerate(states) if state.lacks_mask}:
+            for row, state in late.items():  # the next pass overwrites the back end's own
+                state.kept_logits = logits[row].clone()
+                state.drafts = [_Draft(token, after.clone()) for token, after in state.drafts]
+            if not (rows := [row for row in range(len(states)) if row not in late]):
+                return
+            logits, states = logits[rows], [states[row] for row in rows]
         masks = {row: state.generation.banned_tokens() for row, state in enumerate(states)}
         banned = {row: mask for row, mask in masks.items() if mask is not None}
         samples = sample(logits, [state.sampler for state in states], banned)

@@ -57,7 +57,7 @@ def _take_turns(sequences: list[Sequence], group: Callable[[Sequence], str]) -> 
 
 def _choose_second_prompt(sequences: list[Sequence]) -> Sequence | None:
     """The one to compute beside the first: the shortest of another tenant, or else owner."""
-    prompts = [sequence for sequence in sequences if not sequence.decoding]
+    prompts = [sequence for sequence in sequences if sequence.uncomputed and not sequence.decoding]
     return min(
         (sequence for sequence in prompts if sequence.owner != prompts[0].owner),
         key=lambda sequence: (sequence.tenant == prompts[0].tenant, sequence.uncomputed),
@@ -98,6 +98,8 @@ class Scheduler:
             self._switch_rope(sequence)
             if sequence is second:
                 budget += set_aside
+            if not sequence.uncomputed:  # it has its logits, and waits for its mask
+                continue
             if sequence.decoding:
                 if self._grow(sequence, sequences[index + 1 :]):
                     chunks.append(self._chunk(sequence, 1))

@@ -3,6 +3,8 @@
 import json
 import logging
 from collections.abc import Collection
+from concurrent.futures import Future
+from itertools import filterfalse
 from typing import Any
 
 from pydantic_core import to_json
@@ -11,11 +13,12 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
-from tokenwire.protocol import FinishReason, Score
+from tokenwire.protocol import FinishReason, Score, has_prompt_scores
 from tokenwire_workers.batch import Mask, SampledToken
+from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.engine.outbox import Outbox, reason_for
-from tokenwire_workers.engine.scores import describe_score
-from tokenwire_workers.text.constraints.constraint import Constraint
+from tokenwire_workers.engine.scores import PromptScores, check_prompt_scores, describe_score
+from tokenwire_workers.text.constraints.constraint import Choices, Constraint
 from tokenwire_workers.text.detokenizer import Detokenizer
 from tokenwire_workers.text.stream import TextStream
 
@@ -51,19 +54,32 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         room = context - len(prompt_ids)
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
-        self.needs_prompt_scores = request.echo and request.wants_logprobs
         if request.count_only:
-            self.max_tokens, self.needs_prompt_scores = 0, False
-        self.prompt_scores: list[str] = []  # as JSON, from the prompt's second token on
+            self.max_tokens = 0
+        is_scored = request.echo and request.wants_logprobs and not request.count_only
+        if is_scored and not claim.events:
+            check_prompt_scores(len(prompt_ids), request.top_logprobs)
+        self._tokens_to_score = len(prompt_ids) if is_scored else 0
+        self._prompt_scores = PromptScores(self.outbox, len(prompt_ids))
         self._grammar_ends_it = bool(constraint and constraint.ends_reply)
         self.eos_ids = () if request.ignore_eos and not self._grammar_ends_it else eos_ids
         self._constraint = constraint
+        self._choices: Future[Choices] | None = None  # for the next token
         self._repeats = 0
         self._replay(claim.events)
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def needs_prompt_scores(self) -> bool:
+        return self._prompt_scores.count < self._tokens_to_score
+
+    @property
+    def scored_tokens(self) -> int:
+        """How many of the prompt's tokens have their scores, not counting the first."""
+        return max(0, self._prompt_scores.count - 1)
 
     def start(self, weights: str) -> None:
         if self.outbox.seq == 0:
@@ -76,20 +92,38 @@ class Generation:
         if self._is_full():
             self.finish("max_length")
 
-    def add_prompt_scores(self, scores: list[SampledToken]) -> None:
-        """Those of the prompt's next tokens, from its second on. The last sends them all."""
-        self.prompt_scores += [to_json(self._score(each)).decode() for each in scores]
-        if len(self.prompt_scores) < len(self.prompt_ids) - 1:
-            return
-        first = to_json(self._score(SampledToken(self.prompt_ids[0]))).decode()
-        joined = ",".join([first, *self.prompt_scores])
-        self.outbox.emit_encoded("prompt_scores", f'"scores":[{joined}]')
-        self.prompt_scores, self.needs_prompt_scores = [], False
+    def add_prompt_scores(self, scores: list[SampledToken], start: int = 0) -> None:
+        """Those of the prompt's tokens after the one at `start`, less any that it has already.
+
+        Each takes time on the engine's thread, so give a hundred or so in a step.
+        """
+        scores = scores[self.scored_tokens - start :]
+        if not self._prompt_scores.count:
+            scores = [SampledToken(self.prompt_ids[0]), *scores]
+        for each in scores:
+            self._prompt_scores.add(self._score(each))
         if self._is_full():
             self.finish("max_length")
 
+    @property
+    def has_slow_masks(self) -> bool:
+        return bool(self._constraint and self._constraint.is_slow)
+
+    def order_choices(self, threads: MaskThreads) -> Future[Choices] | None:
+        """Have the next token's mask computed, once. None if it needs none."""
+        if not self._choices and self._constraint and self._constraint.is_steering:
+            self._choices = threads.submit(keys.tenant_of(self.claim.address), self._constraint)
+        return self._choices
+
+    def cancel_choices(self) -> None:
+        if self._choices and self._choices.cancel():
+            self._choices = None
+
     def banned_tokens(self) -> Mask | None:
+        """Blocks, unless they were ordered and are ready."""
         try:
+            if self._choices:
+                return self._choices.result().banned
             return self._constraint.banned() if self._constraint else None
         except TokenwireError as dead_end:
             self.fail(dead_end)
@@ -158,17 +192,18 @@ class Generation:
         return len(self.token_ids) >= self.max_tokens and not self.needs_prompt_scores
 
     def _replay(self, events: list[str]) -> None:
-        for event in map(json.loads, events):
+        if scores := next(filter(has_prompt_scores, reversed(events)), None):
+            self._prompt_scores.replay(scores)
+        for event in map(json.loads, filterfalse(has_prompt_scores, events)):
             if event["type"] == "token":
                 self._accept(event["token_id"])
                 self.last_token = event
-            elif event["type"] == "prompt_scores":
-                self.needs_prompt_scores = False
 
     def _accept(self, token: int) -> dict[str, Any]:
         """Advance by a new or a replayed token, and return its delta."""
         self._repeats = self._repeats + 1 if self.token_ids[-1:] == [token] else 1
         self.token_ids.append(token)
+        self._choices = None
         delta = self.text.add(token)
         if self._constraint:
             self._constraint.accept(token)

@@ -25,6 +25,7 @@ class Vocabulary:
         self._hidden = special | set(tokenizer.all_special_ids) | set(eos_ids)
         self._size = max(tokenizer.get_vocab().values()) + 1
         self._alone = lru_cache(2**16)(self._decode_alone)
+        self.own_bytes = lru_cache(2**16)(self._own_bytes)
         # An ordinary token, to stand before one whose real predecessor is unknown.
         self.neutral_id: int = tokenizer.encode("a", add_special_tokens=False)[-1]
 
@@ -48,7 +49,7 @@ class Vocabulary:
         together: str = self._decode([previous, token])
         return together[len(self._alone(previous)) :].encode()
 
-    def own_bytes(self, token: int) -> bytes:
+    def _own_bytes(self, token: int) -> bytes:
         return self.piece(token, self.neutral_id) if token < self._size else b""
 
     def _decode_alone(self, token: int) -> str | bytes:
