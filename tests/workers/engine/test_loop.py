@@ -70,6 +70,12 @@ def test_suspects_run_alone_and_only_the_cause_fails():
     assert outcomes == ["max_length", "error", "max_length"]
 
 
+def test_a_reply_whose_held_text_raises_fails_alone():
+    broken = generation("a", 9)
+    broken.text.tail = lambda final: {"text": "\ud800"}  # which no JSON can hold
+    assert run(broken, generation("b", 2))[1] == ["error", "max_length"]
+
+
 def test_one_that_has_cost_workers_runs_alone_until_its_next_token():
     decoder, _ = run(generation("a", 1), generation("b", 2, strikes=2))
     assert decoder.batches == ["b", "ab"]

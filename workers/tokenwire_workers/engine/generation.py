@@ -165,7 +165,11 @@ class Generation:
 
     def take_update(self) -> Update:
         """All that is new since the last call."""
-        self.outbox.record_tail(self.text.tail(final=self.finished) | self.counters)
+        try:
+            self.outbox.record_tail(self.text.tail(final=self.finished) | self.counters)
+        except Exception:  # it would end the engine's loop, and every other reply with it
+            log.exception("its held text can't be read", extra=about(self.id))
+            self.fail(TokenwireError("engine_error", "the worker failed to read the reply"))
         return self.outbox.take()
 
     def _stop_reason(self) -> FinishReason | None:
