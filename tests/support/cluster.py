@@ -185,7 +185,7 @@ class Cluster:
     def open_addresses(self):
         """Those of the generations that are queued or running."""
         client = self.redis.client
-        due = client.zrange(keys.DUE, 0, -1)
+        due = client.zunion([keys.DUE, keys.WAITS])
         return [a for a in due if client.hget(keys.RECORD + a, "state") in ("queued", "running")]
 
     def wait_until_idle(self):

@@ -59,6 +59,7 @@ class HttpCall:
         unwatched: Unwatched = "stop",
         note: str | None = None,
         store: bool = True,
+        conversation: int = 0,
     ) -> Accepted | None:
         """As `Generations.start`, except that what a retry may come back for only pauses."""
         if self._retriable and unwatched == "stop":
@@ -66,15 +67,14 @@ class HttpCall:
         self._count = len(requests)
         self._stop_on_exit = unwatched == "stop"
         self._erase_on_exit = not store and not self._retriable
+        arguments = (self.caller, id, requests, unwatched, note, store, conversation)
         if not (self._retriable and id.endswith(self._name)):
-            return await self.generations.start(self.caller, id, requests, unwatched, note, store)
+            return await self.generations.start(*arguments)
         # A single choice has the call's id, and several don't, so neither meets the other.
         other_form = member_ids(id, 2 if len(requests) == 1 else 1)[0]
         try:
             if not await self.generations.exists(self.caller, other_form):
-                return await self.generations.start(
-                    self.caller, id, requests, unwatched, note, store
-                )
+                return await self.generations.start(*arguments)
         except TokenwireError as error:
             if error.code != "conflict":
                 raise

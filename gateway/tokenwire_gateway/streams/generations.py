@@ -84,11 +84,13 @@ class Generations:
         unwatched: Unwatched,
         note: str | None = None,
         store: bool = True,
+        conversation: int = 0,
     ) -> Accepted | None:
         """Accept all `requests` or none. None if they were accepted under this id before.
 
         `note` is kept in the record, for the route's own use. Without `store`, they are never
-        listed, and can't be read by their id once they have ended.
+        listed, and can't be read by their id once they have ended. The last `conversation`
+        messages are what a later turn may begin with.
         """
         caller.check_generation(None)
         addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
@@ -106,8 +108,9 @@ class Generations:
             seeded = dict(zip(addresses, _seeded(caller.permit(requests, model)), strict=True))
             group = _address(caller, id) if len(requests) > 1 else None
             fields = _record_fields(first, note, store)
+            account = caller.account_for(first)
             tasks = await self._bus.create(
-                model, seeded, digest, unwatched, group, fields, caller.account_for(first)
+                model, seeded, digest, unwatched, group, fields, account, conversation
             )
             if tasks is not None:
                 self.pool.send(tasks)

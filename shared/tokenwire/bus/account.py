@@ -10,6 +10,9 @@ from pydantic_core import to_jsonable_python
 from tokenwire.errors import TokenwireError, TooManyOpen, invalid
 from tokenwire.request import Priority
 
+_MB = 10**6
+_BYTES_RETRY_SECONDS = 10
+
 Limit = Annotated[int, Field(ge=1, lt=2**53)]
 
 
@@ -21,6 +24,7 @@ class Limits(BaseModel):
     requests_per_minute: Limit | None = None
     tokens_per_day: Limit | None = None
     max_open: Limit | None = None
+    stored_mb: float | None = Field(None, ge=0.01, le=10**9)
 
 
 @dataclass(frozen=True)
@@ -44,13 +48,25 @@ class Account:
         """As `args.account`. What is None is left out, since JSON's null is true in Lua."""
         present = {name: value for name, value in vars(self).items() if value is not None}
         arguments: dict[str, Any] = to_jsonable_python(present, exclude_none=True)
+        for name, limits in {"key_bytes": self.key_limits, "user_bytes": self.user_limits}.items():
+            if limits and limits.stored_mb:
+                arguments[name] = round(limits.stored_mb * _MB)
         return arguments
 
-    def refusal(self, limit: str, number: int, count: int) -> TokenwireError:
-        """The error for a script's refusal of `count` generations, such as `key_rate`."""
+    def refusal(self, limit: str, number: int, count: int, size: int) -> TokenwireError:
+        """The error for a script's refusal of `count` generations of `size` bytes."""
         scope, _, kind = limit.partition("_")
         limits = self.key_limits if scope == "key" else self.user_limits
         who = "this key" if scope == "key" else "this user"
+        if kind in ("stored", "memory"):
+            cause = "Redis is filling up, and that is over its share"
+            if limits and kind == "stored":
+                cause = f"its stored_mb is {limits.stored_mb:g}"
+            message = (
+                f"{who} holds {number / _MB:.1f} MB in Redis and asks for {size / _MB:.1f} more, "
+                f"but {cause}: delete generations, or wait until they expire"
+            )
+            return TokenwireError("rate_limited", message, retry_after=_BYTES_RETRY_SECONDS)
         name = {"open": "max_open", "rate": "requests_per_minute", "budget": "tokens_per_day"}[kind]
         most = getattr(limits, name)
         if kind == "budget":

@@ -1,7 +1,6 @@
 """What can be known at start-up about a Redis that answers."""
 
 import logging
-from contextlib import suppress
 from typing import Any
 
 import redis
@@ -27,6 +26,7 @@ _CALLS = (
     "BRPOP {key} 1",
     "XADD {key} * a a",
     "XRANGE {key} - +",
+    "MEMORY USAGE {key}",
     "PUBLISH {channel} a",
     "SUBSCRIBE {channel}",
     # kombu's. A pattern is allowed only if the ACL has it to the letter.
@@ -57,8 +57,10 @@ def check_server(client: redis.Redis, database: int) -> None:
     if forbidden := _forbidden(client, database):
         some = ", ".join(forbidden[:3])
         raise SetupError(f"its ACL forbids calls such as {some}; docs/redis.md has one that works")
-    with suppress(redis.ResponseError):
+    try:
         _warn_of_eviction(client.info("memory"))
+    except redis.ResponseError:
+        log.warning("Redis forbids INFO, so its maxmemory can't be shared out between keys")
 
 
 def _forbidden(client: redis.Redis, database: int) -> list[str]:

@@ -46,6 +46,8 @@ class _QueueingClient(redis.asyncio.Redis):
         async with self._turns:
             if self._timeouts != timeouts:
                 raise redis.TimeoutError("Redis did not answer the calls ahead of this one")
+            # An argument that tells the time must not count our own queue against Redis.
+            arguments = tuple(each() if callable(each) else each for each in arguments)
             try:
                 return await super().execute_command(*arguments, **options)  # type: ignore[no-untyped-call]
             except redis.TimeoutError:

@@ -1,13 +1,16 @@
 """The bus as a gateway uses it. Any failure of Redis comes out as `RedisUnavailable`."""
 
+import asyncio
 import secrets
 import time
 from collections import deque
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from functools import cache
 from itertools import islice
 from typing import Any, NamedTuple
+from weakref import WeakValueDictionary
 
+import redis.asyncio
 from pydantic_core import to_json
 
 from tokenwire.bus import keys, scripts
@@ -15,16 +18,19 @@ from tokenwire.bus.account import Account
 from tokenwire.bus.connection import TIMEOUT, connect_async, database_of
 from tokenwire.bus.failures import RedisUnavailable, answer
 from tokenwire.bus.log import Entry, entries_of
-from tokenwire.bus.messages import RANKS, VERSION, Task, Unwatched, WorkerInfo
+from tokenwire.bus.messages import RANKS, Task, Unwatched, WorkerInfo
 from tokenwire.bus.requests import store
+from tokenwire.bus.stalls import Stalls
 from tokenwire.errors import TokenwireError, TooManyOpen, invalid, unavailable
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 
 _ANONYMOUS = Account()
 _CREATE_TRIES = 3
+_SWEEPS_AT_ONCE = 5
 _WITHDRAWALS = 100  # in one sweep
-_PAGE = 512
+_ASK_FIRST_BYTES = 2**16  # to refuse more would cost Redis more than being asked twice
+_SHORT_OF_CPU = "this gateway is short of CPU"
 _LIMIT_SETTINGS = {
     "queue": "max_queue",
     "open": "max_open_per_owner",
@@ -53,17 +59,35 @@ class GatewayBus:
         self._upkeep = connect_async(settings.redis)
         self._clock_offset = 0  # Redis's clock less our monotonic one, in ms
         self._refused: deque[dict[str, Any]] = deque(maxlen=10_000)  # calls to withdraw
+        self._turns: WeakValueDictionary[str, asyncio.Lock] = WeakValueDictionary()
+        self._stalls = Stalls()
         database = database_of(settings.redis)
         self._script = cache(
             lambda name: self._redis.register_script(scripts.source(name, database))
         )
 
-    async def run(self, script: str, **arguments: Any) -> Any:
+    async def run(self, script: str, *texts: Any, **arguments: Any) -> Any:
         """Call `lua/SCRIPT.lua`."""
-        return await answer(self._script(script)(args=[to_json(arguments)]))
+        return await self._call(self._redis, script, [to_json(arguments), *texts])
 
     async def _run_upkeep(self, script: str, **arguments: Any) -> Any:
-        return await answer(self._script(script)(args=[to_json(arguments)], client=self._upkeep))
+        return await self._call(self._upkeep, script, [to_json(arguments)])
+
+    async def _call(self, client: redis.asyncio.Redis, script: str, arguments: list[Any]) -> Any:
+        stalled = self._stalls.seconds()
+        try:
+            return await answer(self._script(script)(args=arguments, client=client))
+        except RedisUnavailable as error:
+            if isinstance(error.cause, redis.TimeoutError) and self._has_stalled(stalled):
+                error.message = unavailable(_SHORT_OF_CPU).message
+            raise
+
+    def _has_stalled(self, since: float) -> bool:
+        return self._stalls.seconds() - since > TIMEOUT / 2
+
+    def _turn_of(self, address: str) -> asyncio.Lock:
+        """A key's large calls go one at a time, so that they can't fill Redis's buffers."""
+        return self._turns.setdefault(keys.tenant_of(address), asyncio.Lock())
 
     async def create(
         self,
@@ -74,20 +98,29 @@ class GatewayBus:
         group: str | None = None,
         fields: dict[str, str] | None = None,
         account: Account = _ANONYMOUS,
+        conversation: int = 0,
     ) -> list[Task] | None:
         """Accept `requests`, keyed by address. None if this same call was accepted before.
 
-        `group` is an address that stops them all. `fields` are stored in each record.
+        `group` is an address that stops them all. `fields` are stored in each record. A lone
+        request's last `conversation` messages are kept once for all that begin with them.
         """
         address, first = next(iter(requests.items()))
         rank, best = RANKS[first.priority], account.max_priority
         call = {"call": secrets.token_hex(8), "addresses": list(requests), "group": group or False}
-        arguments = store(model, requests, is_group=group is not None) | {
+        stored = store(model, requests, fields or {}, conversation)
+        texts = [to_json(stored.body), *stored.texts]
+        # A group's choices each get a copy of the fields.
+        size = sum(map(len, texts)) + (len(requests) - 1) * sum(map(len, (fields or {}).values()))
+        arguments = {
+            "address": address,
+            "count": len(requests),
+            "bytes": size,
+            "cuts": stored.cuts,
             "model": model,
             "digest": digest,
             "limits": self._limits,
             "group": group or False,
-            "fields": (fields or {}) | {"version": str(VERSION)},
             "account": account.arguments(),
             "unwatched": unwatched,
             "rank": rank,
@@ -97,7 +130,12 @@ class GatewayBus:
             "call": call["call"],
         }
         try:
-            outcome, *details = await self._create_in_time(arguments)
+            async with self._turn_of(address) if size > scripts.LARGE_BYTES else nullcontext():
+                outcome = "admitted"
+                if size > _ASK_FIRST_BYTES:
+                    outcome, *details = await self._create_in_time(arguments, [])
+                if outcome == "admitted":
+                    outcome, *details = await self._create_in_time(arguments, texts)
         except RedisUnavailable:
             self._refused.append(call)  # it may have been accepted, and only the answer lost
             raise
@@ -105,25 +143,36 @@ class GatewayBus:
             message = f"id: {keys.id_of(address)} is in use by a different request"
             raise TokenwireError("conflict", message, param="id")
         if outcome not in ("created", "exists"):
-            raise self._refusal(outcome, details[0], len(requests), account)
+            raise self._refusal(outcome, details[0], len(requests), account, size)
         return _tasks(details[0]) if outcome == "created" else None
 
-    async def _create_in_time(self, arguments: dict[str, Any]) -> list[Any]:
+    async def _create_in_time(self, arguments: dict[str, Any], texts: list[bytes]) -> list[Any]:
         """Redis drops a call that it reads only when we may have stopped waiting for it."""
+
+        def not_after() -> int:
+            return _milliseconds(time.monotonic() + TIMEOUT * 0.75) + self._clock_offset
+
+        stalled = self._stalls.seconds()
         for _ in range(_CREATE_TRIES):
-            not_after = _milliseconds(time.monotonic() + TIMEOUT * 0.75) + self._clock_offset
-            reply: list[Any] = await self.run("create", **arguments, not_after=not_after)
+            sent = time.monotonic()
+            reply: list[Any] = await self.run("create", not_after, *texts, **arguments)
             if reply[0] != "late":
                 return reply
-            self._set_clock(reply[1])
-        raise unavailable("Redis answers too slowly")
+            self._set_clock(reply[1], sent)
+        is_ours = self._has_stalled(stalled)
+        raise unavailable(_SHORT_OF_CPU if is_ours else "Redis answers too slowly")
 
-    def _set_clock(self, redis_time: int) -> None:
-        self._clock_offset = redis_time - _milliseconds(time.monotonic())
+    def _set_clock(self, redis_time: int, sent: float) -> None:
+        """An answer that we were slow to read says little, and leaves a better guess alone."""
+        least = redis_time - _milliseconds(time.monotonic())
+        if not least <= self._clock_offset <= redis_time - _milliseconds(sent):
+            self._clock_offset = least
 
-    def _refusal(self, limit: str, number: int, count: int, account: Account) -> TokenwireError:
+    def _refusal(
+        self, limit: str, number: int, count: int, account: Account, size: int = 0
+    ) -> TokenwireError:
         if limit not in self._limits:
-            return account.refusal(limit, number, count)
+            return account.refusal(limit, number, count, size)
         most = self._limits[limit]
         if count > most:  # no wait would help
             setting = _LIMIT_SETTINGS[limit]
@@ -157,13 +206,19 @@ class GatewayBus:
         return _tasks(reply[0]), Progress(*reply[1][0])
 
     async def sweep(self) -> list[Task]:
-        refused = list(islice(self._refused, _WITHDRAWALS))
+        """Goes on for a few calls while more is due, unless tasks are waiting to be sent."""
         patience = _milliseconds(self.settings.outage_timeout)
-        tasks, redis_time = await self._run_upkeep("sweep", patience=patience, refused=refused)
-        self._set_clock(redis_time)
-        for call in refused:
-            with suppress(ValueError):  # a flood of newer ones has pushed it out
-                self._refused.remove(call)
+        for _ in range(_SWEEPS_AT_ONCE):
+            refused, sent = list(islice(self._refused, _WITHDRAWALS)), time.monotonic()
+            tasks, redis_time, is_behind = await self._run_upkeep(
+                "sweep", patience=patience, refused=refused
+            )
+            self._set_clock(redis_time, sent)
+            for call in refused:
+                with suppress(ValueError):  # a flood of newer ones has pushed it out
+                    self._refused.remove(call)
+            if tasks or not is_behind:
+                break
         return _tasks(tasks)
 
     async def workers(self) -> list[WorkerInfo]:
@@ -180,13 +235,17 @@ class GatewayBus:
     async def record(self, address: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that the record has."""
         values = await self.run("record", address=address, fields=fields)
+        if values is None:
+            async with self._turn_of(address):
+                values = await self.run("record", address=address, fields=fields, large=True)
         return {name: value for name, value in zip(fields, values, strict=True) if value}
 
     async def page(self, address: str, first: int, last: int | None = None) -> list[Entry]:
         """Some of the log, from seq `first`."""
         end = "+" if last is None else last
-        entries = await answer(self._redis.xrange(keys.LOG + address, first, end, count=_PAGE))
-        return entries_of(address, entries)
+        page = await self.run("page", address=address, first=first, last=end)
+        pairs = zip(page[::2], page[1::2], strict=True)
+        return entries_of(address, ((id, {"event": event}) for id, event in pairs))
 
     async def log(self, address: str, last: int) -> list[Entry]:
         """The log from its start to seq `last`, or as much of that as exists."""
@@ -198,6 +257,7 @@ class GatewayBus:
         return entries
 
     async def close(self) -> None:
+        self._stalls.close()
         await self._redis.aclose()
         await self._upkeep.aclose()
 

@@ -8,6 +8,7 @@ from tokenwire.bus.log import Entry, crc_with, entry_after, stamped_crc
 from tokenwire.bus.messages import Update
 
 _KEPT_ENTRIES = 8192  # half a minute of the fastest stream
+_UNCOUNTED_BYTES = 2**15  # what a claim may write before its key's bytes are counted again
 
 
 class Journal:
@@ -18,6 +19,7 @@ class Journal:
         self.last_token_at: float | None = None  # of this claim's own tokens
         self.written_at = time.monotonic()
         self.ended = False
+        self._uncounted = 0
         self.finish: str | None = None
         self.error: str | None = None
         self._entries = deque(log, _KEPT_ENTRIES)
@@ -36,6 +38,16 @@ class Journal:
                 crc = crc_with(event, crc)
                 entries.append(last := entry_after(last, event, crc))
         return entries
+
+    def has_grown(self, update: Update) -> bool:
+        """Whether, with `update`, enough has been written since the last time that this said so."""
+        self._uncounted += sum(map(len, update["events"]))
+        if update["record"]:
+            self._uncounted += sum(len(str(part)) for part in update["record"])
+        grown = self._uncounted > _UNCOUNTED_BYTES
+        if grown:
+            self._uncounted = 0
+        return grown
 
     def acknowledge(self, update: Update, entries: list[Entry], outcome: str, now: float) -> None:
         self.written_at = now

@@ -9,7 +9,7 @@ from tokenwire.request import Request
 
 # Of the bus's messages. Raise it when a request gains a field: a worker that can't read a request
 # leaves it to one of its version. Release 1225521 had none, which reads as 0.
-VERSION = 1
+VERSION = 2
 
 # What becomes of a generation that nobody watches.
 Unwatched = Literal["pause", "stop", "run"]
@@ -94,6 +94,7 @@ class Claim:
     terms: dict[str, Any] = field(default_factory=dict)  # the options that its first worker fixed
     attempt: int = 1
     waited_ms: int = 0  # since it last queued
+    largest_context: int = 0  # among the workers that serve its model
 
     @property
     def needs_isolation(self) -> bool:

@@ -1,41 +1,88 @@
 """Requests as they are stored. The choices of a call share one copy, and differ in their seeds."""
 
+import hashlib
 import json
+from dataclasses import dataclass, field
 from typing import Any
+
+from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.bus import keys
+from tokenwire.bus.messages import VERSION
 from tokenwire.bus.prefixes import hints
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import encode
 from tokenwire.request import Request
 
+_CUTS = 128  # how many of a conversation's last messages may be new, for the rest to be shared
 
-def store(model: str, requests: dict[str, Request], is_group: bool) -> dict[str, Any]:
-    """The `generations` and `shared` of create.lua, for requests by their addresses."""
-    generations: list[dict[str, str]] = []
-    shared: dict[str, str] = {}
-    previous, size = None, 0
+
+@dataclass
+class Stored:
+    """A call as create.lua takes it. Whatever may be long is a text, which Lua need not decode."""
+
+    body: dict[str, Any]
+    texts: list[bytes] = field(default_factory=list)
+    cuts: list[tuple[str, int]] = field(default_factory=list)  # see lua/lib/conversations.lua
+
+    def add(self, text: bytes) -> int:
+        self.texts.append(text)
+        return len(self.texts) - 1
+
+
+def store(
+    model: str, requests: dict[str, Request], fields: dict[str, str], conversation: int
+) -> Stored:
+    """`requests` are by address. A lone one's last `conversation` messages may be shared."""
+    stored = Stored({"generations": [], "shared": {}})
+    shared, is_group = stored.body["shared"], len(requests) > 1
+    texts = {name: stored.add(value.encode()) for name, value in fields.items()}
+    previous, total = None, 0
     for address, request in requests.items():
         unseeded = request.model_copy(update={"seed": None})
-        if unseeded != previous or not is_group:
+        if unseeded != previous:
             previous = unseeded
-            text = (unseeded if is_group else request).model_dump_json(
-                exclude_defaults=True, exclude={"id"}
-            )
             found = " ".join(hints(request, keys.tenant_of(address) + model))
             if is_group:
-                shared[f"request {len(shared)}"] = text
-        if (size := size + len(text)) > limits.CALL_BYTES:
+                shared[f"request {len(shared)}"] = stored.add(text := _dump(unseeded))
+                size = len(text)
+            else:
+                own, size = _store_alone(stored, request, conversation)
+                texts |= own
+        if (total := total + size) > limits.CALL_BYTES:
             message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
             raise TokenwireError("too_large", message)
-        accepted = encode("accepted", id=keys.id_of(address), seq=0, model=model)
-        stored = {"address": address, "request": text, "hints": found, "accepted": accepted}
+        short = ["version", VERSION, "hints", found, "request_bytes", size]
         if is_group:
-            own = json.dumps({"seed": request.seed})
-            stored |= {"request": own, "shared": next(reversed(shared))}
-        generations.append(stored)
-    return {"generations": generations, "shared": shared}
+            seed = json.dumps({"seed": request.seed})
+            short += ["request", seed, "shared", next(reversed(shared))]
+        accepted = encode("accepted", id=keys.id_of(address), seq=0, model=model)
+        stored.body["generations"].append(
+            {"address": address, "fields": short, "texts": texts, "accepted": accepted}
+        )
+    return stored
+
+
+def _store_alone(stored: Stored, request: Request, conversation: int) -> tuple[dict[str, int], int]:
+    """The record's fields that are texts, and the size of the whole request."""
+    if not (conversation and request.messages):
+        return {"request": stored.add(text := _dump(request))}, len(text)
+    messages = [to_json(each.model_dump(exclude_defaults=True)) for each in request.messages]
+    before, own = messages[:-conversation], messages[-conversation:]
+    head = b'%b,"messages":[%b]}' % (_dump(request, "messages")[:-1], b",".join(before))
+    chain, length = hashlib.sha256(), -1
+    for message in own:
+        chain.update(message)
+        length += 1 + len(message)
+        stored.cuts.append((chain.hexdigest()[:32], length))
+    stored.cuts = stored.cuts[::-1][:_CUTS]
+    stored.body["conversation"] = stored.add(b",".join(own))
+    return {"head": stored.add(head)}, len(head) + length
+
+
+def _dump(request: Request, *left_out: str) -> bytes:
+    return request.model_dump_json(exclude_defaults=True, exclude={"id", *left_out}).encode()
 
 
 def read(own: str, shared: str | None) -> Request:

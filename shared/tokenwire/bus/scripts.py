@@ -11,6 +11,7 @@ from tokenwire.bus.messages import MAX_STRIKES, RANKS, RESUMED_RANK
 LEASE_MS = 2000  # how long a worker's claim lasts unless renewed
 WATCH_MS = 1200  # how long a generation counts as watched unless renewed
 MODEL_MEMORY_MS = 60_000  # how long requests still queue for a model whose last worker left
+LARGE_BYTES = 2**18  # larger calls and answers go one at a time, to spare Redis's buffers
 
 # The upper bounds of the histograms of time to first token and of time between tokens.
 BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000, 30_000, 120_000)
@@ -22,6 +23,8 @@ _NEEDS_MEMORY = {"create"}
 _LIBRARY = (
     "counters",
     "storage",
+    "footprint",
+    "conversations",
     "accounts",
     "listing",
     "wire_format",
@@ -47,6 +50,7 @@ def source(name: str, database: int = 0) -> str:
         "RESUMED_RANK": RESUMED_RANK,
         "NORMAL_RANK": RANKS["normal"],
         "LEASE_MS": LEASE_MS,
+        "LARGE_BYTES": LARGE_BYTES,
         "WATCH_MS": WATCH_MS,
         "MODEL_MEMORY_MS": MODEL_MEMORY_MS,
         "LONGEST_MS": repr(str(limits.TIMEOUT_SECONDS * 1000)),  # text, as Redis takes it

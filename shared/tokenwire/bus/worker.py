@@ -2,6 +2,7 @@
 
 import json
 import logging
+import threading
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,9 +14,9 @@ from tokenwire.bus.messages import VERSION, Claim, Task, Update, WorkerInfo
 from tokenwire.bus.writer import LogWriter
 from tokenwire.logs import about
 
-_SCRIPTS = ("claim", "place", "stop", "heartbeat", "workers")
+_SCRIPTS = ("claim", "place", "stop", "heartbeat", "workers", "record")
 _CLAIMED = (
-    *("request", "version", "prompt_ids", "terms", "reply_format", "strikes"),
+    *("version", "prompt_ids", "terms", "reply_format", "strikes"),
     *("request_id", "traceparent", "attempts", "waited"),
 )
 
@@ -32,6 +33,7 @@ class WorkerBus:
             name: self._redis.register_script(scripts.source(name, database)) for name in _SCRIPTS
         }
         self._writer = LogWriter(self._redis, database)
+        self._large_answers = threading.Lock()
 
     def _run(self, script: str, **arguments: Any) -> Any:
         return self._scripts[script](args=[to_json(arguments)])
@@ -43,13 +45,16 @@ class WorkerBus:
         )
         if answer is None:
             return None
-        seq, shared, values = answer
+        seq, own, shared, largest_context, values = answer
+        if own is None:
+            with self._large_answers:
+                (own,) = self._run("record", address=address, fields=["request"], large=True)
         record = dict(zip(_CLAIMED, values, strict=True))
         events = self._writer.open(address, fence, seq)
         if events is None:
             return None
         try:
-            request = requests.read(record["request"] or "", shared)
+            request = requests.read(own or "", shared)
         except ValidationError as error:
             update = Update(address=address, fence=fence, after=seq, events=[], tokens=0, record=[])
             self._decline(update, int(record["version"] or 0), error)
@@ -68,6 +73,7 @@ class WorkerBus:
             terms=json.loads(record["terms"] or "{}"),
             attempt=int(record["attempts"]),
             waited_ms=int(record["waited"]),
+            largest_context=largest_context,
         )
 
     def _decline(self, update: Update, version: int, error: ValidationError) -> None:

@@ -96,14 +96,16 @@ class LogWriter:
                 gaps[round((now - journal.last_token_at) * 1000)] += 1
             if update["tokens"] > 1:
                 gaps[0] += update["tokens"] - 1
-            if _is_plain(update, entries) and not (is_first and entries):
+            grown = journal.has_grown(update)
+            if _is_plain(update, entries) and not (grown or (is_first and entries)):
                 entry = wire_form(entries[0]) if entries else _NO_ENTRY
                 rows += (update["address"], update["fence"], update["after"] + 1, *entry)
                 if update["record"]:
                     tails[update["address"]] = update["record"][1]
                 order[1].append(index)
             else:
-                long.append({**update, "events": list(map(wire_form, entries)), "first": is_first})
+                events = list(map(wire_form, entries))
+                long.append({**update, "events": events, "first": is_first, "grown": grown})
                 order[0].append(index)
         outcomes, indices = ["running"] * len(batch), order[0] + order[1]
         answers = self._run("append", rows=rows, tails=tails, updates=long, gaps=[*gaps.items()])

@@ -6,65 +6,16 @@ from collections import Counter
 
 import pytest
 
-from tests.support.cluster import Cluster, wait_for
+from tests.support.cluster import wait_for
 from tests.support.http import ask
-from tests.support.stand_ins import MODEL, HandPool
+from tests.support.stand_ins import MODEL
+from tests.support.timeless_pool import FOREVER
 from tokenwire.bus import keys
 from tokenwire.bus.account import Account
 from tokenwire.bus.failures import RedisUnavailable
 from tokenwire.bus.messages import VERSION
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
-
-FOREVER = 2**45
-
-
-class TimelessPool(HandPool):
-    """No heartbeat or lease lapses unless a test says so, however slow the machine."""
-
-    def beat(self, worker):
-        worker.beat()
-        if worker.info.alive:
-            self.redis.hset(keys.MEMBER + worker.info.id, "alive_until", FOREVER)
-            self.redis.zadd(keys.WORKERS, {worker.info.id: FOREVER})
-            self.redis.zadd(keys.MODELS, {MODEL: FOREVER})
-
-    def sweep(self, *due):
-        for address in self.redis.zrange(keys.DUE, 0, -1):
-            self.redis.zadd(keys.DUE, {address: 0 if address in due else FOREVER})
-        self.redis.hset(keys.SWEEP, mapping={"ran": FOREVER, "grace": 0, "round": 0})
-        self.tasks += self.run(self.bus.sweep())
-
-    def age(self, address, field):
-        self.redis.hincrby(keys.RECORD + address, field, -60_000)
-
-    def record(self, address):
-        return self.redis.hgetall(keys.RECORD + address)
-
-    def order_of_starts(self):
-        started = []
-        while claimed := self.deliver():
-            started += claimed
-            self.step()
-        return started
-
-    def last_event(self, address):
-        return json.loads(self.run(self.bus.page(address, 0))[-1].event)
-
-
-@pytest.fixture(scope="module")
-def bare(tmp_path_factory):
-    with Cluster(tmp_path_factory.mktemp("placement"), None) as cluster:
-        yield cluster
-
-
-@pytest.fixture
-def pool(bare, request):
-    bare.redis.client.flushall()
-    pool = TimelessPool(bare, **getattr(request, "param", {}))
-    yield pool
-    pool.close()
-    assert all(pool.redis.pttl(key) != -1 for key in pool.redis.scan_iter())
 
 
 @pytest.mark.parametrize(
@@ -467,8 +418,8 @@ def test_a_call_that_is_refused_while_redis_is_frozen_creates_nothing(pool, bare
 def test_a_call_whose_answer_was_lost_is_withdrawn_unless_it_was_repeated(
     pool, monkeypatch, repeated
 ):
-    async def lose_the_answer(script, **arguments):
-        reply = await run(script, **arguments)
+    async def lose_the_answer(script, *texts, **arguments):
+        reply = await run(script, *texts, **arguments)
         if reply[0] == "created":
             raise RedisUnavailable(TimeoutError())
         return reply

@@ -128,7 +128,8 @@ class Bus(RuleBasedStateMachine):
     def expire(self, g):
         if g.state == "done" or (g.state == "paused" and not g.overdue):
             return
-        self.redis.zadd(keys.DUE, {g.address: 0}, xx=True)
+        for due in (keys.DUE, keys.WAITS):
+            self.redis.zadd(due, {g.address: 0}, xx=True)
         self.redis.hset(keys.SWEEP, mapping={"ran": FOREVER, "grace": 0})
         assert self.run(self.reader.sweep()) == []
         if g.settle():
@@ -148,12 +149,16 @@ class Bus(RuleBasedStateMachine):
             assert int(record.get("completion_tokens", 0)) == len(g.events) - 1 - bool(g.reason)
             clocks = {"watched": FOREVER * g.watched} | ({"deadline": 1} if g.overdue else {})
             self.redis.hset(keys.RECORD + g.address, mapping=clocks)
-            self.redis.zadd(keys.DUE, {g.address: FOREVER}, xx=True)
+            for due in (keys.DUE, keys.WAITS):
+                self.redis.zadd(due, {g.address: FOREVER}, xx=True)
         self.redis.delete(keys.SWEEP)
         owner = keys.address("", "").rstrip(".")
         assert set(self.redis.zrange(keys.QUEUE + "model", 0, -1)) == addresses("queued")
         assert set(self.redis.zrange(keys.OPEN + owner, 0, -1)) == addresses("queued", "running")
-        assert set(self.redis.zrange(keys.DUE, 0, -1)) == addresses("queued", "running", "paused")
+        due, waits = (set(self.redis.zrange(key, 0, -1)) for key in (keys.DUE, keys.WAITS))
+        assert due | waits == addresses("queued", "running", "paused")
+        assert not due & waits
+        assert addresses("running") <= due
         for key in self.redis.scan_iter():
             assert key.startswith(keys.VERSION)
             assert self.redis.pttl(key) > 0

@@ -1,6 +1,7 @@
 -- One engine step for the whole batch: check the fence, append, publish, read the stop key.
 -- Arguments: updates (each an Update of messages.py, with log.py's `wire_form` for events, and
---   `first` until the claim has written a token); rows, for the short path (in one flat list:
+--   `first` until the claim has written a token, and `grown` if its bytes are to be counted
+--   again); rows, for the short path (in one flat list:
 --   address, fence, the log's length, and a token's wire form, with false for none); tails (by
 --   address, for the rows whose held-back text has changed); gaps ({ms, how many} between tokens).
 -- Answer: {position, outcome} for each update and then each row that is not 'running'. An outcome
@@ -8,7 +9,7 @@
 --   'failed: <why>'.
 local ROW = 6
 local ROWS_PER_READ = 1000 -- Lua can unpack only so many
-local call, rows, tails = redis.call, args.rows, args.tails
+local rows, tails = args.rows, args.tails
 local written, writer = 0, nil -- tokens, and the address of one that got some
 
 -- Only the record knows how long a claim's first token was waited for.
@@ -24,7 +25,7 @@ end
 local function long_path(update)
   local g = load(update.address)
   if not g or g.state == 'done' then return 'lost' end
-  local length = redis.call('XLEN', LOG .. g.address)
+  local length = call('XLEN', LOG .. g.address)
   if length <= update.after then return 'short ' .. (last_entry_id(g) or '') end
   if g.fence ~= update.fence then return 'lost' end
 
@@ -41,8 +42,13 @@ local function long_path(update)
   if update.finish then
     finish(g, update.finish, update.error)
   elseif settle(g) and update.release then
-    enqueue(g, true)
-    tally(g.model, 'failovers', 'drain')
+    -- One whose prompt was too long for its worker has no claim to go first.
+    local is_moved = g.seq > 0 or not get(g, 'min_context')
+    enqueue(g, is_moved)
+    if is_moved then tally(g.model, 'failovers', 'drain') end
+  elseif g.state == 'running' and update.grown then
+    weigh(g.address)
+    check_bytes(g)
   end
   if g.state == 'running' then open_gate(g) end
   return outcome_of(g)
@@ -53,7 +59,7 @@ local function short_path(at, gate, is_stopped)
   local address, fence, length, id = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
   local log, tail = LOG .. address, tails[address]
   if not is_stopped and (gate == fence or reopen_gate(address, fence))
-    and call('XLEN', log) == length then
+    and redis.call('XLEN', log) == length then
     if id then
       add_entry(log, address, id, rows[at + 4], rows[at + 5])
       written, writer = written + 1, address
@@ -84,14 +90,14 @@ for first = 1, #rows, ROW * ROWS_PER_READ do
   for at = first, math.min(#rows, first + ROW * ROWS_PER_READ - 1), ROW do
     names[count + 1], names[count + 2], count = GATE .. rows[at], STOP .. rows[at], count + 2
   end
-  local values = call('MGET', unpack(names))
+  local values = redis.call('MGET', unpack(names))
   for row = 0, count / 2 - 1 do
     answer(pcall(short_path, first + row * ROW, values[2 * row + 1], values[2 * row + 2]))
   end
 end
 
 -- A worker serves one model.
-local model = writer and redis.call('HGET', RECORD .. writer, 'model')
+local model = writer and call('HGET', RECORD .. writer, 'model')
 if model then
   tally(model, 'tokens', 'completion', written)
   for _, gap in ipairs(args.gaps) do observe(model, 'between_tokens', gap[1], gap[2]) end

@@ -1,6 +1,7 @@
 -- Gives a queued generation to the worker that it is reserved for. Any other task for it gets nil.
 -- Arguments: address, fence, worker (its id), weights (their fingerprint), fields (to read).
--- Answer: {last seq, the request that it shares with its group, the record's fields}, or nil.
+-- Answer: {last seq, its request unless that is large, the request that it shares with its group,
+--   the pool's largest context, the record's fields}, or nil.
 local g = with_placement(load(args.address))
 if not g then return nil end
 local worker = member(args.worker)
@@ -21,25 +22,27 @@ end
 if g.fence ~= args.fence then
   if worker then
     local up_to = math.max(worker.claimed_up_to, g.reserved == worker.id and g.reserved_at or 0)
-    redis.call('HSET', MEMBER .. worker.id, 'claimed_at', now, 'claimed_up_to', up_to,
+    call('HSET', MEMBER .. worker.id, 'claimed_at', now, 'claimed_up_to', up_to,
       'barred_until', 0)
   end
-  if not may_claim() or not settle(g) then return nil end
+  if not may_claim() or not settle(g) or not check_bytes(g) then return nil end
   if not g.reserved then take_slot(args.worker, g.address) end
-  if redis.call('ZSCORE', QUEUE .. g.model, g.address) then use_share(g) end
+  if call('ZSCORE', QUEUE .. g.model, g.address) then use_share(g) end
   local waited = now - (g.queued_at or g.created)
   enter(g, 'running', args.fence)
   set(g, 'worker', worker and worker.name or args.worker, 'holder', args.worker, ISOLATED, 0,
     'claimed_at', now, 'waited', waited)
-  redis.call('HDEL', RECORD .. g.address, 'reserved', 'stranded')
-  redis.call('HINCRBY', RECORD .. g.address, 'attempts', 1)
-  redis.call('HSETNX', RECORD .. g.address, 'claimed', now)
+  call('HDEL', RECORD .. g.address, 'reserved', 'stranded')
+  call('HINCRBY', RECORD .. g.address, 'attempts', 1)
+  call('HSETNX', RECORD .. g.address, 'claimed', now)
+  call('ZREM', WAITS, g.address)
   index(DUE, now + LEASE_MS, g)
   observe(g.model, 'wait', waited)
 end
 
-local group, shared = read_fields(RECORD .. g.address, 'group', 'shared')
+local group, shared, bytes = read_fields(RECORD .. g.address, 'group', 'shared', 'request_bytes')
 return {
-  g.seq, shared and redis.call('HGET', GROUP .. group, shared),
-  redis.call('HMGET', RECORD .. g.address, unpack(args.fields)),
+  g.seq, (shared or (tonumber(bytes) or 0) <= LARGE_BYTES) and read_request(g.address),
+  shared and call('HGET', GROUP .. group, shared), largest_context(g.model),
+  call('HMGET', RECORD .. g.address, unpack(args.fields)),
 }

@@ -3,7 +3,7 @@
 --   the end; erase.
 -- Answer: how many generations there were.
 local addresses = { args.address }
-for member = 0, (tonumber(redis.call('HGET', GROUP .. args.address, 'size')) or 0) - 1 do
+for member = 0, (tonumber(call('HGET', GROUP .. args.address, 'size')) or 0) - 1 do
   table.insert(addresses, args.address .. '-' .. member)
 end
 
@@ -14,14 +14,18 @@ for _, address in ipairs(addresses) do
     found = found + 1
     if g.state == 'running' then note_lost_attempt(g, 'ended') end
     if g.state ~= 'done' then
-      local asked = not args.error or redis.call('EXISTS', STOP .. address) == 1
+      local asked = not args.error or call('EXISTS', STOP .. address) == 1
       finish(g, asked and 'user_stopped' or 'error', not asked and args.error or nil)
     end
     if args.erase then
       delist(g)
-      redis.call('UNLINK', RECORD .. address, LOG .. address)
+      call('UNLINK', RECORD .. address, LOG .. address)
+      weigh(address)
     end
   end
 end
-if args.erase then redis.call('DEL', GROUP .. args.address) end
+if args.erase then
+  call('DEL', GROUP .. args.address)
+  weigh_group(args.address)
+end
 return found

@@ -6,44 +6,45 @@ local id, model = info.id, info.model
 local alive_until = info.alive and now + LEASE_MS or now - 1
 
 -- Tasks from before placement wait in a queue for the whole model. The sweep adopts their records.
-if redis.call('EXISTS', MEMBER .. id) == 0 then
+if call('EXISTS', MEMBER .. id) == 0 then
   local queue = CELERY .. 'model:' .. model
-  redis.call('DEL', queue, queue .. '\6\0223', queue .. '\6\0226', queue .. '\6\0229',
+  call('DEL', queue, queue .. '\6\0223', queue .. '\6\0226', queue .. '\6\0229',
     CELERY .. '_kombu.binding.model:' .. model,
     CELERY .. '_kombu.binding_permanent.model:' .. model)
 end
 
-redis.call('SET', WORKER .. id, args.info, 'PXAT', alive_until + MODEL_MEMORY_MS)
-redis.call('HSET', MEMBER .. id, 'model', model, 'name', info.name, 'slots', info.slots,
+call('SET', WORKER .. id, args.info, 'PXAT', alive_until + MODEL_MEMORY_MS)
+call('HSET', MEMBER .. id, 'model', model, 'name', info.name, 'slots', info.slots,
   'weights', info.weights, 'config', info.config, 'context', info.context, 'version', info.version,
   'taking', info.available and not info.draining and info.slots > 0 and 1 or 0,
   'alive_until', alive_until)
-redis.call('PEXPIREAT', MEMBER .. id, alive_until + MODEL_MEMORY_MS)
-redis.call('ZADD', WORKERS, alive_until, id)
-redis.call('ZADD', MODELS, 'GT', alive_until, model)
+call('PEXPIREAT', MEMBER .. id, alive_until + MODEL_MEMORY_MS)
+call('ZADD', WORKERS, alive_until, id)
+call('ZADD', MODELS, 'GT', alive_until, model)
 for _, key in ipairs({ WORKERS, MODELS }) do
-  redis.call('ZREMRANGEBYSCORE', key, 0, now - MODEL_MEMORY_MS)
+  call('ZREMRANGEBYSCORE', key, 0, now - MODEL_MEMORY_MS)
   keep(key, alive_until + MODEL_MEMORY_MS)
 end
 record_contact()
 local worker = member(id)
 sort_in(worker)
+if worker.serving then list(CONTEXTS .. model, -worker.context, id) end
 
 -- Tokens are counted here, and only while somebody waits, so that an append need not.
 local contended, charged, own, lease = is_contended(model), {}, {}, digits(alive_until)
 local only_renews = info.alive and info.available and not (info.draining or contended)
 for fence, address in pairs(args.claims) do
   -- An open gate says that the claim holds, and that its deadline has not passed.
-  local is_sure = only_renews and redis.call('GET', GATE .. address) == fence
+  local is_sure = only_renews and call('GET', GATE .. address) == fence
   local g = not is_sure and load(address)
   if is_sure then
     own[#own + 1] = { address = address, fence = fence }
-    redis.call('ZADD', DUE, lease, address)
+    call('ZADD', DUE, lease, address)
   -- A timeout holds even for one that is stuck before its first step.
   elseif g and g.fence == fence and (now < g.deadline or settle(g)) then
     if info.alive and info.available then
       own[#own + 1] = g
-      redis.call('ZADD', DUE, lease, address)
+      call('ZADD', DUE, lease, address)
       if contended and g.tokens > 0 then
         charge(g)
         charged[owner_of(address)] = address

@@ -5,7 +5,7 @@ local LOOKS = 200 -- a longer script would hold up the workers' appends
 
 local name = args.chat and chat_list(args.chat)
   or (args.state and args.state ~= 'done') and 'open' or 'all'
-local entries = redis.call('ZRANGE', LIST .. owner_of(args.owner),
+local entries = call('ZRANGE', LIST .. owner_of(args.owner),
   '(' .. name .. ' ' .. (args.after or '~'), '[' .. name .. ' ', 'BYLEX', 'REV', 'LIMIT', 0, LOOKS)
 
 local found, place = {}, nil

@@ -2,4 +2,4 @@
 -- Arguments: model; address and fence, of that attempt.
 -- Answer: {tasks, 1 if that attempt gave way}.
 place(args.model)
-return { tasks, redis.call('HGET', RECORD .. args.address, 'gave_way') == args.fence and 1 or 0 }
+return { tasks, call('HGET', RECORD .. args.address, 'gave_way') == args.fence and 1 or 0 }

@@ -20,7 +20,7 @@ local tokens = 0
 for _, entry in ipairs(args.events) do
   if string.find(entry[2], '^%S+ {"type":"token"') then tokens = tokens + 1 end
 end
-if tokens > 0 then redis.call('HSETNX', RECORD .. g.address, 'first_token', now) end
+if tokens > 0 then call('HSETNX', RECORD .. g.address, 'first_token', now) end
 tally(g.model, 'tokens', 'completion', tokens)
 write(g, args.events, tokens, args.record)
 

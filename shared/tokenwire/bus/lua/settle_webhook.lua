@@ -8,19 +8,21 @@ local pending = WEBHOOKS .. key_tag(args.name)
 local outcome = args.delivered and 'delivered' or now < tonumber(last_try) and 'failed' or 'dropped'
 add_total({ 'webhooks', args.key, outcome }, 1)
 if outcome == 'failed' then
-  redis.call('HINCRBY', WEBHOOK .. args.name, 'failures', 1)
-  redis.call('ZADD', pending, 'XX', math.min(now + args.wait, last_try), args.name)
+  call('HINCRBY', WEBHOOK .. args.name, 'failures', 1)
+  call('ZADD', pending, 'XX', math.min(now + args.wait, last_try), args.name)
   return outcome
 end
-redis.call('DEL', WEBHOOK .. args.name)
-redis.call('ZREM', pending, args.name)
+call('DEL', WEBHOOK .. args.name)
+call('ZREM', pending, args.name)
+free(args.name)
 
 -- The receiver gets the usual time to read the generation, unless its id has been reused.
 local address, created = string.match(args.name, '(%S+) (%d+)')
 local stem = WEBHOOK .. address .. ' ' .. created
-if tonumber(redis.call('HGET', RECORD .. address, 'created')) == tonumber(created)
-  and redis.call('EXISTS', stem .. ' generation', stem .. ' response') == 0 then
-  redis.call('PEXPIRE', RECORD .. address, retention, 'LT')
-  redis.call('PEXPIRE', LOG .. address, retention, 'LT')
+if tonumber(call('HGET', RECORD .. address, 'created')) == tonumber(created)
+  and call('EXISTS', stem .. ' generation', stem .. ' response') == 0 then
+  call('PEXPIRE', RECORD .. address, retention, 'LT')
+  call('PEXPIRE', LOG .. address, retention, 'LT')
+  weigh(address)
 end
 return outcome

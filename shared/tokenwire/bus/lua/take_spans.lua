@@ -1,4 +1,4 @@
 -- Hands a gateway spans to export.
 -- Arguments: count.
 -- Answer: what `owe_spans` in lib/accounts.lua has listed.
-return redis.call('LPOP', SPANS, args.count) or {}
+return call('LPOP', SPANS, args.count) or {}

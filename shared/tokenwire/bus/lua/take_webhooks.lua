@@ -7,14 +7,14 @@ local LOAN_MS = 3000
 local taken = {}
 for _, each in ipairs(args.keys) do
   local pending = WEBHOOKS .. each.tag
-  for _, name in ipairs(each.sending) do redis.call('ZADD', pending, 'XX', now + LOAN_MS, name) end
-  for _, name in ipairs(redis.call('ZRANGE', pending, 0, now, 'BYSCORE', 'LIMIT', 0, each.room)) do
+  for _, name in ipairs(each.sending) do call('ZADD', pending, 'XX', now + LOAN_MS, name) end
+  for _, name in ipairs(call('ZRANGE', pending, 0, now, 'BYSCORE', 'LIMIT', 0, each.room)) do
     local about, failures = read_fields(WEBHOOK .. name, 'about', 'failures')
     if about then
-      redis.call('ZADD', pending, now + LOAN_MS, name)
+      call('ZADD', pending, now + LOAN_MS, name)
       table.insert(taken, { each.key, name, about, tonumber(failures) or 0 })
     else -- it expired behind others
-      redis.call('ZREM', pending, name)
+      call('ZREM', pending, name)
       add_total({ 'webhooks', each.key, 'dropped' }, 1)
     end
   end

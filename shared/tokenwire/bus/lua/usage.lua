@@ -10,10 +10,10 @@ for day = args.first, args.last do
   if day == args.first and string.sub(args.after, 1, #prefix) == prefix then
     from = '(' .. args.after
   end
-  local rows = redis.call('ZRANGE', ROWS .. day, from, '(' .. prefix .. '\255', 'BYLEX',
+  local rows = call('ZRANGE', ROWS .. day, from, '(' .. prefix .. '\255', 'BYLEX',
     'LIMIT', 0, args.count - #found)
   for _, row in ipairs(rows) do
-    table.insert(found, { day, row, redis.call('HGET', USAGE .. day, row) })
+    table.insert(found, { day, row, call('HGET', USAGE .. day, row) })
   end
   if #found == args.count then break end
 end

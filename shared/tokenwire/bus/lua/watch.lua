@@ -6,7 +6,7 @@ local EXACT = 20 -- a position past this is rounded, or each start would be news
 local answers = {}
 local function ask_once(...)
   local question = table.concat({ ... }, ' ')
-  answers[question] = answers[question] or redis.call(...)
+  answers[question] = answers[question] or call(...)
   return answers[question]
 end
 
@@ -25,13 +25,13 @@ local function count_ahead(g, ahead)
 end
 
 local function position_of(g)
-  local ahead = redis.call('ZRANK', of(LINE, owner_of(g.address), g.model), g.address)
+  local ahead = call('ZRANK', of(LINE, owner_of(g.address), g.model), g.address)
   if ahead then
     -- While it is watched, the sweep has nothing to look at.
-    redis.call('ZADD', DUE, math.min(g.watched + WATCH_MS / 2, g.deadline), g.address)
+    if g.unwatched ~= 'run' then look_again(g, WAITS, g.watched + WATCH_MS / 2) end
     ahead = count_ahead(g, ahead)
   else
-    ahead = redis.call('ZRANK', FIRST .. g.model, g.address)
+    ahead = call('ZRANK', FIRST .. g.model, g.address)
   end
   if not ahead then return 0 end
   local step = ahead < EXACT and 1 or 10 ^ math.floor(math.log10(ahead))
@@ -51,7 +51,7 @@ for i, address in ipairs(args.addresses) do
     local refused = g.state == 'paused' and args.limits
       and capacity_refusal(address, g.model, 1, args.limits)
     if refused then return refused end
-    if args.limits then redis.call('HDEL', RECORD .. address, 'call') end
+    if args.limits then call('HDEL', RECORD .. address, 'call') end
     if g.state ~= 'done' then renew_watch(g) end
     if g.state == 'paused' then
       enqueue(g)

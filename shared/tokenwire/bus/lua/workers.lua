@@ -2,9 +2,9 @@
 -- Arguments: none.
 -- Answer: {info, alive (1 or 0), prompt tokens, cached tokens} for each.
 local found = {}
-local entries = redis.call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
+local entries = call('ZRANGE', WORKERS, 0, -1, 'WITHSCORES')
 for i = 1, #entries, 2 do
-  local info = redis.call('GET', WORKER .. entries[i])
+  local info = call('GET', WORKER .. entries[i])
   local prompt, cached = read_fields(MEMBER .. entries[i], 'prompt_tokens', 'cached_tokens')
   local alive = tonumber(entries[i + 1]) > now and 1 or 0
   if info then

@@ -39,10 +39,10 @@ async def create_response(
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await http.read(ResponseRequest)
     history = History(http.generations, http.caller)
-    request, note, _ = await history.turn(call, open_responses=version is not None)
+    request, note, conversation = await history.turn(call, open_responses=version is not None)
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
-    new = await http.start(id, [request], unwatched, note=note.dumps(), store=call.store)
+    new = await http.start(id, [request], unwatched, note.dumps(), call.store, len(conversation))
     if call.background and not call.stream:
         if not new:
             return JSONResponse(await _as_it_stands(http, id))

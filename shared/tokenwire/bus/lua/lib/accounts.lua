@@ -3,10 +3,11 @@ local DAY_MS = 24 * 3600 * 1000
 local LAST_TRY_MS = 60000 -- what a webhook's last try may take
 local ACCOUNT_FIELDS = {
   'key', 'subject', 'usage_days', 'webhook', 'webhook_ms', 'request_id', 'traceparent', 'traced',
+  'key_bytes', 'user_bytes',
 }
+local ROW_BYTES = 300 -- what a row of usage takes, beside its two copies of its name
 
 local function today() return math.floor(now / DAY_MS) end
-local function key_tag(address) return string.sub(address, 1, 16) end
 
 -- `account` is an Account of account.py.
 local function open_account(g, account)
@@ -24,9 +25,9 @@ end
 local function owe_spans(g, turn, outcome)
   turn.traceparent, turn.id, turn.model, turn.ended = get(g, 'traceparent'), id_of(g), g.model, now
   local owed = { turn = turn, attributes = get(g, 'traced'), outcome = outcome }
-  redis.call('RPUSH', SPANS, cjson.encode(owed))
-  redis.call('LTRIM', SPANS, -10000, -1)
-  redis.call('PEXPIRE', SPANS, 600000)
+  call('RPUSH', SPANS, cjson.encode(owed))
+  call('LTRIM', SPANS, -10000, -1)
+  call('PEXPIRE', SPANS, 600000)
 end
 
 -- For a claim that ends without its worker: it is gone, or else `outcome` says why.
@@ -48,23 +49,25 @@ end
 
 -- `series` is a metric's name, a key's name and any further labels.
 local function add_total(series, amount)
-  redis.call('HINCRBY', TOTALS, cjson.encode(series), digits(amount))
-  redis.call('PEXPIRE', TOTALS, METRICS_MS)
+  call('HINCRBY', TOTALS, cjson.encode(series), digits(amount))
+  call('PEXPIRE', TOTALS, METRICS_MS)
 end
 
 local function count_usage(g, key, subject, days, usage)
   local day, row = today(), cjson.encode({ key, subject or cjson.null, g.model })
-  local sums = cjson.decode(redis.call('HGET', USAGE .. day, row) or '[0,0,0,0]')
-  redis.call('HSET', USAGE .. day, row, string.format('[%d,%d,%d,%d]', sums[1] + 1,
+  local sums = cjson.decode(call('HGET', USAGE .. day, row) or '[0,0,0,0]')
+  call('HSET', USAGE .. day, row, string.format('[%d,%d,%d,%d]', sums[1] + 1,
     sums[2] + usage.prompt, sums[3] + usage.cached, sums[4] + usage.completion))
-  redis.call('ZADD', ROWS .. day, 0, row)
+  if call('ZADD', ROWS .. day, 0, row) == 1 then
+    add_overhead(g.address, 'usage ' .. day, 2 * #row + ROW_BYTES, (day + 1 + days) * DAY_MS)
+  end
   keep(USAGE .. day, (day + 1 + days) * DAY_MS)
   keep(ROWS .. day, (day + 1 + days) * DAY_MS)
 
   -- Counted with no budget too, so that one set at noon knows of the morning.
   local spent = digits(usage.prompt + usage.completion)
-  redis.call('HINCRBY', SPENT .. day, key_tag(g.address), spent)
-  if subject then redis.call('HINCRBY', SPENT .. day, owner_of(g.address), spent) end
+  call('HINCRBY', SPENT .. day, key_tag(g.address), spent)
+  if subject then call('HINCRBY', SPENT .. day, owner_of(g.address), spent) end
   keep(SPENT .. day, (day + 1) * DAY_MS)
 
   for kind, tokens in pairs(usage) do add_total({ 'key_tokens', key, g.model, kind }, tokens) end
@@ -74,14 +77,15 @@ end
 local function owe_webhooks(g, about)
   local pending, last_try = WEBHOOKS .. key_tag(g.address), now + get(g, 'webhook_ms')
   local is_background_response = g.unwatched == 'run' and string.find(about.id, '^resp_')
-    and redis.call('HEXISTS', RECORD .. g.address, METADATA) == 1
+    and call('HEXISTS', RECORD .. g.address, METADATA) == 1
   for _, kind in ipairs({ 'generation', is_background_response and 'response' or nil }) do
     local name = g.address .. ' ' .. digits(g.created) .. ' ' .. kind
     about.kind = kind
-    redis.call('HSET', WEBHOOK .. name, 'about', cjson.encode(about), 'last_try', last_try,
+    call('HSET', WEBHOOK .. name, 'about', cjson.encode(about), 'last_try', last_try,
       'retention', g.retention)
     keep(WEBHOOK .. name, last_try + LAST_TRY_MS)
-    redis.call('ZADD', pending, now, name)
+    weigh_keys(name, 0, WEBHOOK .. name)
+    call('ZADD', pending, now, name)
   end
   keep(pending, last_try + LAST_TRY_MS)
   keep(RECORD .. g.address, last_try + LAST_TRY_MS + g.retention)

@@ -14,7 +14,7 @@ local function account_scopes(address)
 end
 
 local function open_refusal(name, tag, count, most)
-  local open = most and redis.call('ZCOUNT', OPEN .. tag, now, '+inf')
+  local open = most and call('ZCOUNT', OPEN .. tag, now, '+inf')
   if most and open + count > most then return { name, open } end
 end
 
@@ -25,7 +25,7 @@ local function capacity_refusal(address, model, count, limits)
     refused = refused or open_refusal(scope.name .. 'open', scope.tag, count, scope.limits.max_open)
   end
   if refused then return refused end
-  local waiting = redis.call('ZCARD', QUEUE .. model)
+  local waiting = call('ZCARD', QUEUE .. model)
   if waiting + count > limits.queue and not within_queue_share(model, address, count, limits.queue)
   then
     return { 'queue', waiting }
@@ -36,7 +36,7 @@ end
 local function budget_refusal(address)
   for _, scope in ipairs(account_scopes(address)) do
     local budget = scope.limits.tokens_per_day
-    if budget and (tonumber(redis.call('HGET', SPENT .. today(), scope.tag)) or 0) >= budget then
+    if budget and (tonumber(call('HGET', SPENT .. today(), scope.tag)) or 0) >= budget then
       return { scope.name .. 'budget', DAY_MS - now % DAY_MS }
     end
   end
@@ -45,7 +45,7 @@ end
 -- Charges `count` requests to every rate that applies, or to none and refuses with the
 -- milliseconds to wait. Each request moves a time ahead by its share of a minute. It may be a
 -- minute ahead at most.
-local function charge_rate(address, count, per_minute)
+local function charge_rate(address, count, per_minute, only_asks)
   local rates, charges = { { 'rate', RATE .. owner_of(address), per_minute } }, {}
   for _, scope in ipairs(account_scopes(address)) do
     table.insert(rates,
@@ -54,14 +54,14 @@ local function charge_rate(address, count, per_minute)
   for _, rate in ipairs(rates) do
     local name, key, most = unpack(rate, 1, 3)
     if most then
-      local paid_until = math.max(now, tonumber(redis.call('GET', key)) or 0)
+      local paid_until = math.max(now, tonumber(call('GET', key)) or 0)
       charges[key] = paid_until + count * MINUTE_MS / most
       if charges[key] > now + MINUTE_MS + 1 then
         return { name, math.ceil(charges[key] - now - MINUTE_MS) }
       end
     end
   end
-  for key, paid_until in pairs(charges) do
-    redis.call('SET', key, paid_until, 'PXAT', math.ceil(paid_until))
+  for key, paid_until in pairs(only_asks and {} or charges) do
+    call('SET', key, paid_until, 'PXAT', math.ceil(paid_until))
   end
 end

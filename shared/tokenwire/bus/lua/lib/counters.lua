@@ -3,8 +3,20 @@
 local METRICS_MS = 7 * 24 * 3600 * 1000
 local counters = {}
 
--- Redis turns a Lua number into text by way of a float, which takes as long as the write.
 local function digits(number) return number and string.format('%d', number) end
+
+-- Redis 7.2.0 to 7.2.4 would write a multiple of 10^8 with an exponent, and then refuse it as an
+-- integer. So no number is left to Redis to write.
+local function call(...)
+  local words, count = { ... }, select('#', ...)
+  for i = 2, count do
+    local word = words[i]
+    if type(word) == 'number' then
+      words[i] = string.format(word % 1 == 0 and '%d' or '%.17g', word)
+    end
+  end
+  return redis.call(unpack(words, 1, count))
+end
 
 local function tally(model, name, label, amount)
   local field = name .. ' ' .. label .. ' ' .. model
@@ -20,7 +32,7 @@ end
 
 local function counted(script)
   local result = script()
-  for field, amount in pairs(counters) do redis.call('HINCRBY', METRICS, field, amount) end
-  if next(counters) then redis.call('PEXPIRE', METRICS, METRICS_MS) end
+  for field, amount in pairs(counters) do call('HINCRBY', METRICS, field, amount) end
+  if next(counters) then call('PEXPIRE', METRICS, METRICS_MS) end
   return result
 end

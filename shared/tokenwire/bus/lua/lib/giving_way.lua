@@ -27,14 +27,14 @@ local function may_give_way(g, claimant)
 end
 
 local function biggest_holders(model, above)
-  return redis.call('ZRANGE', of(HOLDERS, above, model), 0, RIVALS - 1, 'REV')
+  return call('ZRANGE', of(HOLDERS, above, model), 0, RIVALS - 1, 'REV')
 end
 
 -- An owner's youngest generation that can make room for the claimant, and has no better class.
 local function youngest(owner, claimant, least_class)
   local holds = of(HOLDS, owner, claimant.model)
-  for _, address in ipairs(redis.call('ZRANGE', holds, 0, YOUNGEST - 1, 'REV')) do
-    local class = tonumber(redis.call('HGET', RECORD .. address, 'class')) or NORMAL_RANK
+  for _, address in ipairs(call('ZRANGE', holds, 0, YOUNGEST - 1, 'REV')) do
+    local class = tonumber(call('HGET', RECORD .. address, 'class')) or NORMAL_RANK
     local g = class >= least_class and with_placement(load(address))
     if may_give_way(g, claimant) then return g end
   end
@@ -45,7 +45,7 @@ local function find_room(claimant)
   local is_new = claimant.tokens == 0
   local function least_class(tag, rival_tag)
     local rival = share(model, rival_tag)
-    rival.takes_turns = tag == key or redis.call('EXISTS', of(LINE, rival_tag, model)) == 1
+    rival.takes_turns = tag == key or call('EXISTS', of(LINE, rival_tag, model)) == 1
     return claimant.class + (has_better_claim(share(model, tag), rival, is_new) and 0 or 1)
   end
 
@@ -64,9 +64,9 @@ local function find_room(claimant)
 end
 
 local function claimants(model)
-  local found = redis.call('ZRANGE', FIRST .. model, 1, BAND, 'BYSCORE', 'LIMIT', 0, CLAIMANTS)
-  for _, key in ipairs(redis.call('ZRANGE', of(TURNS, '', model), 0, CLAIMANTS - 1)) do
-    for _, owner in ipairs(redis.call('ZRANGE', of(TURNS, key, model), 0, 1)) do
+  local found = call('ZRANGE', FIRST .. model, 1, BAND, 'BYSCORE', 'LIMIT', 0, CLAIMANTS)
+  for _, key in ipairs(call('ZRANGE', of(TURNS, '', model), 0, CLAIMANTS - 1)) do
+    for _, owner in ipairs(call('ZRANGE', of(TURNS, key, model), 0, 1)) do
       found[#found + 1] = first_of(of(LINE, owner, model))
     end
   end

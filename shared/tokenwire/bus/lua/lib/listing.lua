@@ -15,24 +15,24 @@ end
 
 local function remove_entries(g, ...)
   local list, expiry = list_keys(g)
-  redis.call('ZREM', list, ...)
-  redis.call('ZREM', expiry, ...)
+  call('ZREM', list, ...)
+  call('ZREM', expiry, ...)
 end
 
 -- The lists last exactly as long as the last record in them.
 local function expire_lists(g)
   local list, expiry = list_keys(g)
-  local last = redis.call('ZRANGE', expiry, -1, -1, 'WITHSCORES')[2]
+  local last = call('ZRANGE', expiry, -1, -1, 'WITHSCORES')[2]
   if not last then return end
-  redis.call('PEXPIREAT', list, last)
-  redis.call('PEXPIREAT', expiry, last)
+  call('PEXPIREAT', list, last)
+  call('PEXPIREAT', expiry, last)
 end
 
 local function add_entries(g, expires, ...)
   local list, expiry = list_keys(g)
   for _, entry in ipairs({ ... }) do
-    redis.call('ZADD', list, 0, entry)
-    redis.call('ZADD', expiry, expires, entry)
+    call('ZADD', list, 0, entry)
+    call('ZADD', expiry, expires, entry)
   end
   expire_lists(g)
 end
@@ -40,7 +40,7 @@ end
 local function enlist(g)
   if get(g, 'unstored') then return end
   local _, expiry = list_keys(g)
-  local expired = redis.call('ZRANGE', expiry, 0, now, 'BYSCORE', 'LIMIT', 0, PRUNED_AT_ONCE)
+  local expired = call('ZRANGE', expiry, 0, now, 'BYSCORE', 'LIMIT', 0, PRUNED_AT_ONCE)
   if #expired > 0 then remove_entries(g, unpack(expired)) end
   set(g, 'listed', string.format('%d%06d-%s', clock[1], clock[2], id_of(g)))
   local open, others = list_entries(g)

@@ -3,6 +3,8 @@
 local RESERVATION_MS = 2000 -- how long a task may be under way to a worker that claims nothing
 local PLACE_BATCH = 256 -- the most that one call places
 local PREFIX_MS = 30 * 60 * 1000 -- how long a worker is thought to hold a prefix
+local HINT_BYTES = 150
+local PASSED_OVER = 8 -- how many keys, and owners of each, may wait for a larger worker than is free
 local COMMON_USES = 3 -- a prefix that more requests begin with is no one chat's
 local tasks = {}
 
@@ -13,7 +15,7 @@ end
 -- The least loaded of a model's workers that pass a test, up to a rank in LOAD.
 local function find_worker(model, rank, passes)
   for offset = 0, math.huge, 8 do
-    local ids = redis.call('ZRANGE', LOAD .. model, 0, (rank + 1) * BAND - 1, 'BYSCORE',
+    local ids = call('ZRANGE', LOAD .. model, 0, (rank + 1) * BAND - 1, 'BYSCORE',
       'LIMIT', offset, 8)
     for _, id in ipairs(ids) do
       local worker = member(id)
@@ -38,11 +40,11 @@ local function parse_hint(value)
 end
 
 local function prefix_holder(hints)
-  local known = #hints > 0 and redis.call('MGET', unpack(hints)) or {}
+  local known = #hints > 0 and call('MGET', unpack(hints)) or {}
   for i = 2, #known do
     if known[i] then
       local id, uses = parse_hint(known[i])
-      redis.call('SET', hints[i], id .. ' ' .. uses + 1, 'PX', PREFIX_MS)
+      call('SET', hints[i], id .. ' ' .. uses + 1, 'PX', PREFIX_MS)
       if uses < COMMON_USES then return id end
       break
     end
@@ -52,11 +54,15 @@ end
 
 -- Only the whole prompt is remembered. A chat's next turn begins with it, and another chat that
 -- shares the system prompt does not.
-local function remember_prefix(hints, worker)
+local function remember_prefix(g, worker)
+  local hints, period = hints_of(g), math.floor(now / PREFIX_MS)
   for i = 1, math.min(2, #hints) do
     if hints[i] ~= PREFIX .. '-' then
-      local _, uses = parse_hint(redis.call('GET', hints[i]))
-      redis.call('SET', hints[i], worker.id .. ' ' .. uses, 'PX', PREFIX_MS)
+      local known, uses = parse_hint(call('GET', hints[i]))
+      if not known then
+        add_overhead(g.address, 'hints ' .. period, HINT_BYTES, (period + 2) * PREFIX_MS)
+      end
+      call('SET', hints[i], worker.id .. ' ' .. uses, 'PX', PREFIX_MS)
     end
   end
 end
@@ -77,7 +83,7 @@ end
 local function send(g)
   use_share(g)
   set(g, 'reserved_at', now)
-  index(DUE, math.min(now + RESERVATION_MS, g.deadline), g)
+  look_again(g, DUE, now + RESERVATION_MS)
   table.insert(tasks, { g.address, g.reserved })
 end
 
@@ -86,11 +92,11 @@ local function reserve(g, worker)
   g.reserved = worker.id
   set(g, 'reserved', worker.id)
   take_slot(worker.id, g.address)
-  remember_prefix(hints_of(g), worker)
+  remember_prefix(g, worker)
   if g.state == 'queued' then
     send(g)
   else
-    redis.call('ZREM', FIRST .. g.model, g.address)
+    call('ZREM', FIRST .. g.model, g.address)
   end
 end
 
@@ -99,20 +105,20 @@ local function load_waiting(model, address)
   local g = with_placement(load(address))
   if g and g.model == model then
     if g.state == 'queued' and settle(g) then return g end
-    if g.state == 'running' and redis.call('ZSCORE', FIRST .. model, address) then return g end
+    if g.state == 'running' and call('ZSCORE', FIRST .. model, address) then return g end
   end
   leave_queue(model, address)
 end
 
 -- Those in FIRST can't all go to any worker, so up to `looks` of them are passed over.
 local function place_first(model, looks)
-  for _, address in ipairs(redis.call('ZRANGE', FIRST .. model, 0, 0, 'BYSCORE')) do
+  for _, address in ipairs(call('ZRANGE', FIRST .. model, 0, 0, 'BYSCORE')) do
     local g = load_waiting(model, address)
     if g then send(g) end
   end
   local passed = 0
   while passed < looks and #tasks < PLACE_BATCH do
-    local address = redis.call('ZRANGE', FIRST .. model, passed, passed)[1]
+    local address = call('ZRANGE', FIRST .. model, passed, passed)[1]
     if not address or not has_room(model) then return end
     local g = load_waiting(model, address)
     local worker = g and choose_worker(g)
@@ -124,30 +130,45 @@ local function place_first(model, looks)
   end
 end
 
+-- Takes the head of an owner's line out of it, unless it must wait for a worker with more context.
+local function place_head(model, key, owner)
+  local address = first_of(of(LINE, owner, model))
+  local g = address and load_waiting(model, address)
+  local worker = g and choose_worker(g)
+  if worker then
+    reserve(g, worker)
+  elseif g and g.seq == 0 and get(g, 'min_context') then
+    return false
+  elseif g then -- its turn has come, and it must not block the others while it waits for a worker
+    leave_queue(model, address)
+    go_first(g)
+  elseif not address then -- Redis has evicted an owner's line
+    call('ZREM', of(TURNS, key, model), owner)
+    reorder(model, key .. key)
+  end
+  return true
+end
+
+local function place_next(model)
+  for _, key in ipairs(call('ZRANGE', of(TURNS, '', model), 0, PASSED_OVER - 1)) do
+    local owners = call('ZRANGE', of(TURNS, key, model), 0, PASSED_OVER - 1)
+    for _, owner in ipairs(#owners > 0 and owners or { key .. key }) do
+      if place_head(model, key, owner) then return true end
+    end
+  end
+end
+
 local function place(model, looks)
   place_first(model, looks or 8)
   for _ = #tasks + 1, PLACE_BATCH do
-    local key = first_of(of(TURNS, '', model))
-    if not key or not has_room(model) then return end
-    local address = next_of_key(model, key)
-    local g = address and load_waiting(model, address)
-    local worker = g and choose_worker(g)
-    if worker then
-      reserve(g, worker)
-    elseif g then -- its turn has come, and it must not block the others while it waits for a worker
-      leave_queue(model, address)
-      go_first(g)
-    elseif not address then -- Redis has evicted an owner's line
-      redis.call('ZPOPMIN', of(TURNS, key, model))
-      reorder(model, key .. key)
-    end
+    if not (first_of(of(TURNS, '', model)) and has_room(model) and place_next(model)) then return end
   end
 end
 
 -- Frees a worker's slots of what is not its own any more, and takes back its reservations if it
 -- won't claim them.
 local function review_slots(worker)
-  for _, address in ipairs(redis.call('SMEMBERS', SLOTS .. worker.id)) do
+  for _, address in ipairs(call('SMEMBERS', SLOTS .. worker.id)) do
     local g = with_placement(load(address))
     if g and g.reserved == worker.id then
       if not worker.serving and g.state == 'queued' then
@@ -164,7 +185,7 @@ end
 
 -- A worker's queue of tasks goes when the worker does.
 local function dismiss(id)
-  redis.call('DEL', TASKS .. id)
+  call('DEL', TASKS .. id)
   local worker = member(id)
   if worker then
     sort_in(worker)

@@ -10,10 +10,10 @@ local IDLE_MS = '60000' -- how long the count of one with nothing open is rememb
 local function of(prefix, tag, model) return prefix .. tag .. ':' .. model end
 
 local function list(key, score, name)
-  if redis.call('ZADD', key, score, name) == 1 then redis.call('PEXPIRE', key, LONGEST_MS) end
+  if call('ZADD', key, score, name) == 1 then call('PEXPIRE', key, LONGEST_MS) end
 end
 
-local function first_of(key) return redis.call('ZRANGE', key, '0', '0')[1] end
+local function first_of(key) return call('ZRANGE', key, '0', '0')[1] end
 
 -- An address's two levels, each as {tag, the tag above it}.
 local function levels(address)
@@ -24,7 +24,7 @@ local function share(model, tag)
   local served, weight = read_fields(of(SHARE, tag, model), 'served', 'weight')
   return {
     served = tonumber(served) or 0, weight = tonumber(weight) or 1,
-    held = redis.call('ZCARD', of(HOLDS, tag, model)),
+    held = call('ZCARD', of(HOLDS, tag, model)),
   }
 end
 
@@ -45,26 +45,26 @@ local function reorder(model, address)
       if level == 1 then turn = turn + (rank or NORMAL_RANK) * HEAD_START end
       list(of(TURNS, above, model), turn, tag)
     else
-      redis.call('ZREM', of(TURNS, above, model), tag)
+      call('ZREM', of(TURNS, above, model), tag)
     end
     if own.held > 0 then
       list(of(HOLDERS, above, model), own.held / own.weight, tag)
     else
-      redis.call('ZREM', of(HOLDERS, above, model), tag)
+      call('ZREM', of(HOLDERS, above, model), tag)
     end
-    redis.call('PEXPIRE', of(SHARE, tag, model), (head or own.held > 0) and LONGEST_MS or IDLE_MS)
+    call('PEXPIRE', of(SHARE, tag, model), (head or own.held > 0) and LONGEST_MS or IDLE_MS)
   end
 end
 
 local function served_to(model, tag)
-  return tonumber(redis.call('HGET', of(SHARE, tag, model), 'served')) or 0
+  return tonumber(call('HGET', of(SHARE, tag, model), 'served')) or 0
 end
 
 local function set_served(model, tag, above, served)
-  redis.call('HSET', of(SHARE, tag, model), 'served', served)
-  if served > (tonumber(redis.call('HGET', of(SHARE, above, model), 'most')) or 0) then
-    redis.call('HSET', of(SHARE, above, model), 'most', served)
-    redis.call('PEXPIRE', of(SHARE, above, model), LONGEST_MS)
+  call('HSET', of(SHARE, tag, model), 'served', served)
+  if served > (tonumber(call('HGET', of(SHARE, above, model), 'most')) or 0) then
+    call('HSET', of(SHARE, above, model), 'most', served)
+    call('PEXPIRE', of(SHARE, above, model), LONGEST_MS)
   end
 end
 
@@ -72,13 +72,13 @@ end
 -- behind earlier newcomers. If none waits, it starts level with whoever was served most.
 local function lift(model, tag, above, class)
   local turns, latest_field = of(TURNS, above, model), 'latest ' .. class
-  if redis.call('ZSCORE', turns, tag) then return end
+  if call('ZSCORE', turns, tag) then return end
   local most, latest = read_fields(of(SHARE, above, model), 'most', latest_field)
-  local rival = redis.call('ZRANGE', turns, class * BAND, '(' .. digits((class + 1) * BAND),
+  local rival = call('ZRANGE', turns, class * BAND, '(' .. digits((class + 1) * BAND),
     'BYSCORE', 'LIMIT', 0, 1)[1]
   local floor = tonumber(most) or 0
   if rival then floor = math.max(served_to(model, rival), tonumber(latest) or 0) + 1 end
-  redis.call('HSET', of(SHARE, above, model), latest_field, floor)
+  call('HSET', of(SHARE, above, model), latest_field, floor)
   set_served(model, tag, above, math.max(floor, served_to(model, tag)))
 end
 
@@ -90,24 +90,24 @@ local function join_line(g, rank)
     lift(g.model, tags[1], tags[2], g.class)
     list(of(LINE, tags[1], g.model), place, g.address)
   end
-  redis.call('HSET', of(SHARE, key_tag(g.address), g.model), 'weight', g.weight)
-  redis.call('PEXPIRE', of(SHARE, '', g.model), LONGEST_MS)
+  call('HSET', of(SHARE, key_tag(g.address), g.model), 'weight', g.weight)
+  call('PEXPIRE', of(SHARE, '', g.model), LONGEST_MS)
   reorder(g.model, g.address)
 end
 
 -- These take no `g`, since they also clear away what a lost record has left.
 local function leave_queue(model, address)
-  redis.call('ZREM', QUEUE .. model, address)
-  redis.call('ZREM', FIRST .. model, address)
+  call('ZREM', QUEUE .. model, address)
+  call('ZREM', FIRST .. model, address)
   for _, tags in ipairs(levels(address)) do
-    redis.call('ZREM', of(LINE, tags[1], model), address)
+    call('ZREM', of(LINE, tags[1], model), address)
   end
   reorder(model, address)
 end
 
 local function leave_share(model, address)
   for _, tags in ipairs(levels(address)) do
-    redis.call('ZREM', of(HOLDS, tags[1], model), address)
+    call('ZREM', of(HOLDS, tags[1], model), address)
   end
   reorder(model, address)
 end
@@ -120,19 +120,19 @@ local function use_share(g)
   leave_queue(g.model, g.address)
 end
 
-local function is_contended(model) return redis.call('EXISTS', QUEUE .. model) == 1 end
+local function is_contended(model) return call('EXISTS', QUEUE .. model) == 1 end
 
 -- To be called before a generation joins the queue.
 local function note_contention(model)
   if is_contended(model) then return end
-  redis.call('HSET', of(SHARE, '', model), 'contended_at', now)
-  redis.call('PEXPIRE', of(SHARE, '', model), LONGEST_MS)
+  call('HSET', of(SHARE, '', model), 'contended_at', now)
+  call('PEXPIRE', of(SHARE, '', model), LONGEST_MS)
 end
 
 -- The part of the time since `from` in which somebody has been waiting.
 local function contended_part(model, from)
   if not is_contended(model) then return 0 end
-  local since = tonumber(redis.call('HGET', of(SHARE, '', model), 'contended_at')) or from
+  local since = tonumber(call('HGET', of(SHARE, '', model), 'contended_at')) or from
   return since <= from and 1 or math.max(0, now - since) / math.max(1, now - from)
 end
 
@@ -154,7 +154,7 @@ end
 
 -- Whether `count` more would leave a key within its even share of a queue of `most`.
 local function within_queue_share(model, address, count, most)
-  local own = redis.call('ZCARD', of(LINE, key_tag(address), model))
-  local keys = redis.call('ZCARD', of(TURNS, '', model)) + (own == 0 and 1 or 0)
+  local own = call('ZCARD', of(LINE, key_tag(address), model))
+  local keys = call('ZCARD', of(TURNS, '', model)) + (own == 0 and 1 or 0)
   return keys > 1 and own + count <= math.ceil(most / keys)
 end

@@ -15,17 +15,30 @@ local function member(id)
       serving = taking == '1' and tonumber(alive_until) > now,
       barred = (tonumber(barred_until) or 0) > now, placed_at = tonumber(placed_at) or 0,
       claimed_at = tonumber(claimed_at) or 0, claimed_up_to = tonumber(claimed_up_to) or 0,
-      taken = redis.call('SCARD', SLOTS .. id),
+      taken = call('SCARD', SLOTS .. id),
     } or nil
   end
   return members[id]
 end
 
+local function largest_context(model)
+  while true do
+    local id = first_of(CONTEXTS .. model)
+    local worker = id and member(id)
+    if not id or worker and worker.serving then return id and worker.context or 0 end
+    call('ZREM', CONTEXTS .. model, id)
+  end
+end
+
 -- Whether a worker would continue a reply with the very tokens that its first worker would have.
 local function can_continue(worker, g)
-  g.needs = g.needs or redis.call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
-    'min_version', 'prompt_tokens')
-  local weights, config, context, version, prompt = unpack(g.needs)
+  g.needs = g.needs or call('HMGET', RECORD .. g.address, 'weights', 'config', 'context',
+    'min_version', 'prompt_tokens', 'min_context')
+  local weights, config, context, version, prompt, min_context = unpack(g.needs)
+  -- If the workers that could hold its prompt have gone, the largest that is left refuses it.
+  if min_context and worker.context < math.min(min_context, largest_context(g.model)) then
+    return false
+  end
   return worker.weights == (weights or worker.weights)
     and worker.config == (config or worker.config)
     and worker.context >= (tonumber(context) or (prompt or 0) + g.tokens + 1)
@@ -38,24 +51,24 @@ local function sort_in(worker)
     local load = math.floor(LOAD_STEPS * math.min(1, worker.taken / worker.slots))
     list(LOAD .. worker.model, digits(load * BAND + worker.placed_at), worker.id)
   else
-    redis.call('ZREM', LOAD .. worker.model, worker.id)
+    call('ZREM', LOAD .. worker.model, worker.id)
   end
 end
 
 local function take_slot(id, address)
   local worker = member(id)
-  local added = redis.call('SADD', SLOTS .. id, address)
-  redis.call('PEXPIRE', SLOTS .. id, LONGEST_MS)
+  local added = call('SADD', SLOTS .. id, address)
+  call('PEXPIRE', SLOTS .. id, LONGEST_MS)
   if worker then
     worker.taken, worker.placed_at = worker.taken + added, now
-    redis.call('HSET', MEMBER .. id, 'placed_at', now)
+    call('HSET', MEMBER .. id, 'placed_at', now)
     sort_in(worker)
   end
 end
 
 local function free_slot(id, address)
   local worker = member(id)
-  local removed = redis.call('SREM', SLOTS .. id, address)
+  local removed = call('SREM', SLOTS .. id, address)
   if worker then
     worker.taken = worker.taken - removed
     sort_in(worker)
@@ -64,7 +77,7 @@ end
 
 local function drop_reservation(g)
   free_slot(g.reserved, g.address)
-  redis.call('HDEL', RECORD .. g.address, 'reserved')
+  call('HDEL', RECORD .. g.address, 'reserved')
   g.reserved = nil
 end
 

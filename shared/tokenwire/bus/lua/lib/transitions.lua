@@ -10,7 +10,7 @@ local function leave(g, next_state)
     if g.state == 'running' then
       if next_state ~= 'done' or is_contended(g.model) then charge(g) end
       if g.holder then free_slot(g.holder, g.address) end
-      redis.call('ZREM', FIRST .. g.model, g.address)
+      call('ZREM', FIRST .. g.model, g.address)
     end
     if g.reserved and not (g.state == 'running' and next_state == 'queued') then
       drop_reservation(g)
@@ -28,7 +28,7 @@ local function enter(g, state, fence)
     if state == 'queued' then
       index(OPEN .. tag, g.deadline, g)
     elseif state ~= 'running' then
-      redis.call('ZREM', OPEN .. tag, g.address)
+      call('ZREM', OPEN .. tag, g.address)
     end
   end
   close_gate(g)
@@ -40,7 +40,7 @@ end
 local function go_first(g)
   index(QUEUE .. g.model, g.created, g)
   list(FIRST .. g.model, g.reserved and 0 or g.created, g.address)
-  index(DUE, math.min(now + WATCH_MS / 2, g.deadline), g)
+  look_again(g, DUE, now + WATCH_MS / 2)
 end
 
 -- One that was `moved` through no choice of its owner goes first. Any other waits in its owner's
@@ -53,28 +53,31 @@ local function enqueue(g, moved, rank)
   if moved or g.reserved then return go_first(g) end
   index(QUEUE .. g.model, g.created, g)
   join_line(g, rank or g.seq > 0 and RESUMED_RANK or g.rank)
-  index(DUE, math.min(now + WATCH_MS, g.deadline), g)
+  look_again(g, WAITS, g.unwatched == 'run' and g.deadline or now + WATCH_MS)
 end
 
 local function pause(g)
   enter(g, 'paused')
-  redis.call('HDEL', RECORD .. g.address, 'stranded') -- its grace begins anew
+  call('HDEL', RECORD .. g.address, 'stranded') -- its grace begins anew
   tally(g.model, 'pauses', '')
-  index(DUE, g.unwatched == 'stop' and now or g.deadline, g)
+  look_again(g, WAITS, g.unwatched == 'stop' and now or g.deadline)
+  weigh(g.address)
 end
 
 -- Of a finished generation's request, only a Response's can be read again, by the next turn.
 local function drop_unreadable(g, was_refused)
-  redis.call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
-  if was_refused or redis.call('HEXISTS', RECORD .. g.address, METADATA) == 0 then
-    redis.call('HDEL', RECORD .. g.address, 'request')
+  call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
+  if was_refused or call('HEXISTS', RECORD .. g.address, METADATA) == 0 then
+    call('HDEL', RECORD .. g.address, 'request', 'head', 'request_bytes')
+    drop_conversation(g.address)
   end
   local group = get(g, 'group')
-  if group and redis.call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
-    for _, field in ipairs(redis.call('HKEYS', GROUP .. group)) do
-      if string.match(field, '^request') then redis.call('HDEL', GROUP .. group, field) end
+  if group and call('HINCRBY', GROUP .. group, 'open', -1) <= 0 then
+    for _, field in ipairs(call('HKEYS', GROUP .. group)) do
+      if string.match(field, '^request') then call('HDEL', GROUP .. group, field) end
     end
-    redis.call('PEXPIRE', GROUP .. group, g.retention)
+    call('PEXPIRE', GROUP .. group, g.retention)
+    weigh_group(group)
   end
 end
 
@@ -88,17 +91,31 @@ local function finish(g, reason, error)
   tally(g.model, 'finished', reason)
   tally(g.model, 'tokens', 'prompt', prompt_tokens)
   tally(g.model, 'tokens', 'cached', cached_tokens)
-  redis.call('ZREM', DUE, g.address)
-  redis.call('DEL', STOP .. g.address)
-  redis.call('PEXPIRE', RECORD .. g.address, g.retention)
-  redis.call('PEXPIRE', LOG .. g.address, g.retention)
+  call('ZREM', DUE, g.address)
+  call('ZREM', WAITS, g.address)
+  call('DEL', STOP .. g.address)
+  call('PEXPIRE', RECORD .. g.address, g.retention)
+  call('PEXPIRE', LOG .. g.address, g.retention)
   if g.holder and member(g.holder) then
-    redis.call('HINCRBY', MEMBER .. g.holder, 'prompt_tokens', prompt_tokens)
-    redis.call('HINCRBY', MEMBER .. g.holder, 'cached_tokens', cached_tokens)
+    call('HINCRBY', MEMBER .. g.holder, 'prompt_tokens', prompt_tokens)
+    call('HINCRBY', MEMBER .. g.holder, 'cached_tokens', cached_tokens)
   end
   drop_unreadable(g, error and prompt_tokens == 0)
   list_as_done(g)
   close_account(g, reason, error, prompt_tokens, cached_tokens)
+  weigh(g.address)
+end
+
+-- What was accepted grows, so it is held to the limits on bytes too. Returns whether it may go on.
+local function check_bytes(g)
+  local key_limit, user_limit, subject = read_fields(RECORD .. g.address, 'key_bytes',
+    'user_bytes', 'subject')
+  local refused = bytes_refusal(g.address, 0, CONTINUED, tonumber(key_limit), tonumber(user_limit),
+    subject)
+  if not refused then return true end
+  local who, limit = string.match(refused[1], '(%a+)_(%a+)')
+  finish(g, 'error', failure('rate_limited', string.format('this %s holds %.1f MB in Redis, %s', who,
+    refused[2] / 1e6, limit == 'stored' and 'more than its stored_mb' or 'more than its share')))
 end
 
 -- Sweeps and heartbeats come several times a second. If none has, Redis was away, and a watch
@@ -111,16 +128,16 @@ local function in_watch_grace()
 end
 
 local function record_contact()
-  if now - (redis.call('HGET', SWEEP, 'heard') or now) > SILENCE_MS then
-    redis.call('HSET', SWEEP, WATCH_GRACE, now + WATCH_MS)
+  if now - (call('HGET', SWEEP, 'heard') or now) > SILENCE_MS then
+    call('HSET', SWEEP, WATCH_GRACE, now + WATCH_MS)
   end
-  redis.call('HSET', SWEEP, 'heard', now)
-  redis.call('PEXPIRE', SWEEP, MODEL_MEMORY_MS)
+  call('HSET', SWEEP, 'heard', now)
+  call('PEXPIRE', SWEEP, MODEL_MEMORY_MS)
 end
 
 -- Ends or pauses a generation that should not go on. Returns whether it may.
 local function settle(g)
-  if redis.call('EXISTS', STOP .. g.address) == 1 then
+  if call('EXISTS', STOP .. g.address) == 1 then
     finish(g, 'user_stopped')
   elseif now >= g.deadline then
     finish(g, 'error', failure('timeout',
@@ -136,7 +153,7 @@ end
 -- is failed for it: its batch-mates lose the same workers through no fault of theirs.
 local function recover(g)
   note_lost_attempt(g)
-  local strikes = redis.call('HINCRBY', RECORD .. g.address, 'strikes', 1)
+  local strikes = call('HINCRBY', RECORD .. g.address, 'strikes', 1)
   if strikes >= MAX_STRIKES and get(g, ISOLATED) == '1' then
     finish(g, 'error', failure('engine_error',
       strikes .. ' workers died on this request without producing a token'))

@@ -8,7 +8,7 @@ local function add_entry(log, address, id, message, from)
 end
 
 local function last_entry_id(g)
-  local last = redis.call('XREVRANGE', LOG .. g.address, '+', '-', 'COUNT', 1)[1]
+  local last = call('XREVRANGE', LOG .. g.address, '+', '-', 'COUNT', 1)[1]
   return last and last[1]
 end
 
@@ -35,7 +35,7 @@ local function outcome_of(g) return g.state == 'done' and get(g, 'finish_reason'
 
 -- A draft goes out under the seq that it follows, so a viewer can tell when it is stale.
 local function publish_draft(g, draft)
-  redis.call('PUBLISH', CHANNEL .. g.address, g.seq .. '-0 ' .. draft)
+  call('PUBLISH', CHANNEL .. g.address, g.seq .. '-0 ' .. draft)
 end
 
 local function failure(code, message)
