@@ -24,12 +24,12 @@ def test_the_sweep_never_looks_at_waiting_background_work(pool):
         assert pool.redis.zscore(keys.WAITS, address) == int(pool.record(address)["deadline"])
 
 
-@pytest.mark.parametrize("pool", [{"max_queue": 2000}], indirect=True)
 def test_a_lapsed_lease_is_seen_ahead_of_any_number_of_waits(pool):
     pool.add_worker(1)
     running = pool.create("running")
     pool.deliver()
-    pool.redis.zadd(keys.WAITS, {f"b.{index}": 0 for index in range(5000)}, nx=True)
+    pool.redis.zadd(keys.WAITS, {f"b.{index}": 0 for index in range(5000)})
+    pool.redis.expire(keys.WAITS, 60)
     pool.redis.zadd(keys.DUE, {running: 1})
     pool.redis.hset(keys.SWEEP, mapping={"ran": 2**45, "grace": 0})
     pool.run(pool.bus.sweep())
@@ -65,7 +65,7 @@ def test_a_long_prompt_goes_back_to_a_small_worker_once_the_large_one_has_gone(p
     large = pool.add_worker(1, context=8192)
     pool.create("occupies", "b", max_tokens=1)
     pool.deliver()
-    small = pool.add_worker(1, context=2048)
+    small = pool.add_worker(2, context=2048)
     long = pool.create("long", "a")
     pool.deliver()
     hand_back(pool, small, 3000)

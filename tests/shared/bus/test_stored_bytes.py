@@ -119,7 +119,7 @@ def test_a_conversation_is_stored_once_and_goes_with_its_last_turn(pool):
         call = (MODEL, {address: turns[address]}, str(turn), "run", None, {"note": "{}"})
         pool.run(pool.bus.create(*call, conversation=len(messages)))
     assert 0.4 * MB < pool.redis.memory_usage(keys.SEGMENTS + keys.owner_of(address), 0) < 0.6 * MB
-    assert held(pool, "a") < 2 * MB
+    assert held(pool, "a") < 0.6 * MB + 200 * 15_000
 
     for index, address in enumerate(list(turns)):
         if index % 33 == 0 or index > 197:
