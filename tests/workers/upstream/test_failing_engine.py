@@ -16,11 +16,17 @@ from tests.support.wire import text_of
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
 from tokenwire_workers.text.vocabulary import Vocabulary
+from tokenwire_workers.upstream.http import Http
 from tokenwire_workers.upstream.llama_server import LlamaServer
 from tokenwire_workers.upstream.server import Call
 from tokenwire_workers.upstream.vllm import Vllm
 
 TOKENIZER = byte_tokenizer()
+ODD_EVENTS = {
+    "no such id": {"choices": [{"token_ids": [10**9]}]},
+    "null id": {"choices": [{"token_ids": [None]}]},
+    "odd count": {"choices": [], "usage": {"prompt_tokens_details": {"cached_tokens": "many"}}},
+}
 
 
 class MockEngine(BaseHTTPRequestHandler):
@@ -32,10 +38,8 @@ class MockEngine(BaseHTTPRequestHandler):
             server.checks_to_fail -= 1
             self.answer(503, {"error": {"message": "the engine is dead"}})
             return
-        self.answer(
-            200,
-            {"data": [{"id": "m", "root": server.model, "owned_by": "vllm", "max_model_len": 99}]},
-        )
+        card = {"id": "m", "root": server.model, "owned_by": "vllm"}
+        self.answer(200, {"data": [card | {"max_model_len": server.context}]})
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
@@ -52,6 +56,8 @@ class MockEngine(BaseHTTPRequestHandler):
         elif "stumble" in prompt:
             token = {"choices": [{"token_ids": TOKENIZER.encode("a", add_special_tokens=False)}]}
             self.answer(200, token, {"error": {"message": "a slip"}}, form="data: {}\n\n")
+        elif prompt.removeprefix("<s>") in ODD_EVENTS:
+            self.answer(200, ODD_EVENTS[prompt.removeprefix("<s>")], form="data: {}\n\n")
         elif "stall" in prompt and self.server.prompts.count(prompt) == 1:
             self.rfile.read(1)  # until the caller leaves
         else:
@@ -78,6 +84,7 @@ def pool(tmp_path_factory, model_folder):
         Cluster(tmp_path_factory.mktemp("mock"), model_folder()) as pool,
     ):
         engine.model, engine.checks_to_fail, engine.prompts = "first", 0, []
+        engine.context = 99
         threading.Thread(target=engine.serve_forever, daemon=True).start()
         url = f"http://127.0.0.1:{engine.server_port}"
         pool.worker = UpstreamWorker(pool, url, model=pool.model, hang_timeout=3)
@@ -131,6 +138,30 @@ def test_an_engine_that_returns_with_another_model_is_not_used(pool, wire):
     wait_for(lambda: not pool.worker.is_serving)
     assert pool.worker.output.count("has changed from first") == 1
     pool.engine.model = "first"
+
+
+def test_an_engine_that_tells_no_context_is_still_watched(pool, wire):
+    pool.engine.context = None
+    wait_for(lambda: not pool.worker.is_serving)
+    assert "tells no context" in pool.worker.output
+    pool.engine.context = 99
+
+
+def test_an_answer_that_cannot_be_used_fails_its_request_and_not_the_step(pool, wire):
+    for prompt in ODD_EVENTS:
+        wire.send("generate", prompt=prompt)
+    ends = [frame for frame in wire.until("done", len(ODD_EVENTS)) if frame["type"] == "done"]
+    assert all("keeps failing on this request" in end["error"]["message"] for end in ends)
+    assert "Traceback" not in pool.worker.output
+
+
+def test_a_large_answer_is_read_beside_the_other_calls(pool):
+    http, prompt = Http(f"http://127.0.0.1:{pool.engine.server_port}", None), "a" * 2**16
+    body = {"tokens": TOKENIZER.encode(prompt, add_special_tokens=False)}
+    answer, reader = asyncio.run(
+        http.json("/detokenize", body, lambda answer: (answer, threading.current_thread()))
+    )
+    assert answer == {"prompt": prompt} and reader is not threading.current_thread()
 
 
 def test_more_biases_than_vllm_survives_are_refused():

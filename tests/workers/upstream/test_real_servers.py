@@ -17,6 +17,7 @@ from tests.support.gguf_file import save_gguf
 from tests.support.http import ask
 from tests.support.models import load_stock
 from tests.support.ports import free_port
+from tests.support.teams import complete
 from tests.support.tools import need
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.errors import SetupError
@@ -179,6 +180,23 @@ def test_cached_tokens_are_reported(pool, wire):
     usages = [wire.generate(prompt=prompt, max_tokens=2)[-1]["usage"] for _ in range(3)]
     assert usages[0]["cached_tokens"] < 8
     assert 128 <= max(usage["cached_tokens"] for usage in usages) <= usages[0]["prompt_tokens"]
+
+
+def test_a_key_learns_nothing_of_anothers_prompts_from_its_usage(pool):
+    gateway = pool.add_gateway(api_keys="first:first-key,second:second-key")
+    opening = f"{secrets.token_hex(4)} " + "word " * 40
+    secret = opening + "The password is " + "swordfish " * 50
+
+    def cached(key, prompt):
+        usage = complete(gateway, key, prompt).json()["usage"]
+        return usage["prompt_tokens_details"]["cached_tokens"], usage["prompt_tokens"]
+
+    # Of three, two meet on one engine.
+    assert max(cached("first-key", secret)[0] for _ in range(3)) >= 128
+    count, own = cached("second-key", opening)
+    assert count == 0
+    assert cached("second-key", secret)[0] <= own
+    gateway.kill()
 
 
 def test_options_reach_the_engine(wire, tokenizer):

@@ -4,7 +4,10 @@ The engine knows nothing of a grammar, so a constrained reply streams freely and
 checked here. The first that doesn't fit ends the call, and a *repair* draws that one token again.
 """
 
+from collections import deque
+from collections.abc import Sequence
 from dataclasses import replace
+from time import thread_time
 from typing import Any
 
 import numpy as np
@@ -16,6 +19,10 @@ from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Call, Output
 
 _MOST_REDRAWS = 8  # among all tokens but the refused, before only the commonest are allowed
 _GREEDY_BELOW = 1e-5
+# To check one token is far cheaper than a mask, but holds the GIL. So after a slow check, a reply
+# goes by masks for a while, which are computed on another thread.
+_SLOW_SECONDS = 0.001
+_TOKENS_BY_MASK = 64
 
 
 class Continuation:
@@ -24,6 +31,8 @@ class Continuation:
     def __init__(self, generation: Generation, defaults: dict[str, Any]) -> None:
         self.generation = generation
         self._refused: list[int] = []  # at the next position
+        self._pending: deque[SampledToken] = deque()  # drawn or forced, and yet to be added
+        self._by_mask_until = 0
         self._knows_cache = bool(generation.token_ids)
         request = generation.request
         self._call = Call(
@@ -35,13 +44,27 @@ class Continuation:
             top_logprobs=request.top_logprobs if request.wants_logprobs else None,
             ignore_eos=not generation.eos_ids,
             tenant=keys.tenant_of(generation.claim.address),
+            reply=generation.claim.fence,
         )
 
-    def next_call(self) -> Call | None:
-        """None if the generation has ended, as it can on tokens that needed no call."""
+    @property
+    def has_tokens(self) -> bool:
+        return bool(self._pending)
+
+    @property
+    def checks_by_mask(self) -> bool:
+        return len(self.generation.token_ids) < self._by_mask_until
+
+    def next_call(self, forced: Sequence[int] = ()) -> Call | None:
+        """None if the grammar has ended the reply, or leaves no choice about its next tokens."""
         generation = self.generation
-        allowed = self._add_forced_tokens()
+        banned = generation.banned_tokens()
         if generation.finished:
+            return None
+        allowed = np.empty(0, int) if banned is None else np.flatnonzero(~banned)
+        if len(allowed) == 1 and self._call.top_logprobs is None:
+            self._add(SampledToken(int(allowed[0])))
+            self._pending += map(SampledToken, forced[1:])
             return None
         call = replace(
             self._call,
@@ -53,28 +76,39 @@ class Continuation:
         repair = replace(call, max_tokens=1, refusals=len(self._refused))
         if len(allowed) > MOST_LISTED_TOKENS and len(self._refused) < _MOST_REDRAWS:
             return replace(repair, banned=tuple(self._refused))
-        return replace(repair, allowed=frozenset(allowed[:MOST_LISTED_TOKENS]))
+        return replace(repair, allowed=frozenset(allowed[:MOST_LISTED_TOKENS].tolist()))
 
-    def take(self, output: Output) -> bool:
-        """Whether the call may go on."""
+    def take(self, output: Output) -> None:
         generation = self.generation
         if output.prompt_scores is not None:
-            generation.add_prompt_scores(output.prompt_scores)
+            generation.add_prompt_scores(output.prompt_scores, output.scores_before)
         if output.cached_tokens is not None and not self._knows_cache:
             cached = min(output.cached_tokens, len(generation.prompt_ids))
             generation.outbox.record(cached_tokens=cached)
             self._knows_cache = True
-        for sampled in output.tokens:
-            assert sampled.token_id is not None
-            if not generation.fits(sampled.token_id):
-                self._refused.append(sampled.token_id)
-                return False
+        self._pending += output.tokens
+
+    def add_token(self) -> bool:
+        """Add the next pending token if it fits, and say whether it did."""
+        generation, sampled, began = self.generation, self._pending.popleft(), thread_time()
+        token = sampled.token_id
+        assert token is not None
+        if self.checks_by_mask:
+            banned = generation.banned_tokens()
+            fits = not generation.finished and (banned is None or not banned[token])
+        else:
+            fits = generation.fits(token)
+        if thread_time() - began > _SLOW_SECONDS:
+            self._by_mask_until = len(generation.token_ids) + _TOKENS_BY_MASK
+        if fits:
             self._add(sampled)
-            if generation.finished:
-                break
-        return not generation.finished
+        else:
+            self._refused.append(token)
+            self._pending.clear()
+        return fits
 
     def end_call(self) -> None:
+        self._pending.clear()
         # A later call finds in the cache what this one has put there.
         self._knows_cache = True
 
@@ -84,23 +118,6 @@ class Continuation:
         generation = self.generation
         refusals = min(len(self._refused), _MOST_REDRAWS)
         return len(generation.token_ids), refusals, generation.needs_prompt_scores
-
-    def _add_forced_tokens(self) -> list[int]:
-        """Add what the grammar leaves no choice about. Returns the ids that it then allows."""
-        generation = self.generation
-        may_skip_engine = self._call.top_logprobs is None
-        while not generation.finished:
-            forced = generation.forced_tokens() if may_skip_engine else []
-            if not forced:
-                banned = generation.banned_tokens()
-                allowed: list[int] = [] if banned is None else np.flatnonzero(~banned).tolist()
-                if len(allowed) != 1 or not may_skip_engine:
-                    return allowed
-                forced = allowed
-            for token in forced:
-                if not generation.finished:
-                    self._add(SampledToken(token))
-        return []
 
     def _add(self, sampled: SampledToken) -> None:
         self._refused = []

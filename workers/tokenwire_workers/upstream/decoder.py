@@ -1,16 +1,20 @@
-"""Decoding by another server. A step reads: call for those that have no call, take what came."""
+"""Decoding by another server. A step reads: take what came, and give each reply its turn."""
 
 import logging
 import math
+from collections import deque
 from concurrent.futures import Future
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
+from time import monotonic
 from typing import Any
 
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire.request import Request
 from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.engine.masks import MaskThreads
+from tokenwire_workers.text.constraints.constraint import Choices
 from tokenwire_workers.upstream.continuation import Continuation
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure
 from tokenwire_workers.upstream.link import Link, News
@@ -18,6 +22,9 @@ from tokenwire_workers.upstream.server import Output
 
 # How long a step waits for a token: the longest that an arrival or a stop goes unnoticed.
 _WAIT_SECONDS = 0.02
+# A stop is read between steps, so these bound what follows it, and what other replies wait for.
+_TOKENS_PER_TURN = 4
+_STEP_SECONDS = 0.02
 _MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
 _HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or drafted
 
@@ -33,6 +40,10 @@ class _State:
     calls: int = 0  # that have ended, so that what an aborted one still sends can be told apart
     progress_at_call: object = None
     failures: int = 0
+    inbox: deque[News] = field(default_factory=deque)  # of its call
+    choices: Future[Choices] | None = None  # the last that were ordered
+    has_room: bool = True
+    turn_at: float = 0
 
 
 class UpstreamDecoder:
@@ -45,7 +56,9 @@ class UpstreamDecoder:
         self._link = link
         self._defaults = defaults
         self._states: dict[Generation, _State] = {}
-        self._news: SimpleQueue[tuple[_State, int, News]] = SimpleQueue()
+        self._masks = MaskThreads()
+        # None only wakes a step that waits.
+        self._news: SimpleQueue[tuple[_State, int, News] | None] = SimpleQueue()
         self._room = math.inf  # for the tokens of all calls, until they prove to share a context
         self._failure = ""  # the one that was logged last
 
@@ -75,45 +88,90 @@ class UpstreamDecoder:
         for generation in generations:
             if generation not in self._states:
                 self._states[generation] = _State(Continuation(generation, self._defaults))
-        self._call_where_needed()
-        try:
-            self._take(*self._news.get(timeout=_WAIT_SECONDS))
-        except Empty:
-            return
-        for _ in range(self._news.qsize()):
-            self._take(*self._news.get())
-        self._call_where_needed()
+                self._news.put(None)
+        self._receive()
+        self._share_room()
+        deadline = monotonic() + _STEP_SECONDS
+        for state in sorted(self._states.values(), key=lambda state: state.turn_at):
+            state.turn_at = monotonic()
+            if self._take_turn(state):
+                self._news.put(None)
+            if monotonic() > deadline:
+                self._news.put(None)
+                break
 
     def forget(self, generation: Generation) -> None:
+        generation.cancel_choices()
         if state := self._states.pop(generation, None):
             self._end_call(state)
 
-    def _call_where_needed(self) -> None:
+    def _receive(self) -> None:
+        try:
+            first = self._news.get(timeout=_WAIT_SECONDS)
+        except Empty:
+            return
+        others = [self._news.get() for _ in range(self._news.qsize())]
+        for state, number, news in filter(None, [first, *others]):
+            if number == state.calls:
+                state.inbox.append(news)
+
+    def _share_room(self) -> None:
         """Where room is short, the oldest run. One always does."""
         room = self._room
         for older, (generation, state) in enumerate(self._states.items()):
             room -= len(generation.prompt_ids) + len(generation.token_ids) + _HEADROOM
-            if older and room < 0:
+            state.has_room = not older or room >= 0
+            if not state.has_room:
                 self._end_call(state)
-            elif state.call is None and self.available:
+
+    def _take_turn(self, state: _State) -> bool:
+        """Add a few tokens, or make a call. Returns whether it has more to do at once."""
+        continuation = state.continuation
+        for _ in range(_TOKENS_PER_TURN):
+            if state.inbox and not continuation.has_tokens:
+                self._take(state, state.inbox.popleft())
+            if continuation.generation.finished:
+                return False
+            if continuation.has_tokens:
+                if continuation.checks_by_mask and not self._has_mask(state):
+                    return False
+                if not continuation.add_token() and state.call:
+                    self._settle(state, None)
+            elif not state.inbox:
+                may_call = not state.call and state.has_room and self.available
+                if not (may_call and self._has_mask(state)):
+                    return False
                 self._call(state)
+        return True
+
+    def _has_mask(self, state: _State) -> bool:
+        """Whether the next token's mask is there, or none is needed. Orders it otherwise."""
+        choices = state.continuation.generation.order_choices(self._masks)
+        if choices and choices is not state.choices:
+            choices.add_done_callback(lambda _: self._news.put(None))
+        state.choices = choices
+        return not choices or choices.done()
 
     def _call(self, state: _State) -> None:
         generation, server = state.continuation.generation, self._link.server
-        if call := state.continuation.next_call():
+        choices = state.choices
+        forced = choices.result().forced if choices and not choices.exception() else []
+        if call := state.continuation.next_call(forced):
             ask = server.score_prompt if generation.needs_prompt_scores else server.stream
             number, state.progress_at_call = state.calls, state.continuation.progress
             state.call = self._link.start(
                 ask(call), lambda news: self._news.put((state, number, news))
             )
 
-    def _take(self, state: _State, number: int, news: News) -> None:
-        if number != state.calls:
-            return
+    def _take(self, state: _State, news: News) -> None:
         if isinstance(news, Output):
             self.tokens_computed += len(news.tokens)
-            if state.continuation.take(news):
-                return
+            state.continuation.take(news)
+        else:
+            self._settle(state, news)
+
+    def _settle(self, state: _State, news: News) -> None:
+        """End a call, and count it as failed if it was of no use."""
         self._end_call(state)
         if isinstance(news, EngineFailure) and self.available:  # else the link has logged why
             self._note_failure(state, news)
@@ -146,6 +204,7 @@ class UpstreamDecoder:
         if state.call:
             state.call.cancel()
             state.call, state.calls = None, state.calls + 1
+            state.inbox.clear()
             state.continuation.end_call()
 
 

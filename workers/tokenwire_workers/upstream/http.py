@@ -1,7 +1,9 @@
 """JSON and server-sent events over HTTP, with each failure sorted by whose fault it is."""
 
+import asyncio
 import json
-from collections.abc import AsyncGenerator, AsyncIterator
+from collections.abc import AsyncGenerator, AsyncIterator, Callable
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from typing import Any
 
@@ -12,6 +14,7 @@ from tokenwire.errors import TokenwireError, invalid
 
 _LONGEST_LINE = 2**25  # vLLM's first event repeats the prompt's ids
 _CONNECT_SECONDS = 5
+_LARGE_ANSWER = 2**16  # bytes
 
 
 class EngineFailure(Exception):
@@ -27,14 +30,25 @@ class Http:
 
     def __init__(self, url: str, api_key: str | None) -> None:
         self.url = url
+        self._reader = ThreadPoolExecutor(1, "answers")
         self._headers = {"content-type": "application/json"}
         if api_key:
             self._headers["authorization"] = f"Bearer {api_key}"
 
-    async def json(self, path: str, body: dict[str, Any] | None = None) -> Any:
-        """A GET, or with a `body` a POST."""
+    async def json(
+        self,
+        path: str,
+        body: dict[str, Any] | None = None,
+        read: Callable[[Any], Any] = lambda answer: answer,
+    ) -> Any:
+        """A GET, or with a `body` a POST. A large answer is `read` beside the other calls."""
         async with self._request(path, body) as response:
-            return json.loads(await response.read() or "null")
+            text = await response.read() or b"null"
+            if len(text) < _LARGE_ANSWER:
+                return read(json.loads(text))
+            # The parser lets go of the GIL only where it calls Python.
+            work = self._reader.submit(lambda: read(json.loads(text, object_hook=lambda o: o)))
+            return await asyncio.wrap_future(work)
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any]:
         async with self._request(path, body) as response:

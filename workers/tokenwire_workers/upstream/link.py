@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+import math
 import threading
 import time
 from collections.abc import AsyncGenerator, Callable, Coroutine
@@ -50,7 +51,7 @@ class Link:
         self._loop = asyncio.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="upstream", daemon=True).start()
         self.vocabulary = vocabulary = Vocabulary(metadata.tokenizer, metadata.eos_ids)
-        size = metadata.vocab_size
+        self._vocab_size = size = metadata.vocab_size
         template = ChatTemplate(metadata.tokenizer, settings.chat_template).source
         self._sample = sample_of(vocabulary, metadata, template)
         self._trial = Call(
@@ -59,7 +60,7 @@ class Link:
         http = Http(self._url, settings.upstream_api_key)
         try:
             self.server = self._wait(identify(http, settings.upstream_model, vocabulary, size))
-            self.description: Description = self._wait(self.server.describe())
+            self.description: Description = self._wait(self._describe())
             self._run(self._examine()).result()
         except EngineFailure as failure:
             raise SetupError(f"--upstream: the server at {self._url} {failure}") from None
@@ -88,6 +89,7 @@ class Link:
             async with aclosing(outputs):
                 async for output in outputs:
                     self._last_heard = time.monotonic()
+                    _check_output(output, self._vocab_size)
                     tell(output)
             tell(None)
         except TokenwireError as refusal:
@@ -111,7 +113,8 @@ class Link:
         async with self._checking:
             try:
                 await (self._take_pulse() if self.available else self._examine())
-            except EngineFailure as failure:
+            except Exception as error:  # or nothing would watch the server any more
+                failure = _as_failure(error)
                 if self.available or str(failure) != self._failure:
                     log.error("not serving: the server at %s %s", self._url, failure)
                 self.available, self._failure = False, str(failure)
@@ -132,12 +135,18 @@ class Link:
         await self._ask(self._decode_a_token(), self._hang_timeout)
 
     async def _compare_description(self) -> None:
-        now, then = await self._ask(self.server.describe()), self.description
+        now, then = await self._ask(self._describe()), self.description
         if now.model != then.model or now.context < then.context:
             raise EngineFailure(
                 f"has changed from {then.model} with a context of {then.context} to {now.model} "
                 f"with {now.context}; restart this worker to serve that"
             )
+
+    async def _describe(self) -> Description:
+        described = await self.server.describe()
+        if not all(type(count) is int and count > 0 for count in described[1:]):
+            raise EngineFailure("tells no context, or no number of slots")
+        return described
 
     async def _decode_a_token(self) -> None:
         async for _ in self.server.stream(self._trial):
@@ -153,6 +162,19 @@ class Link:
             raise EngineFailure(f"doesn't answer within {seconds:g} s") from None
         except Exception as error:
             raise _as_failure(error) from None
+
+
+def _check_output(output: Output, vocab_size: int) -> None:
+    """On the engine's thread, what can't be used would make suspects of the whole batch."""
+    for sampled in (*output.tokens, *(output.prompt_scores or ())):
+        for token, logprob in ((sampled.token_id, sampled.logprob), *sampled.top):
+            if type(token) is not int or not 0 <= token < vocab_size:
+                raise EngineFailure("gave a token that its model doesn't have")
+            if logprob is not None and not math.isfinite(logprob):
+                raise EngineFailure("gave a logprob that is not finite")
+    cached = output.cached_tokens
+    if cached is not None and (type(cached) is not int or cached < 0):
+        raise EngineFailure("gave a count of cached tokens that is no count")
 
 
 def _as_failure(error: Exception) -> EngineFailure:

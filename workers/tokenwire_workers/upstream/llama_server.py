@@ -20,6 +20,7 @@ from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.fragments import Fragments
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure, Http
 from tokenwire_workers.upstream.server import Call, Description, Output
+from tokenwire_workers.upstream.slots import Slot, Slots
 
 _FORCE = 1000  # a bias that no difference between logits outweighs, at a temperature of 1
 _LOWEST_LOGPROB = -9999.0  # as vLLM and our own sampler give for an impossible token
@@ -39,6 +40,7 @@ class LlamaServer:
         self._vocabulary = vocabulary
         self._vocab_size = vocab_size
         self._fragments = Fragments(vocabulary, vocab_size)
+        self._slots = Slots()
 
     async def describe(self) -> Description:
         props = await self._http.json("/props")
@@ -46,6 +48,7 @@ class LlamaServer:
             raise EngineFailure("is a router for several models; start llama-server with --model")
         # It ends a reply one token before its context is full.
         context = props["default_generation_settings"]["n_ctx"] - 1
+        self._slots.resize(props["total_slots"])
         return Description(props["model_alias"], context, props["total_slots"])
 
     async def detokenize(self, token_ids: list[int]) -> str:
@@ -60,9 +63,10 @@ class LlamaServer:
 
     async def stream(self, call: Call) -> AsyncGenerator[Output]:
         try:
-            async with aclosing(self._stream(call)) as outputs:
-                async for output in outputs:
-                    yield output
+            with self._slots.take(call) as (slot, placed):
+                async with aclosing(self._stream(placed, slot)) as outputs:
+                    async for output in outputs:
+                        yield output
         except EngineFailure as failure:
             if _CONTEXT_FULL not in str(failure):
                 raise
@@ -71,14 +75,15 @@ class LlamaServer:
                 "give llama-server --parallel and a larger --ctx-size, and restart this worker"
             ) from None
 
-    async def _stream(self, call: Call) -> AsyncGenerator[Output]:
+    async def _stream(self, call: Call, slot: Slot) -> AsyncGenerator[Output]:
         context = list(call.token_ids)
         body = _body(call) | {"stream": True, "return_progress": True}
         try:
             async with aclosing(self._http.events("/completion", body)) as events:
                 async for event in events:
-                    if "prompt_progress" in event:
-                        yield Output([], event["prompt_progress"]["cache"])
+                    if progress := event.get("prompt_progress"):
+                        slot.holds(call, context[: progress["processed"]])
+                        yield Output([], _cached(call, progress["cache"]))
                         continue
                     tokens = _tokens(event, call.top_logprobs)
                     seen = len(context) - len(call.token_ids) + len(event["tokens"])
@@ -90,6 +95,7 @@ class LlamaServer:
                             break  # first, since the questions need its slot and its cache
                         tokens = [*map(SampledToken, spellings[0]), *tokens]
                     context += [token.token_id for token in tokens if token.token_id is not None]
+                    slot.holds(call, context)
                     yield Output(tokens)
                     if event["stop"]:
                         return
@@ -138,12 +144,13 @@ class LlamaServer:
         question = replace(
             call, token_ids=context, max_tokens=1, allowed=[self._vocabulary.neutral_id], banned=()
         )
+        question = replace(question, reusable=None)  # the slot has this call's tokens by now
         # A bias can lift a token from anywhere in the list, which is of the model's own logprobs.
         lifted = {token for token, bias in call.logit_bias.items() if bias > 0}
         lifted = {token for token in lifted if is_candidate(token) and _permits(call, token)}
         for count in (limits.TOP_LOGPROBS, 1024, self._vocab_size):
-            answer = await self._http.json("/completion", _body(question) | {"n_probs": count})
-            ranked = _ranked(answer["completion_probabilities"][0])
+            body = _body(question) | {"n_probs": count}
+            ranked = await self._http.json("/completion", body, _ranked_first)
             candidates = [
                 (logprob + call.logit_bias.get(token, 0), token, logprob)
                 for token, logprob in ranked
@@ -155,6 +162,11 @@ class LlamaServer:
                     return SampledToken(token)
                 return SampledToken(token, logprob, ranked[: call.top_logprobs])
         raise EngineFailure("wrote a token that it doesn't list")
+
+
+def _cached(call: Call, count: int) -> int:
+    """Some versions fill even a named slot from the prompts that they have put aside in RAM."""
+    return count if call.reusable is None else min(count, call.reusable)
 
 
 def _permits(call: Call, token: int) -> bool:
@@ -187,7 +199,8 @@ def _body(call: Call) -> dict[str, Any]:
         "n_probs": 0 if call.top_logprobs is None else max(1, call.top_logprobs),
         # Its own option would ban the token. Ours lets it pass, by a further call.
         "ignore_eos": False,
-        "cache_prompt": True,
+        "id_slot": -1 if call.slot is None else call.slot,
+        "cache_prompt": call.reusable != 0,
         "return_tokens": True,
         "response_fields": ["tokens", "tokens_predicted", "stop", "completion_probabilities"],
     }
@@ -198,6 +211,10 @@ def _tokens(event: dict[str, Any], top: int | None) -> list[SampledToken]:
         return [SampledToken(token) for token in event["tokens"]]
     scores = event.get("completion_probabilities", [])
     return [SampledToken(each["id"], _logprob(each), _ranked(each)[:top]) for each in scores]
+
+
+def _ranked_first(answer: dict[str, Any]) -> tuple[tuple[int, float], ...]:
+    return _ranked(answer["completion_probabilities"][0])
 
 
 def _ranked(score: dict[str, Any]) -> tuple[tuple[int, float], ...]:

@@ -34,6 +34,9 @@ class Call:
     top_logprobs: int | None = None  # None asks for no logprobs at all
     ignore_eos: bool = False
     tenant: str = ""
+    reply: str = ""  # the same for all of a generation's calls
+    slot: int | None = None  # of llama-server, if it is not to choose
+    reusable: int | None = None  # the most tokens that may come from its cache
 
 
 class Output(NamedTuple):
@@ -42,6 +45,7 @@ class Output(NamedTuple):
     tokens: list[SampledToken]
     cached_tokens: int | None = None
     prompt_scores: list[SampledToken] | None = None
+    scores_before: int = 0  # that the call has given already
 
 
 class Server(Protocol):

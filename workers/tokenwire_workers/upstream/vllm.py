@@ -1,7 +1,9 @@
 """vLLM's API."""
 
+import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from functools import partial
 from typing import Any
 
 from tokenwire.errors import invalid
@@ -12,6 +14,7 @@ from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Call, Descript
 
 _SLOTS = 128  # it doesn't tell its --max-num-seqs, and no default of that is lower
 _MOST_BIASES = MOST_LISTED_TOKENS - 24  # the rest is room for a repair's bans
+_SCORES_AT_ONCE = 32  # of a prompt, which is what a step then takes of them
 _BAN = -100  # the lowest bias that it takes
 
 
@@ -61,12 +64,11 @@ class Vllm:
 
     async def score_prompt(self, call: Call) -> AsyncGenerator[Output]:
         body = self._body(call) | {"max_tokens": 1, "prompt_logprobs": call.top_logprobs}
-        (choice,) = (await self._http.json("/v1/completions", body))["choices"]
-        scores = []
-        for token, row in zip(call.token_ids[1:], choice["prompt_logprobs"][1:], strict=True):
-            logprobs = {int(id): score["logprob"] for id, score in row.items()}
-            scores.append(_scored(token, logprobs, call.top_logprobs or 0))
-        yield Output([], prompt_scores=scores)
+        scores = await self._http.json("/v1/completions", body, partial(_prompt_scores, call))
+        for start in range(0, len(scores) or 1, _SCORES_AT_ONCE):
+            piece = scores[start : start + _SCORES_AT_ONCE]
+            yield Output([], prompt_scores=piece, scores_before=start)
+            await asyncio.sleep(0)  # for the other calls
 
     def _body(self, call: Call) -> dict[str, Any]:
         biases = call.logit_bias | dict.fromkeys(call.banned, _BAN)
@@ -84,6 +86,15 @@ class Vllm:
             "return_token_ids": True,
             "return_tokens_as_token_ids": True,
         }
+
+
+def _prompt_scores(call: Call, answer: dict[str, Any]) -> list[SampledToken]:
+    (choice,) = answer["choices"]
+    scores = []
+    for token, row in zip(call.token_ids[1:], choice["prompt_logprobs"][1:], strict=True):
+        logprobs = {int(id): score["logprob"] for id, score in row.items()}
+        scores.append(_scored(token, logprobs, call.top_logprobs or 0))
+    return scores
 
 
 def _tokens(choice: dict[str, Any], top: int | None) -> list[SampledToken]:
