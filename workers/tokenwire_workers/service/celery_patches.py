@@ -1,6 +1,8 @@
 """Where Celery's worker is bent to fit: its remote controls (Flower's buttons), its retries."""
 
+import logging
 from collections.abc import Callable
+from queue import Empty
 from typing import Any
 
 from celery import Celery, bootsteps, signals
@@ -8,9 +10,11 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.failures import Outage
+from tokenwire.bus.failures import FAILURES, Outage
 from tokenwire.bus.tasks import address_of
 from tokenwire.bus.worker import WorkerBus
+
+log = logging.getLogger(__name__)
 
 
 class ThreadTaskPool(TaskPool):  # type: ignore[misc]
@@ -20,14 +24,35 @@ class ThreadTaskPool(TaskPool):  # type: ignore[misc]
         """Celery's own raises. A thread can't be killed, but its generation can be stopped."""
 
 
-class FastReconnectConsumer(Consumer):  # type: ignore[misc]
-    """Celery's consumer, back at the queue within half a second of Redis's return."""
+class SteadyConsumer(Consumer):  # type: ignore[misc]
+    """Celery's consumer, which no message ends. It is back within 0.5 s of Redis's return."""
 
     def ensure_connected(self, connection: Any) -> Any:
         """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
         steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
         connection.ensure_connection(callback=state.maybe_shutdown, **steps)
         return super().ensure_connected(connection)
+
+    def connect(self) -> Any:
+        """kombu lets whatever a malformed message raises end the worker, and has no hook for it."""
+        connection = super().connect()
+        poller = connection.transport.cycle
+        read = poller.on_readable
+
+        def read_or_drop(descriptor: int) -> None:
+            try:
+                read(descriptor)
+            except (Empty, *FAILURES, *connection.connection_errors):
+                raise
+            except Exception as error:
+                log.error("dropped a message that Celery can't read (%s)", type(error).__name__)
+
+        poller.on_readable = read_or_drop
+        return connection
+
+    def cancel_task_queue(self, queue: str) -> None:
+        """The worker would stay in the pool, and take none of the work that it is given."""
+        raise ValueError("a Tokenwire worker needs its queue; shut the worker down instead")
 
 
 def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
@@ -52,5 +77,10 @@ def stop_revoked(bus: WorkerBus) -> None:
     """A revoke without `terminate` does nothing to a running task but put it in this set."""
     if state.revoked:
         for task_id in list(state.requests):
-            if task_id in state.revoked:
+            if task_id in state.revoked and is_text(task_id):
                 bus.stop(address_of(task_id))
+
+
+def is_text(value: object) -> bool:
+    """Anything can be in a task's message, and the heartbeat must be able to send it to Redis."""
+    return isinstance(value, str) and value.isprintable()

@@ -22,9 +22,10 @@ from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.attempts import Attempts, GenerationFailed
 from tokenwire_workers.service.celery_patches import (
-    FastReconnectConsumer,
+    SteadyConsumer,
     ThreadTaskPool,
     handle_remote_control,
+    is_text,
 )
 from tokenwire_workers.service.heartbeat import Heartbeat
 
@@ -51,11 +52,14 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     )
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
     consume_own_queue(app, info.id)
+    app.conf.worker_disable_rate_limits = True  # a task that waits keeps its slot from others
     sender = TaskSender(app)
     attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
     heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)
 
     def generate(address: str) -> dict[str, str | int]:
+        if not is_text(address):
+            raise GenerationFailed("the task holds no address")
         return attempts.run(address)
 
     def ready(**_: Any) -> None:
@@ -79,7 +83,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     worker = app.Worker(
         hostname=f"tokenwire@{name}",
         pool=ThreadTaskPool,
-        consumer_cls=FastReconnectConsumer,
+        consumer_cls=SteadyConsumer,
         concurrency=info.slots,
         without_mingle=True,
         without_gossip=True,
