@@ -20,11 +20,14 @@ from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.engine.outbox import Outbox
+from tokenwire_workers.service.lanes import Lanes
 from tokenwire_workers.service.reports import report_attempt
 from tokenwire_workers.service.terms import prepare_on_terms
+from tokenwire_workers.text.prompting.encoder import NeedsLargerContext
 
 Result = TypeVar("Result")
 _RETRY_INTERVAL = 0.1
+_POLL_INTERVAL = 0.5  # of a claim that waits to be prepared
 
 log = logging.getLogger(__name__)
 
@@ -52,6 +55,7 @@ class Attempts:
         self._send = send
         self._outage_timeout = outage_timeout
         self._isolation = threading.Lock()
+        self._lanes = Lanes()
         self._errors: dict[str, str] = {}  # error codes by fence
         self._refused: dict[str, int] = {}  # by fence: tokens that came too late for the log
         self.engine = Engine(model.decoder, self._publish, model.is_sound, overlap=True)
@@ -63,8 +67,7 @@ class Attempts:
         fence = secrets.token_hex(8)
         self.claims[fence] = address
         try:
-            me = self._info
-            claim = self._retry(lambda: self._bus.claim(address, fence, me.id, me.weights))
+            claim = self._retry(lambda: self._claim(address, fence))
             if claim is None:
                 return {"outcome": "skipped"}
             began = time.time()
@@ -76,10 +79,14 @@ class Attempts:
             gave_way = self._refill(address, fence)
         if gave_way:
             summary["outcome"] = "gave way"
-        report_attempt(claim, me.model, me.name, began, summary, code)
+        report_attempt(claim, self._info.model, self._info.name, began, summary, code)
         if summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
         return summary
+
+    def _claim(self, address: str, fence: str) -> Claim | None:
+        with self._lanes.gate(address):
+            return self._bus.claim(address, fence, self._info.id, self._info.weights)
 
     def _refill(self, address: str, fence: str) -> bool:
         """Have the slot given to whoever is next. Returns whether the attempt gave way."""
@@ -97,11 +104,25 @@ class Attempts:
             if claim.needs_isolation:
                 outbox.record(on_trial=1)
                 self._publish([outbox.take()])
+            preparing = self._lanes.submit(self._prepare, claim)
+            while not wait([preparing], _POLL_INTERVAL).done:
+                # It must hear of a stop, and of having to give way, like one that runs.
+                update = outbox.take()
+                if self.draining and preparing.cancel():
+                    update["release"] = True
+                (outcome,) = self._publish([update])
+                if outcome != "running":
+                    preparing.cancel()
+                    return {"outcome": outcome}
             try:
-                generation = self._prepare(claim)
+                generation = preparing.result()
             except TokenwireError as error:
                 outbox.fail(error)
                 (outcome,) = self._publish([outbox.take()])
+                return {"outcome": outcome}
+            except NeedsLargerContext as need:
+                outbox.record(min_context=need.context)
+                (outcome,) = self._publish([outbox.take() | {"release": True}])
                 return {"outcome": outcome}
             (outcome,) = self._publish([generation.take_update()])
             replayed = len(generation.token_ids)
@@ -121,7 +142,7 @@ class Attempts:
     def _prepare(self, claim: Claim) -> Generation:
         try:
             return prepare_on_terms(self._model, claim)
-        except TokenwireError:
+        except (TokenwireError, NeedsLargerContext):
             raise
         except Exception:
             log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))

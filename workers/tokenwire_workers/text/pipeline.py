@@ -3,6 +3,7 @@
 from collections.abc import Collection
 from typing import Any, NamedTuple, Protocol
 
+from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
@@ -71,7 +72,10 @@ class TextPipeline:
 
     def prepare(self, claim: Claim) -> Prepared:
         request = _without_blank_ending(claim.request)
-        prompt_ids = claim.prompt_ids or self._prompts.encode(request)
+        tenant = keys.tenant_of(claim.address)
+        prompt_ids = claim.prompt_ids or self._prompts.encode(
+            request, tenant, claim.largest_context
+        )
         if request.count_only:
             return Prepared(prompt_ids, TextStream(self.vocabulary), None)
         format = self._format_of(claim)

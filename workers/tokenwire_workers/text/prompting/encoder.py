@@ -6,6 +6,7 @@ from functools import cache
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Message, Request
 from tokenwire_workers.text.prompting import truncation
+from tokenwire_workers.text.prompting.cache import PromptCache
 from tokenwire_workers.text.prompting.renderer import Renderer
 from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 
@@ -13,8 +14,15 @@ _TRANSCRIPT_STOPS = ["\nUser:", "\nSystem:", "\nAssistant:"]
 _SAMPLE = 2000  # characters, from which to judge how many make a token
 
 
+class NeedsLargerContext(Exception):
+    """A reply that has not begun is to be left to a worker with at least this context."""
+
+    def __init__(self, context: int) -> None:
+        self.context = context
+
+
 class PromptEncoder:
-    """Tokenizes requests for one model, and refuses those that don't fit it."""
+    """Tokenizes requests for one model, and refuses those that don't fit a context."""
 
     def __init__(
         self, tokenizer: BoundedTokenizer, renderer: Renderer, vocab_size: int, context: int
@@ -23,13 +31,32 @@ class PromptEncoder:
         self._renderer = renderer
         self._vocab_size = vocab_size
         self._context = context
+        self._recent = PromptCache()
+
+    def encode(self, request: Request, tenant: str, largest_context: int) -> list[int]:
+        """The same ids on every worker: those that the one with the largest context would make."""
+        largest = max(largest_context, self._context)
+        encoder = PromptEncoder(self._tokenizer, self._renderer, self._vocab_size, largest)
+        may_leave = largest > self._context and not request.count_only
+        try:
+            ids = self._recent.get(tenant, largest, request, lambda: encoder._encode(request))
+        except TokenwireError as error:
+            if may_leave and error.code == "context_length_exceeded":
+                raise NeedsLargerContext(largest) from None
+            raise
+        room = request.max_tokens
+        if room is None or len(ids) + room > largest:
+            room = self._reply_room(request) if request.truncation == "auto" else 1
+        if may_leave and len(ids) + room > self._context:
+            raise NeedsLargerContext(min(len(ids) + room, largest))
+        return ids
 
     def stops(self, request: Request) -> list[str]:
         """A base model would go on to write both sides of a transcript."""
         is_transcript = self._renderer.is_transcript and request.messages
         return request.stop + (_TRANSCRIPT_STOPS if is_transcript else [])
 
-    def encode(self, request: Request) -> list[int]:
+    def _encode(self, request: Request) -> list[int]:
         field = "messages" if request.messages else "prompt"
         ids = request.prompt if isinstance(request.prompt, list) else self._tokenize(request)
         if ids == []:

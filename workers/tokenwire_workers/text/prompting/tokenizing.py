@@ -1,8 +1,6 @@
 """Text to token ids, at a cost that is bounded by the ids that can be used."""
 
 import re
-import threading
-from array import array
 from collections.abc import Iterator
 from functools import lru_cache
 from itertools import accumulate
@@ -26,9 +24,6 @@ class BoundedTokenizer:
         self._closing_id = closing_id
         # The first call resets the tokenizer's truncation, which is not safe across threads.
         self._line_break = self._encode(["\n"])[0]
-        # The choices of one call come together, and share the work.
-        self._window_ids = lru_cache(640)(self._encode_window)
-        self._one_at_a_time = threading.Lock()
 
     def encode(self, text: str, special_tokens: bool, most: int) -> list[int] | None:
         """The ids, which may be more than `most`; or None, if they are sure to be."""
@@ -52,14 +47,9 @@ class BoundedTokenizer:
             ids += window_ids
         return ids
 
-    def _ids(self, windows: Iterator[str]) -> Iterator["array[int]"]:
-        for window in windows:
-            with self._one_at_a_time:
-                ids = self._window_ids(window)
-            yield ids
-
-    def _encode_window(self, text: str) -> "array[int]":
-        return array("I", self._after_breaks(text.split(BREAK)))
+    def _ids(self, windows: Iterator[str]) -> Iterator[list[int]]:
+        """A huge text that fits a context is mostly one window again and again."""
+        return map(lru_cache(1)(lambda window: self._after_breaks(window.split(BREAK))), windows)
 
     def _whole(self, text: str, special_tokens: bool) -> list[int]:
         first, *others = text.split(BREAK)
