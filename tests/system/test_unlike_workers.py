@@ -70,8 +70,8 @@ def test_no_message_ends_a_worker_or_leaves_it_deaf(pool):
         wait_for(lambda: not redis.exists(queue))
     named = {"destination": [f"tokenwire@{worker.name}"], "reply": True, "timeout": 2}
     name = queue.removeprefix(keys.CELERY)
-    (answer,) = wait_for(lambda: app.control.cancel_consumer(name, **named))
-    assert "needs its queue" in str(answer)
+    wait_for(lambda: app.control.cancel_consumer(name, **named))
+    wait_for(lambda: "needs its queue" in worker.output)
     app.control.rate_limit(TASK_NAME, "1/h", **named)
     with pool.gateway.wire() as wire:
         for _ in range(3):

@@ -38,11 +38,12 @@ class SteadyConsumer(Consumer):  # type: ignore[misc]
         connection = super().connect()
         poller = connection.transport.cycle
         read = poller.on_readable
+        handled: tuple[type[Exception], ...] = (Empty, *FAILURES, *connection.connection_errors)
 
         def read_or_drop(descriptor: int) -> None:
             try:
                 read(descriptor)
-            except (Empty, *FAILURES, *connection.connection_errors):
+            except handled:
                 raise
             except Exception as error:
                 log.error("dropped a message that Celery can't read (%s)", type(error).__name__)
@@ -52,7 +53,7 @@ class SteadyConsumer(Consumer):  # type: ignore[misc]
 
     def cancel_task_queue(self, queue: str) -> None:
         """The worker would stay in the pool, and take none of the work that it is given."""
-        raise ValueError("a Tokenwire worker needs its queue; shut the worker down instead")
+        log.warning("a worker needs its queue, and keeps it; shut the worker down instead")
 
 
 def handle_remote_control(app: Celery, bus: WorkerBus, drain: Callable[[], None]) -> None:
