@@ -34,6 +34,8 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
     caller.check_generation(None)
     # A client that picks from this list could otherwise never bring a model up from zero.
     served = {name: Model(id=name) for name in generations.settings.expected_models}
+    serving = [worker for worker in await generations.pool.refresh() if worker.serving]
+    # The worker with the smallest context comes last, and speaks for its model.
     served |= {
         worker.model: Model(
             id=worker.model,
@@ -42,8 +44,7 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
             chat_template=worker.chat_template,
             diffusion=worker.diffusion,
         )
-        for worker in await generations.pool.refresh()
-        if worker.serving
+        for worker in sorted(serving, key=lambda worker: worker.context, reverse=True)
     }
     return ModelList(data=[served[name] for name in sorted(served) if caller.may_use(name)])
 
