@@ -2,19 +2,22 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 
 from fastapi import FastAPI
+from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.ledger import Ledger
+from tokenwire.errors import TokenwireError
 from tokenwire.settings import GatewaySettings
 from tokenwire.tracing import exporting_spans
 from tokenwire_gateway import playground
+from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
 from tokenwire_gateway.api import generations as generation_routes
@@ -26,6 +29,7 @@ from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
 from tokenwire_gateway.operations import health, metrics, owed_spans, status, usage
+from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
 from tokenwire_gateway.web.request_log import logged
@@ -83,6 +87,7 @@ def create_app(generations: Generations) -> ASGIApp:
     api.state.ledger = ledger
     api.state.generations = generations
     api.state.authenticator = authenticator
+    api.state.scrape = metrics.scraper(generations, ledger, authenticator)
     for router in _ROUTERS:
         api.include_router(router)
     errors.add_handlers(api, _ERROR_SHAPES)
@@ -97,13 +102,19 @@ def create_app(generations: Generations) -> ASGIApp:
         )
 
     async def app(scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan" and (refusal := origin_error(scope, settings)):
+        if scope["type"] == "lifespan":
+            return await api(scope, receive, send)
+        with suppress(TokenwireError):  # only to know whose turn it takes; its route refuses it
+            authenticator.identify(bearer(Headers(scope=scope)))
+        await take_turn()
+        if refusal := origin_error(scope, settings):
             await errors.refusal(scope["path"], _ERROR_SHAPES, refusal)(scope, receive, send)
         # Sockets skip FastAPI, whose layers would each be crossed once per token.
         elif scope["type"] == "websocket" and (dialect := _SOCKETS.get(scope["path"])):
             await dialect(WebSocket(scope, receive, send), generations, authenticator).serve()
         else:
             await api(scope, receive, send)
+        return None
 
     return logged(app, socket_routes=tuple(_SOCKETS))
 

@@ -20,6 +20,7 @@ from tokenwire.logs import configure_logging
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.app import create_app
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.protocols import HttpProtocol, SocketProtocol
 
 log = logging.getLogger(__name__)
 
@@ -56,7 +57,8 @@ def serve(settings: GatewaySettings) -> None:
         app,
         lifespan="on",
         loop="uvloop",
-        ws="websockets-sansio",
+        http=HttpProtocol,
+        ws=SocketProtocol,
         ws_max_size=limits.MESSAGE_BYTES,
         ws_per_message_deflate=False,
         ws_ping_interval=10,

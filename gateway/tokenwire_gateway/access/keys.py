@@ -8,6 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
+from tokenwire.bus.failures import carrying_on
 from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access import keys_file, tokens
@@ -54,6 +55,13 @@ class Authenticator:
 
     async def reload_forever(self, path: Path) -> None:
         """Follow the file by its content, which also sees a symlink being swapped."""
+        while True:
+            with carrying_on("following the keys file"):
+                await self._follow(path)
+            self.file_error = f"{path}: could not be applied"
+            await asyncio.sleep(RELOAD_INTERVAL)
+
+    async def _follow(self, path: Path) -> None:
         previous = None
         while True:
             try:

@@ -9,13 +9,15 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
+from tokenwire.bus.failures import carrying_on
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import CLOSE_UNAUTHORIZED
 from tokenwire.validation import parse_object
 from tokenwire_gateway.access.caller import Caller, bearer, key_removed, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
-from tokenwire_gateway.streams.events import in_a_turn
+from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.web.protocols import AUTHENTICATED
 
 _AUTH_SECONDS = 10
 _AUTH_FRAME_LENGTH = 8192
@@ -74,6 +76,7 @@ class Socket(ABC):
         if self._caller and self._caller.owner != caller.owner:
             raise unauthorized("a new token must be for the same owner")
         self._caller = caller
+        self._socket.scope.setdefault("state", {})[AUTHENTICATED] = True
         left = caller.expires_at - time.time() if caller.expires_at else None
         self._expire_in(left, "the token has expired", caller.revoked)
         return caller
@@ -120,19 +123,30 @@ class Socket(ABC):
     async def _take(self, text: str | None) -> None:
         frame: dict[str, Any] = {}
         try:
+            if self._caller:  # a stranger gets one short frame
+                await take_turn()
             if text is None:
                 raise invalid("binary frames are not accepted; send JSON in a text frame")
             if self._caller is None and len(text) > _AUTH_FRAME_LENGTH:
                 raise unauthorized(_NO_CREDENTIAL)
-            frame = await in_a_turn(parse_object, text)
+            frame = parse_object(text)
             if self._caller is None and frame.get("type") != "auth":
                 raise unauthorized(_NO_CREDENTIAL)
+            if self._caller:
+                await take_turn()
             await self.handle(frame)
         except TokenwireError as error:
             if self._caller is None or error.code == "unauthorized":
                 await self._close_unauthorized(error, frame)
             else:
                 await self.send([self.error_frame(error, frame)])
+        except SocketClosed:
+            raise
+        except Exception:  # the socket's other streams go on
+            with carrying_on("a socket's command"):
+                raise
+            failure = TokenwireError("internal_error", "the gateway failed to carry this out")
+            await self.send([self.error_frame(failure, frame)])
 
     async def _close_unauthorized(self, error: TokenwireError, frame: dict[str, Any]) -> None:
         with suppress(SocketClosed):

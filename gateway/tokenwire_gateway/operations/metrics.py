@@ -3,19 +3,23 @@
 from collections.abc import Iterator
 from itertools import accumulate
 
-from fastapi import APIRouter, Response
+from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
+from tokenwire.bus.ledger import Ledger
 from tokenwire.bus.scripts import BUCKETS_MS
-from tokenwire_gateway.operations.key_metrics import KeyMetrics
+from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.operations.key_metrics import key_metrics
 from tokenwire_gateway.operations.status import summarize
+from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.streams.pool import PoolStats
-from tokenwire_gateway.web.dependencies import GenerationsDep
+from tokenwire_gateway.streams.shared_reading import SharedReading
 
 router = APIRouter()
 
+_SCRAPE_REST = 0.1
 _MODEL_GAUGES = {
     "queued": ("queue_depth", "Generations that wait for a slot"),
     "running": ("running", "Generations that hold a slot"),
@@ -98,9 +102,20 @@ class _PoolCollector(Collector):
         return histogram
 
 
+def scraper(
+    generations: Generations, ledger: Ledger, authenticator: Authenticator
+) -> SharedReading[bytes]:
+    """Makes the page. Anybody may ask for it, so those who do at once share one."""
+
+    async def scrape() -> bytes:
+        of_keys = await key_metrics(ledger, authenticator, bool(generations.settings.keys_file))
+        stats, has_room = await generations.pool.stats(), await generations.relay.has_room()
+        return generate_latest(_PoolCollector(stats, has_room)) + of_keys
+
+    return SharedReading(scrape, _SCRAPE_REST)
+
+
 @router.get("/metrics", response_class=Response)
-async def metrics(generations: GenerationsDep, of_keys: KeyMetrics) -> Response:
+async def metrics(request: Request) -> Response:
     """The whole pool, for Prometheus."""
-    stats, has_room = await generations.pool.stats(), await generations.relay.has_room()
-    text = generate_latest(_PoolCollector(stats, has_room))
-    return Response(text + of_keys, media_type=CONTENT_TYPE_LATEST)
+    return Response(await request.app.state.scrape(), media_type=CONTENT_TYPE_LATEST)

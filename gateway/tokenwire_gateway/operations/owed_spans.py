@@ -3,7 +3,7 @@
 import asyncio
 import json
 
-from tokenwire.bus.failures import Outage
+from tokenwire.bus.failures import Outage, carrying_on
 from tokenwire.bus.ledger import Ledger
 from tokenwire.spans import Turn, write_spans
 
@@ -15,12 +15,13 @@ async def export_forever(ledger: Ledger) -> None:
     outage = Outage("taking spans")
     while True:
         taken = []
-        with outage:
+        with carrying_on("taking spans"), outage:
             taken = await ledger.take_spans(_BATCH)
         for owed in taken:
-            outcome = owed.get("outcome")
-            attributes = json.loads(owed["attributes"]) | {"tokenwire.outcome": outcome}
-            error = "worker_lost" if outcome == "lost" else None
-            write_spans(Turn(**owed["turn"]), attributes, error)
+            with carrying_on("writing a span"):
+                outcome = owed.get("outcome")
+                attributes = json.loads(owed["attributes"]) | {"tokenwire.outcome": outcome}
+                error = "worker_lost" if outcome == "lost" else None
+                write_spans(Turn(**owed["turn"]), attributes, error)
         if len(taken) < _BATCH:
             await asyncio.sleep(_POLL_INTERVAL)

@@ -16,7 +16,7 @@ import aiohttp
 from pydantic_core import to_json
 from yarl import URL
 
-from tokenwire.bus.failures import RedisUnavailable
+from tokenwire.bus.failures import carrying_on
 from tokenwire.bus.ledger import Ledger, OwedWebhook
 from tokenwire.logs import about
 from tokenwire_gateway.access.keys import Authenticator
@@ -60,20 +60,21 @@ class WebhookSender:
 
     async def _take(self, keys: list[str]) -> list[OwedWebhook]:
         sending = {key: self._sending[key] for key in keys}
-        try:
+        with carrying_on("taking webhooks"):
             return await self._ledger.take_webhooks(sending, _AT_ONCE) if keys else []
-        except RedisUnavailable:  # the sweep reports it
-            return []
+        return []
 
     async def _deliver(
         self, client: aiohttp.ClientSession, receiver: Webhook, owed: OwedWebhook
     ) -> None:
-        failure = await _post(client, receiver, _event(owed))
+        failure: str | None = "this gateway can't read it"  # a newer one may
+        with carrying_on("a webhook"):
+            failure = await _post(client, receiver, _event(owed))
         self._sending[owed.key].discard(owed.name)
         wait = min(2**owed.failures, _LONGEST_WAIT) * random.uniform(0.75, 1)
-        with suppress(RedisUnavailable):  # then it is sent again
+        with carrying_on("settling a webhook"):  # then it is sent again
             outcome = await self._ledger.settle_webhook(owed, failure is None, wait)
-            line = about(owed.about["id"], key=owed.key, reason=failure)
+            line = about(owed.about.get("id"), key=owed.key, reason=failure)
             if outcome == "dropped":
                 log.error("webhook given up", extra=line)
             elif outcome == "failed" and owed.failures == 0:

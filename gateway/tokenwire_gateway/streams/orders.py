@@ -2,11 +2,10 @@
 
 import asyncio
 import time
-from collections import deque
 from collections.abc import Awaitable, Callable
 from typing import NamedTuple, TypeVar
 
-from tokenwire.bus.failures import Outage
+from tokenwire.bus.failures import Outage, carrying_on
 from tokenwire.bus.gateway import GatewayBus
 
 Result = TypeVar("Result")
@@ -20,7 +19,6 @@ class _Order(NamedTuple):
     created: str  # tells its generation from a later one with the same id
     deletes: bool
     carry_out: Callable[[str], Awaitable[object]]
-    given: float
 
 
 class Orders:
@@ -28,7 +26,7 @@ class Orders:
 
     def __init__(self, bus: GatewayBus) -> None:
         self._bus = bus
-        self._recent: deque[_Order] = deque()
+        self._recent: dict[tuple[str, bool], tuple[_Order, float]] = {}  # each once, however often
 
     async def give(
         self, carry_out: Callable[[str], Awaitable[Result]], address: str, *, deletes: bool = False
@@ -38,8 +36,8 @@ class Orders:
         record = record or await self._bus.record(f"{address}-0", "created")
         result = await carry_out(address)
         if record:
-            order = _Order(address, record["created"], deletes, carry_out, time.monotonic())
-            self._recent.append(order)
+            order = _Order(address, record["created"], deletes, carry_out)
+            self._recent[address, deletes] = order, time.monotonic()
         return result
 
     async def review_forever(self) -> None:
@@ -47,14 +45,15 @@ class Orders:
         while True:
             await asyncio.sleep(_REVIEW_INTERVAL)
             if self._recent:
-                with outage:
+                with carrying_on("repeating stops"), outage:
                     await self._review()
 
     async def _review(self) -> None:
-        began, recent = time.monotonic(), list(self._recent)
+        began, recent = time.monotonic(), [order for order, _ in self._recent.values()]
         for start in range(0, len(recent), _BATCH):
             batch = recent[start : start + _BATCH]
             for position in await self._bus.run("undone", orders=[order[:3] for order in batch]):
-                await batch[position - 1].carry_out(batch[position - 1].address)
-        while self._recent and began - self._recent[0].given > _REVIEW_SECONDS:
-            self._recent.popleft()
+                with carrying_on("repeating a stop"):
+                    await batch[position - 1].carry_out(batch[position - 1].address)
+        kept = self._recent.items()
+        self._recent = {name: each for name, each in kept if began - each[1] <= _REVIEW_SECONDS}

@@ -2,17 +2,18 @@
 
 import asyncio
 from collections.abc import Sequence
-from itertools import count
 from typing import NamedTuple
 
-from tokenwire.bus.failures import Outage
+from tokenwire.bus.failures import Outage, carrying_on
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.tasks import TaskSender, celery_app
 from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire_gateway.streams.shared_reading import SharedReading
 
 SWEEP_INTERVAL = 0.2
 _WORKERS_PER_SWEEP = 32  # a larger pool is read less often than it is swept
+_READING_REST = 0.05
 
 
 class PoolStats(NamedTuple):
@@ -30,13 +31,20 @@ class Pool:
         self._celery = celery_app(redis_url)
         self._sender = TaskSender(self._celery)
         self._workers: list[WorkerInfo] = []
+        self.refresh = SharedReading(self._read_workers, _READING_REST)
+        self.stats = SharedReading(self._read_stats, _READING_REST)
 
-    async def refresh(self) -> list[WorkerInfo]:
-        self._workers = await self._bus.workers()
-        return self._workers
+    async def _read_workers(self) -> list[WorkerInfo]:
+        workers = []
+        for found in await self._bus.run("workers"):
+            with carrying_on("a worker's heartbeat"):
+                workers.append(WorkerInfo.parse(*found))
+        self._workers = workers
+        return workers
 
-    async def stats(self) -> PoolStats:
-        workers, counters = await self.refresh(), await self._bus.counters()
+    async def _read_stats(self) -> PoolStats:
+        workers, counters = await self._read_workers(), await self._bus.counters()
+        counters = {key: count for key, count in counters.items() if len(key) == 3}
         known = {worker.model for worker in workers} | {key[2] for key in counters}
         models = sorted(known.union(self._expected))
         depths = {model: await self._bus.queue_depth(model) for model in models}
@@ -64,12 +72,18 @@ class Pool:
     async def sweep_forever(self) -> None:
         """Place again what lost its worker or its task, make room, and end what timed out."""
         outage = Outage("the sweep")
-        for turn in count():
-            with outage:
-                self.send(await self._bus.sweep())
-                if turn % (1 + len(self._workers) // _WORKERS_PER_SWEEP) == 0:
-                    await self.refresh()
-            await asyncio.sleep(SWEEP_INTERVAL)
+        async with asyncio.TaskGroup() as group:
+            group.create_task(self._follow_workers())
+            while True:
+                with carrying_on("the sweep"), outage:
+                    self.send(await self._bus.sweep())
+                await asyncio.sleep(SWEEP_INTERVAL)
+
+    async def _follow_workers(self) -> None:
+        while True:
+            with carrying_on("reading the workers"):
+                await self._read_workers()
+            await asyncio.sleep(SWEEP_INTERVAL * (1 + len(self._workers) // _WORKERS_PER_SWEEP))
 
     def close(self) -> None:
         self._sender.close()

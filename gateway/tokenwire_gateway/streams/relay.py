@@ -4,22 +4,28 @@ import asyncio
 from contextlib import suppress
 
 import redis
+from pydantic_core import from_json
 from redis.asyncio.connection import AbstractConnection
 
 from tokenwire.bus import keys
 from tokenwire.bus.connection import connect_async, database_of, subscriber
-from tokenwire.bus.failures import FAILURES, Outage, RedisUnavailable, answer, report
+from tokenwire.bus.failures import FAILURES, Outage, RedisUnavailable, answer, carrying_on, report
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.log import Entry
 from tokenwire.bus.primary import TIMEOUT
 from tokenwire.bus.scripts import WATCH_MS
+from tokenwire.protocol import is_done, is_draft
 from tokenwire_gateway.streams.pool import Pool
+from tokenwire_gateway.streams.shared_reading import SharedReading
 from tokenwire_gateway.streams.viewer import Viewer
 
 _WATCH_INTERVAL = WATCH_MS / 1000 / 4  # a watch is renewed four times in its life
 _WATCH_BATCH = 50  # a longer script would hold up the workers' appends
 _PING_INTERVAL = 1.0
 _RECONNECT_INTERVAL = 0.1
+_PROBE_REST = 0.05
+_DRAFT_FIELDS = {"id", "text", "token_ids", "token_offset"}
+_DONE_FIELDS = {"id", "seq", "finish_reason", "usage"}
 # With no flags, Redis runs this only where it would run create.lua: on a primary that has room.
 _PROBE = "#!lua\nreturn redis.call('PUBLISH', ARGV[1], '')"
 
@@ -33,6 +39,9 @@ class Relay:
         self._redis_url = redis_url
         self._prefix = keys.channels(database_of(redis_url))
         self._prober = connect_async(redis_url)
+        self._probe = SharedReading(
+            lambda: answer(self._prober.eval(_PROBE, 0, self._prefix + "probe")), _PROBE_REST
+        )
         self._connecting = Outage("the relay")
         self._viewers: dict[str, set[Viewer]] = {}  # by channel
         self._subscribed: set[str] = set()
@@ -62,7 +71,7 @@ class Relay:
 
     async def check(self) -> None:
         """Raise `RedisUnavailable` unless a new generation could be accepted and relayed."""
-        await answer(self._prober.eval(_PROBE, 0, self._prefix + "check"))
+        await self._probe()
         if isinstance(self._connecting.error, redis.ResponseError):
             raise RedisUnavailable(self._connecting.error)
 
@@ -77,26 +86,31 @@ class Relay:
         # redis-py's PubSub would reconnect without a word, and viewers must know of a gap.
         async with self._prober:
             while True:
-                connection = subscriber(self._redis_url)
-                self._subscribed, self._changed = set(), set(self._viewers)
-                try:
-                    with self._connecting:
-                        await asyncio.wait_for(self._connect(connection), 2 * TIMEOUT)
-                    if not self._connecting.error:
-                        await self._listen(connection)
-                finally:
-                    await connection.disconnect(nowait=True)
+                with carrying_on("the relay"):
+                    await self._listen_until_lost()
                 for viewers in self._viewers.values():
                     for viewer in viewers:
                         viewer.mark_stale()
                 await asyncio.sleep(_RECONNECT_INTERVAL)
+
+    async def _listen_until_lost(self) -> None:
+        connection = subscriber(self._redis_url)
+        self._subscribed, self._changed = set(), set(self._viewers)
+        try:
+            with self._connecting:
+                await asyncio.wait_for(self._connect(connection), 2 * TIMEOUT)
+            if not self._connecting.error:
+                await self._listen(connection)
+        finally:
+            await connection.disconnect(nowait=True)
 
     async def _connect(self, connection: AbstractConnection) -> None:
         """A subscription is tried at once, so that a refusal is known before a viewer meets it."""
         await connection.connect()
         for command in ("SUBSCRIBE", "UNSUBSCRIBE"):
             await connection.send_command(command, self._prefix + "check")
-            await connection.read_response()
+            while (await connection.read_response(disable_decoding=True))[0] == b"message":
+                pass  # anybody may publish there
 
     async def _listen(self, connection: AbstractConnection) -> None:
         try:
@@ -110,16 +124,16 @@ class Relay:
 
     async def _receive(self, connection: AbstractConnection) -> None:
         while True:
-            message = await connection.read_response()
+            message = await connection.read_response(disable_decoding=True)
             self._received_since_ping = True
-            if message[0] == "message":
-                entry_id, _, event = message[2].partition(" ")
-                entry = Entry.parse(entry_id, event)
-                for viewer in self._viewers.get(message[1], ()):
-                    viewer.offer(entry)
-            elif message[0] == "subscribe":
+            if message[0] == b"message":
+                viewers = self._viewers.get(message[1].decode())
+                if viewers and (entry := _entry_in(message[2])):
+                    for viewer in viewers:
+                        viewer.offer(entry)
+            elif message[0] == b"subscribe":
                 # From here on nothing is missed; what came before is in the log.
-                for viewer in self._viewers.get(message[1], ()):
+                for viewer in self._viewers.get(message[1].decode(), ()):
                     viewer.mark_stale()
 
     async def _subscribe(self, connection: AbstractConnection) -> None:
@@ -172,11 +186,18 @@ class Relay:
 
     async def _watch(self, channels: list[str], delay: float) -> None:
         await asyncio.sleep(delay)
-        channels = [channel for channel in channels if channel in self._viewers]
+        with carrying_on("watching"):
+            await self._renew([channel for channel in channels if channel in self._viewers])
+
+    async def _renew(self, channels: list[str]) -> None:
         try:
             tasks, reports = await self._bus.watch([c.removeprefix(self._prefix) for c in channels])
         except RedisUnavailable as failure:
             report(failure.cause, "watching")
+            # The script may have failed on one record, which must not cost the rest their watch.
+            if len(channels) > 1 and "user_script" in failure.reason:
+                await asyncio.gather(*(self._watch([channel], 0) for channel in channels))
+                return
             for channel in channels:
                 for viewer in self._viewers.get(channel, ()):
                     viewer.report_failure(failure)
@@ -185,3 +206,18 @@ class Relay:
         for channel, progress in zip(channels, reports, strict=True):
             for viewer in self._viewers.get(channel, ()):
                 viewer.report(progress)
+
+
+def _entry_in(message: bytes) -> Entry | None:
+    """None for what no worker or script would publish. If it stood for an event, the log has it."""
+    try:
+        entry_id, _, event = message.decode().partition(" ")
+        # A viewer checks any other event against the hash in its stamp.
+        needed = _DRAFT_FIELDS if is_draft(event) else _DONE_FIELDS if is_done(event) else None
+        if needed and ("\n" in event or "\r" in event or not needed <= from_json(event).keys()):
+            raise ValueError
+        return Entry.parse(entry_id, event)
+    except ValueError:
+        with carrying_on("the relay"):
+            raise ValueError("a message on a generation's channel is no event") from None
+        return None

@@ -9,10 +9,12 @@ from tokenwire.bus.failures import RedisUnavailable
 from tokenwire.bus.gateway import GatewayBus, Progress
 from tokenwire.bus.log import Entry, follows
 from tokenwire.protocol import encode, is_done, is_draft
+from tokenwire_gateway.streams.fairness import place_for, take_turn
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.
 INBOX_LIMIT = 256
 _RETRY_INTERVAL = 0.1
+_SHORT_PAGE = 16  # entries that are relayed without waiting for a turn
 
 
 class Viewer:
@@ -108,7 +110,7 @@ class Viewer:
         frames = self._read_draft()
         while self._inbox and not self._stale:
             entry = self._inbox.popleft()
-            if follows(self._last, entry) if self._last else entry.seq == 0:
+            if self._last and follows(self._last, entry):  # only the log vouches for the first
                 self._last, self._ahead_since = entry, None
                 frames += [entry.event, *self._read_draft()]
             elif entry.seq > self.seq:
@@ -155,7 +157,7 @@ class Viewer:
         deadline, first = time.monotonic() + self._outage_timeout, max(self.seq, 0)
         while True:
             try:
-                if (page := await self._bus.page(self.address, first)) or not self._last:
+                if (page := await self._page_in_turn(first)) or not self._last:
                     return page
                 if (await self._bus.record(self.address, "state")).get("state", "done") != "done":
                     return None
@@ -164,6 +166,15 @@ class Viewer:
                 if time.monotonic() > deadline:
                     raise
             await asyncio.sleep(_RETRY_INTERVAL)
+
+    async def _page_in_turn(self, first: int) -> list[Entry]:
+        async with place_for("page"):
+            if self._failure:  # Redis went away while it waited
+                raise self._failure
+            page = await self._bus.page(self.address, first)
+            if len(page) > _SHORT_PAGE:
+                await take_turn()
+            return page
 
     def _lost_frame(self) -> str:
         return encode(

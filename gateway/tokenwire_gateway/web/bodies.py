@@ -3,6 +3,7 @@
 FastAPI's own reading has no limit, and its errors repeat the input, prompt and all.
 """
 
+import asyncio
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -14,8 +15,10 @@ from starlette.requests import ClientDisconnect
 from tokenwire import limits
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.validation import Model, parse_object, validate
-from tokenwire_gateway.streams.events import Turns, in_a_turn
+from tokenwire_gateway.streams.events import Turns
+from tokenwire_gateway.streams.fairness import place_for, take_turn
 
+_LARGE_BYTES = 256 * 2**10  # the server itself holds about as much for a connection
 _SCHEMAS = "#/components/schemas/"
 _referenced: list[type[BaseModel]] = []
 
@@ -29,11 +32,15 @@ async def read_fields(request: Request, optional: bool = False) -> dict[str, Any
     body = await _read_bytes(request)
     if optional and not body.lstrip().startswith(b"{"):
         return {}
-    return await in_a_turn(parse_object, body)
+    await take_turn()
+    return parse_object(body)
 
 
 async def validate_body(model: type[Model], fields: dict[str, Any]) -> Model:
-    return await in_a_turn(validate, model, fields)
+    await take_turn()
+    body = validate(model, fields)
+    await take_turn()  # for what its route makes of it
+    return body
 
 
 async def _read_bytes(request: Request) -> bytes:
@@ -41,13 +48,18 @@ async def _read_bytes(request: Request) -> bytes:
         message = f"Content-Encoding: {encoding[:40]} is not supported; send the body uncompressed"
         raise invalid(message)
     content_length = int(request.headers.get("content-length", 0))
-    body = bytearray()
+    body, chunks = bytearray(), request.stream()
+    patience = request.app.state.generations.settings.send_timeout
     try:
-        if content_length <= limits.MESSAGE_BYTES:
-            async for chunk in request.stream():
-                body += chunk
-                if len(body) > limits.MESSAGE_BYTES:
+        while max(content_length, len(body)) <= limits.MESSAGE_BYTES:
+            async with asyncio.timeout(patience):
+                if not (chunk := await anext(chunks)):
                     break
+            if len(body) <= _LARGE_BYTES < len(body) + len(chunk):
+                await request.state.held.enter_async_context(place_for("body"))
+            body += chunk
+    except TimeoutError:
+        raise invalid(f"the body stopped arriving for {patience:g} s") from None
     except ClientDisconnect:
         raise invalid("the body was cut short") from None
     if (size := max(content_length, len(body))) > limits.MESSAGE_BYTES:

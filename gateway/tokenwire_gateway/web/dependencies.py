@@ -1,6 +1,7 @@
 """What FastAPI hands to the routes."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import AsyncIterator, Awaitable, Callable
+from contextlib import AsyncExitStack
 from typing import Annotated
 
 from fastapi import Depends, Request
@@ -11,6 +12,7 @@ from tokenwire.bus.ledger import Ledger
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
+from tokenwire_gateway.streams.fairness import place_for
 from tokenwire_gateway.streams.generations import Generations
 
 
@@ -24,9 +26,10 @@ async def _ledger(request: Request) -> Ledger:
     return ledger
 
 
-async def _authenticator(request: Request) -> Authenticator:
-    authenticator: Authenticator = request.app.state.authenticator
-    return authenticator
+async def _held(request: Request) -> AsyncIterator[AsyncExitStack]:
+    """The places that a call holds until its route returns, and so not while it streams."""
+    async with AsyncExitStack() as request.state.held:
+        yield request.state.held
 
 
 def caller_of(connection: HTTPConnection) -> Caller:
@@ -45,9 +48,14 @@ def caller_of(connection: HTTPConnection) -> Caller:
 
 # The unused HTTPBearer puts the scheme on the OpenAPI page.
 async def _caller(
-    request: Request, _: Annotated[object, Depends(HTTPBearer(auto_error=False))]
+    request: Request,
+    held: Annotated[AsyncExitStack, Depends(_held, scope="function")],
+    _: Annotated[object, Depends(HTTPBearer(auto_error=False))],
 ) -> Caller:
-    return caller_of(request)
+    caller = caller_of(request)
+    if request.method == "GET":  # it may read whole logs
+        await held.enter_async_context(place_for("read"))
+    return caller
 
 
 async def _api_key_caller(caller: Annotated[Caller, Depends(_caller)]) -> Caller:
@@ -70,6 +78,5 @@ def only_parameters(*known: str) -> Callable[[Request, Caller], Awaitable[None]]
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]
 LedgerDep = Annotated[Ledger, Depends(_ledger)]
-AuthenticatorDep = Annotated[Authenticator, Depends(_authenticator)]
 CallerDep = Annotated[Caller, Depends(_caller)]
 ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

@@ -39,6 +39,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
             method=scope.get("method", "GET"),
             route=path if path in socket_routes else None,
             traceparent=headers.get("traceparent"),
+            routine=not path.startswith("/v1/"),
         )
 
         # No coroutine of its own, since every token passes through here.

@@ -1,9 +1,10 @@
-"""What a failure of Redis is called: to a client, and once in the operator's log."""
+"""What a failure is called: to a client, and once in the operator's log."""
 
 import asyncio
 import logging
 import time
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterator
+from contextlib import contextmanager
 from types import TracebackType
 from typing import Any, TypeVar
 
@@ -27,6 +28,7 @@ _CAUSES: dict[type[BaseException], str] = {
 
 log = logging.getLogger(__name__)
 _last_seen: dict[str, float] = {}  # by cause. Shared, since many loops meet the same failure.
+_last_fault: dict[tuple[str, type], float] = {}
 
 
 def cause_of(error: BaseException) -> str:
@@ -105,6 +107,20 @@ class Outage:
             return False
         self.error = error
         return True
+
+
+@contextmanager
+def carrying_on(during: str) -> Iterator[None]:
+    """Goes around a loop's round, and around each of its items, so that no fault ends the loop."""
+    try:
+        yield
+    except RedisUnavailable as failure:
+        report(failure.cause, during)
+    except Exception as error:
+        kind, now = (during, type(error)), time.monotonic()
+        if now - _last_fault.get(kind, -_QUIET_SECONDS) >= _QUIET_SECONDS:
+            log.exception("carrying on after a fault in %s", during)
+        _last_fault[kind] = now
 
 
 def persist(

@@ -1,0 +1,64 @@
+"""A key that asks for much waits for itself."""
+
+import asyncio
+import time
+
+from tokenwire_gateway.access.calls import Call, current_call
+from tokenwire_gateway.streams.fairness import (
+    PLACES_PER_KEY,
+    PLACES_PER_USER,
+    place_for,
+    take_turn,
+)
+
+
+def spawn(work, key, subject=None):
+    current_call.set(Call("id", "POST", key=key, subject=subject))
+    return asyncio.create_task(work(subject or key))
+
+
+def test_heavy_work_lets_other_keys_users_and_streams_go_between():
+    order = []
+
+    async def heavy(name):
+        await take_turn()
+        time.sleep(0.011)  # noqa: ASYNC251 (it stands for work that holds the loop)
+        order.append(name)
+
+    async def stream():
+        while True:
+            await asyncio.sleep(0)
+            order.append("stream")
+
+    async def main():
+        streaming = asyncio.create_task(stream())
+        hogs = [spawn(heavy, "shop", "hog") for _ in range(12)]
+        others = [spawn(heavy, "shop", "ann"), spawn(heavy, "support")]
+        await asyncio.sleep(0)
+        hogs.pop(1).cancel()
+        await asyncio.gather(*hogs, *others)
+        streaming.cancel()
+
+    asyncio.run(main())
+    assert "hog hog" not in " ".join(order)
+    calls = [name for name in order if name != "stream"]
+    assert calls == ["hog", "support", "ann", *["hog"] * 10]
+
+
+def test_a_key_and_each_of_its_users_have_a_few_places():
+    inside = []
+
+    async def hold(name):
+        async with place_for("body"):
+            inside.append(name)
+            await asyncio.Event().wait()
+
+    async def main():
+        parties = [("shop", "hog"), ("shop", None), ("support", None)]
+        tasks = [spawn(hold, *party) for party in parties for _ in range(20)]
+        await asyncio.sleep(0)
+        assert not any(task.done() for task in tasks)
+        return [inside.count(name) for name in ("hog", "shop", "support")]
+
+    rest = PLACES_PER_KEY - PLACES_PER_USER
+    assert asyncio.run(main()) == [PLACES_PER_USER, rest, PLACES_PER_KEY]
