@@ -8,6 +8,7 @@ from collections import Counter
 from pathlib import Path
 
 from tests.support.chaos.faults import FAULTS
+from tests.support.chaos.hogs import HOGS
 from tests.support.chaos.run import Chaos
 from tests.support.models import save_model
 
@@ -22,7 +23,15 @@ def main() -> None:
         "clients": 20,
     }.items():
         parser.add_argument(f"--{name}", type=int, default=default)
-    parser.add_argument("--only", nargs="+", choices=FAULTS, default=FAULTS, metavar="FAULT")
+    kinds = FAULTS + HOGS
+    parser.add_argument("--only", nargs="+", choices=kinds, default=kinds, metavar="FAULT")
+    parser.add_argument(
+        "--hogs",
+        dest="only",
+        action="store_const",
+        const=HOGS,
+        help="only hogs: no error is excused",
+    )
     parser.add_argument("--logs", type=Path, help="a new folder, to keep the processes' logs in")
     options, started = parser.parse_args(), time.monotonic()
     chaos = Chaos(options.seed, options.clients, options.only)
@@ -40,6 +49,7 @@ def main() -> None:
         "moved in mid-reply": chaos.moved,
         "begun in the small context": verdict.cut_short,
         "explicit errors": verdict.errors,
+        "answers to hogs": chaos.hogs.answers,
         "usage": verdict.usage,
         "problems": Counter(problem.partition(": ")[2] for problem in verdict.problems),
     }

@@ -2,6 +2,7 @@ from contextlib import suppress
 
 from tests.support.chaos.clients import KINDS
 from tests.support.chaos.faults import FAULTS
+from tests.support.chaos.hogs import HOGS
 from tests.support.chaos.run import Chaos
 from tests.support.cluster import wait_for
 from tokenwire.bus import keys
@@ -9,10 +10,12 @@ from tokenwire.bus import keys
 
 def test_every_stream_is_whole_or_says_so_through_every_kind_of_fault(tmp_path, model_folder):
     chaos = Chaos(seed=1, clients=15)
-    verdict = chaos.run(tmp_path, model_folder(), faults=len(FAULTS), streams=30, moved=5)
+    verdict = chaos.run(tmp_path, model_folder(), faults=len(FAULTS + HOGS), streams=30, moved=5)
     assert verdict.problems == []
-    assert (set(chaos.faults), chaos.moved >= 5) == (set(FAULTS), True)
+    assert (set(chaos.faults), chaos.moved >= 5) == (set(FAULTS + HOGS), True)
     assert {each.kind for each in chaos.streams if each.done or each.completion} == set(KINDS)
+    assert chaos.hogs.answers.keys() == set(HOGS)
+    assert chaos.hogs.answers["hoard"]["rate_limited"]
 
 
 def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster):

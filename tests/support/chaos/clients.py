@@ -3,30 +3,47 @@
 import asyncio
 import json
 import random
+import time
 import zlib
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import aiohttp
 
+from tests.support.teams import using
 from tests.support.wire import text_of
 
 # These come back for their reply, so only a loss of Redis's data excuses an error.
 RESUMING = ("socket", "events", "idempotent")
 KINDS = (*RESUMING, "whole", "streamed")
 BROKEN = "connection broken"
-_BREAKS = (aiohttp.ClientError, OSError)
+BREAKS = (aiohttp.ClientError, OSError)
+WELL_BEHAVED = ("shop", "support")  # each is a key, and its name
+STREAM_SECONDS = 180
+
+
+class Setback(NamedTuple):
+    """An error that one connection ended in, whether or not its client then tried again."""
+
+    code: str
+    message: str
+    began: float
+    ended: float
 
 
 @dataclass
 class Stream:
     kind: str
+    key: str
     name: str  # its X-Request-Id, which Redis keeps in its record
     id: str  # for an OpenAI call, known only from its answer
     request: dict
     frames: list = field(default_factory=list)  # all that came, with no cleaning up
     completion: dict | None = None  # the text, finish reason and usage of an OpenAI call
     error: str | None = None  # what the client was told, if not in a `done`
+    message: str = ""  # the words that came with it
+    setbacks: list = field(default_factory=list)
     accepted: bool = False  # it is a streamed call, and its status was 200
     exposed: bool = False  # it was open in a failover, which loses Redis's last writes
     unreplicated: bool = False  # and the promoted replica did not have its request
@@ -41,7 +58,10 @@ class Stream:
 
     @property
     def headers(self):
-        return {"X-Request-Id": self.name}
+        return {"X-Request-Id": self.name} | using(self.key)
+
+    def fail(self, error):
+        self.error, self.message = error["code"], error["message"]
 
     def place(self):
         return self.frames[-1]["seq"], zlib.crc32(text_of(self.frames).encode())
@@ -51,10 +71,11 @@ def new_stream(kind, seed):
     rng = random.Random(seed)
     prompt = [rng.randrange(3, 259) for _ in range(rng.randrange(2, 60))]
     request = {"prompt": prompt, "seed": seed, "max_tokens": rng.randrange(30, 180)}
+    request |= {"model": "tiny", "ignore_eos": True}
     extras = [{}, {"top_p": 0.9}, {"repetition_penalty": 1.3}, {"stop": ["red!", " EN?"]}]
     extra = rng.choice([*extras, {"regex": "[a-zé日 ]{400}"}])
     name = f"chaos-{seed}"
-    return Stream(kind, name, name, request | {"ignore_eos": True} | extra)
+    return Stream(kind, rng.choice(WELL_BEHAVED), name, name, request | extra)
 
 
 class Clients:
@@ -72,11 +93,15 @@ class Clients:
     async def follow(self, stream):
         connect = getattr(self, f"_{stream.kind}")
         while True:
-            with suppress(*_BREAKS):
+            began = time.monotonic()
+            with suppress(*BREAKS):
                 await connect(stream, self._choose_gateway())
-            if stream.kind not in RESUMING:
-                stream.error = stream.error or (None if stream.has_ended else BROKEN)
-            elif stream.error == "unavailable":
+            if stream.kind not in RESUMING and not stream.has_ended:
+                stream.error = BROKEN
+            if stream.error:
+                setback = Setback(stream.error, stream.message, began, time.monotonic())
+                stream.setbacks.append(setback)
+            if stream.kind in RESUMING and stream.error == "unavailable":
                 stream.error = None
             if stream.has_ended:
                 return
@@ -109,7 +134,8 @@ class Clients:
                         # Anything that is sent after it comes before the answer to this.
                         await socket.send_str("{}")
                     elif frame["type"] == "error":
-                        stream.error = frame["code"] if "id" in frame else None
+                        if "id" in frame:
+                            stream.fail(frame)
                         return
 
     async def _events(self, stream, url):
@@ -120,6 +146,7 @@ class Clients:
                 if await _was_refused(stream, response):
                     return
         headers = {"Last-Event-ID": "{}-{}".format(*stream.place())} if stream.frames else {}
+        headers |= using(stream.key)
         async with self._session.get(f"{url}/{stream.id}/events", headers=headers) as response:
             if not await _was_refused(stream, response):
                 with self._cuttable(response):
@@ -146,14 +173,14 @@ class Clients:
             stream.accepted = True
             chunks = [json.loads(d) async for d in _data_lines(response) if d != "[DONE]"]
         if chunks and "error" in chunks[-1]:
-            stream.error = chunks[-1]["error"]["code"]
+            stream.fail(chunks[-1]["error"])
         else:  # to an SDK, any stream that ends cleanly without an error is a success
             _complete(stream, chunks)
 
 
 async def _was_refused(stream, response):
     if not response.ok:
-        stream.error = (await response.json())["error"]["code"]
+        stream.fail((await response.json())["error"])
     return not response.ok
 
 

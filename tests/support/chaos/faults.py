@@ -6,7 +6,11 @@ import threading
 import time
 from contextlib import suppress
 
-from tests.support.cluster import Cluster, wait_for
+import redis
+
+from tests.support.chaos.clients import WELL_BEHAVED
+from tests.support.chaos.hogs import HOG_KEYS, UNSERVED
+from tests.support.cluster import Cluster, Gateway, wait_for
 from tests.support.proxy import Proxy
 from tests.support.sentinel import SentinelGroup
 from tokenwire.bus import keys
@@ -30,22 +34,50 @@ class Victim(Cluster):
         self._rng, self._slots = random.Random(seed), slots
         self.replicated = set()  # the ids and request ids that the last promoted replica had open
 
-    def populate(self):
+    def populate(self, megabytes):
         for server in (self.redis.primary, self.redis.replica):
-            for name, value in _DURABLE.items():
+            for name, value in (_DURABLE | {"maxmemory": f"{megabytes}mb"}).items():
                 server.client.config_set(name, value)
                 server.command += [f"--{name}", value]
         self._line = Proxy(self.redis.primary.port)
         self.processes.append(self._line)
         proxied = f"redis://:{self.redis.password}@127.0.0.1:{self._line.port}"
         urls = (proxied, self.redis.url, self.redis.url)
-        self.gateways = [self.add_gateway(redis_url=url, retention=3600) for url in urls]
+        keys_file = self.folder / "keys.toml"
+        tables = (f'[{name}]\nkeys = ["{name}"]\n' for name in WELL_BEHAVED)
+        keys_file.write_text("".join(tables) + HOG_KEYS)
+        settings = {"keys_file": keys_file, "retention": 3600}
+        settings |= {"expected_models": UNSERVED, "max_queue": 100_000}
+        self.gateways = [Gateway(self.folder, redis_url=url, **settings) for url in urls]
+        self.processes += self.gateways
         self._ailing = {gateway: threading.Lock() for gateway in self.gateways}
         limits = ({}, {"max_batch": self._slots // 2}, {"max_context": SMALL_CONTEXT})
         self.workers = [
             self.add_worker(step_seconds=0.025, **{"max_batch": self._slots} | each)
             for each in limits
         ]
+        for gateway in self.gateways:
+            gateway.wait_until_up()
+
+    def revive(self):
+        """Starts the gateways that have exited with no fault to end them, and returns them."""
+        ended = []
+        for gateway, ailing in self._ailing.items():
+            if gateway.exit_code is not None and ailing.acquire(blocking=False):
+                if gateway.exit_code is not None:
+                    ended.append(gateway)
+                    _restart(gateway)
+                ailing.release()
+        return ended
+
+    def is_full(self):
+        with suppress(redis.RedisError):
+            memory = self.redis.client.info("memory")
+            return memory["used_memory"] > 0.95 * memory["maxmemory"]
+
+    def open_addresses(self):
+        """Not the hogs', some of which wait for ever."""
+        return list(self.open_records("state"))
 
     def sound_gateway(self):
         """As a load balancer would choose, which a new connection goes through."""
@@ -53,9 +85,10 @@ class Victim(Cluster):
         return random.choice(sound or self.gateways)
 
     def open_records(self, *fields, server=None):
-        """Some fields of each queued or running generation, by its address."""
+        """Some fields of each well-behaved key's open generations, by its address."""
         client = (server or self.redis).client
-        addresses = client.zrange(keys.OPEN + keys.address("", "").rstrip("."), 0, -1)
+        owners = (keys.owner_of(keys.address(name, "")) for name in WELL_BEHAVED)
+        addresses = [each for owner in owners for each in client.zrange(keys.OPEN + owner, 0, -1)]
         pipeline = client.pipeline(transaction=False)
         for address in addresses:
             pipeline.hmget(keys.RECORD + address, *fields)
@@ -78,9 +111,7 @@ class Victim(Cluster):
         with self._ailing[gateway]:
             if fault == "kill gateway":
                 gateway.kill()
-                gateway.start()
-                while not _has_started(gateway):  # it gives up if Redis is down just then
-                    gateway.start()
+                _restart(gateway)
             elif fault == "freeze gateway":
                 gateway.signal(signal.SIGSTOP)
                 time.sleep(_AWAY_SECONDS)
@@ -128,8 +159,15 @@ class Victim(Cluster):
         worker.wait_until(lambda: worker.output.count(" serves ") > starts)
 
 
+def _restart(gateway):
+    gateway.start()
+    while not _has_started(gateway):  # it gives up if Redis is down just then
+        gateway.start()
+
+
 def _has_started(gateway):
     with suppress(AssertionError):
         return gateway.wait_until_up()
-    assert "Redis" in gateway.output.splitlines()[-1], gateway.output
+    # The verdict reports a traceback.
+    assert "Redis" in gateway.output.splitlines()[-1] or "Traceback" in gateway.output
     return False

@@ -11,22 +11,24 @@ from itertools import count
 import aiohttp
 import redis
 
-from tests.support.chaos.clients import KINDS, Clients, new_stream
+from tests.support.chaos.clients import KINDS, STREAM_SECONDS, Clients, new_stream
 from tests.support.chaos.faults import FAILOVERS, FAULTS, GATEWAY_FAULTS, Victim
+from tests.support.chaos.hogs import HOGS, Hogs
 from tests.support.chaos.verdict import Verdict
 
-_STREAM_SECONDS = 180
+_JUNK_REPORT = "\nValueError: a message on a generation's channel is no event"
 
 
 class Chaos:
     """One run. Each kind of client has the same share of `clients`."""
 
-    def __init__(self, seed, clients, kinds_of_fault=FAULTS):
+    def __init__(self, seed, clients, kinds_of_fault=FAULTS + HOGS):
         self.streams, self.faults, self.seconds = [], Counter(), Counter()
         self._seed, self._clients, self._kinds_of_fault = seed, clients, kinds_of_fault
         self._rng, self._seeds = random.Random(seed), count(seed * 10**6)
         self._open, self._workers = {}, defaultdict(set)
-        self._over = False
+        self._over, self._exited = False, []
+        self._spans = []  # each fault but the hogs, with when it began and when it was mended
 
     @property
     def moved(self):
@@ -36,15 +38,20 @@ class Chaos:
     def run(self, folder, model, faults, streams=0, moved=0):
         """Goes on until there have been at least this many of each. Returns the verdict."""
         with Victim(folder, model, self._seed, self._clients) as self._cluster:
-            self._cluster.populate()
+            # All well-behaved replies stay for the verdict, and must fit in their keys' shares.
+            self._cluster.populate(megabytes=40 + faults // 4)
             asyncio.run(self._run(faults, streams, moved))
-            verdict = Verdict(self._cluster, self.streams)
+            self._exited += self._cluster.revive()
+            verdict = Verdict(self._cluster, self.streams, self._spans)
+            verdict.problems += self.hogs.problems
             self._cluster.wait_until_idle()
             for process in (*self._cluster.gateways, *self._cluster.workers):
-                if process.exit_code is not None:
+                if process.exit_code is not None or process in self._exited:
                     verdict.problems.append(f"{process.log.name}: exited by itself")
             for gateway in self._cluster.gateways:
-                if "Traceback" in gateway.output:
+                output = gateway.output
+                reports = output.count(_JUNK_REPORT) if self.faults["publish junk"] else 0
+                if output.count("Traceback") > reports:
                     verdict.problems.append(f"{gateway.log.name}: holds a traceback")
         return verdict
 
@@ -56,10 +63,11 @@ class Chaos:
             asyncio.TaskGroup() as group,
         ):
             clients = Clients(session, lambda: self._cluster.sound_gateway().url)
+            self.hogs = Hogs(session, self._cluster)
             for number in range(self._clients):
                 group.create_task(self._stream(clients, KINDS[number % len(KINDS)]))
             group.create_task(self._observe())
-            async with asyncio.timeout(_STREAM_SECONDS):  # or the first fault would hit nothing
+            async with asyncio.timeout(STREAM_SECONDS):  # or the first fault would hit nothing
                 while len(self._workers) < self._clients:
                     await asyncio.sleep(0.1)
             plan, lasting = [], {}
@@ -67,24 +75,30 @@ class Chaos:
                 enough = self.faults.total() >= faults and len(self.streams) >= streams
                 if enough and self.moved >= moved:
                     break
-                await asyncio.sleep(self._rng.uniform(0.05, 0.4))
                 plan = plan or self._rng.sample(self._kinds_of_fault, len(self._kinds_of_fault))
                 fault = plan.pop()
                 self.faults[fault] += 1
+                if fault not in HOGS:
+                    await asyncio.sleep(self._rng.uniform(0.05, 0.4))
                 if fault in lasting:
                     await lasting[fault]
-                if fault in GATEWAY_FAULTS:
+                if fault in GATEWAY_FAULTS + HOGS:
                     lasting[fault] = group.create_task(self._strike(fault))
                 elif fault == "cut sockets":
                     clients.cut()
                 else:
                     await self._strike(fault)
+            await asyncio.gather(*(task for fault, task in lasting.items() if fault in HOGS))
             self._over = True
 
     async def _strike(self, fault):
         began, already, first = time.monotonic(), list(self._open.values()), len(self.streams)
         unanswered = [stream for stream in already if not stream.frames]
-        await asyncio.to_thread(self._cluster.strike, fault)
+        if fault in HOGS:
+            await self.hogs.strike(fault)
+        else:
+            await asyncio.to_thread(self._cluster.strike, fault)
+            self._spans.append((fault, began, time.monotonic()))
         self.seconds[fault] += time.monotonic() - began
         if fault in FAILOVERS:
             for stream in already + self.streams[first:]:
@@ -95,6 +109,7 @@ class Chaos:
     async def _observe(self):
         while not self._over:
             await asyncio.sleep(0.1)
+            self._exited += await asyncio.to_thread(self._cluster.revive)
             with suppress(redis.RedisError):
                 fields = ("worker", "state", "first_token")
                 records = await asyncio.to_thread(self._cluster.open_records, *fields)
@@ -108,7 +123,7 @@ class Chaos:
             stream = self._open[seed] = new_stream(kind, seed)
             self.streams.append(stream)
             try:
-                async with asyncio.timeout(_STREAM_SECONDS):
+                async with asyncio.timeout(STREAM_SECONDS):
                     await clients.follow(stream)
             except TimeoutError:
                 stream.error = "no end"
