@@ -1,5 +1,6 @@
 """Real Redis, gateway and worker processes on loopback."""
 
+import json
 import multiprocessing
 import os
 import secrets
@@ -230,6 +231,11 @@ class Cluster:
 
     def record(self, id, owner=""):
         return self.redis.client.hgetall(keys.RECORD + keys.address(owner, id))
+
+    def request(self, id, owner=""):
+        """As its worker gets it."""
+        address = keys.address(owner, id)
+        return json.loads(self.bus._run("record", address=address, fields=["request"], large=1)[0])
 
     def run_out_of_time(self, id):
         """Bring a generation's deadline forward to now, in place of waiting for it."""

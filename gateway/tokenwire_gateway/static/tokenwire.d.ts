@@ -261,7 +261,7 @@ export type StreamEvent =
   | { type: "attached"; state: Generation["state"]; last_seq: number }
   | { type: "queued"; position: number }
   | { type: "started"; seq: 1; prompt_tokens: number; prompt?: string }
-  | { type: "prompt_scores"; seq: number; scores: Score[] }
+  | { type: "prompt_scores"; seq: number; offset?: number; more?: boolean; scores: Score[] }
   | ({ type: "token"; seq: number; token_id: number } & Token)
   | { type: "draft"; text: string; token_ids: number[]; token_offset: number; nfe: number }
   | Done

@@ -23,7 +23,7 @@ def call_of(name, **arguments):
 
 
 def request_of(system, response):
-    return json.loads(system.record(response.id)["request"])
+    return system.request(response.id)
 
 
 def test_a_reference_stands_for_its_item(system, sdk, other_sdk):
