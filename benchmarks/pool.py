@@ -22,7 +22,7 @@ from websockets.asyncio.client import connect
 from tests.support.cluster import Cluster, Gateway, wait_for
 from tests.support.stand_ins import HandPool, StandIn
 from tokenwire.bus import keys
-from tokenwire.bus.tasks import TaskSender, celery_app
+from tokenwire.bus.tasks.queues import TaskSender, celery_app
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.load import percentiles
 
@@ -66,7 +66,7 @@ def placement(workers: int, waiting: int, samples: int = 200) -> dict[str, objec
             worker = members[sample % workers]
             costs["accept"].append(timed(create))
             claim, _ = worker.running.pop(next(iter(worker.running)))
-            pool.run(pool.bus.run("end", address=claim.address, error=False, erase=True))
+            pool.run(pool.bus.erase(claim.address))
             costs["place"].append(timed(worker.refill, claim.address, claim.fence))
             assert len(pool.tasks) == 1
             costs["claim"].append(timed(pool.deliver))

@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire.bus.gateway import GatewayBus
-from tokenwire.bus.ledger import Ledger
 from tokenwire.errors import TokenwireError
 from tokenwire.settings import GatewaySettings
 from tokenwire.tracing import exporting_spans
@@ -28,7 +27,7 @@ from tokenwire_gateway.api.openai import chat, completions, responses
 from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
-from tokenwire_gateway.operations import health, metrics, owed_spans, status, usage
+from tokenwire_gateway.operations import health, metrics, spans, status, usage
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
@@ -67,12 +66,11 @@ def create_app(generations: Generations) -> ASGIApp:
     settings = generations.settings
     authenticator = Authenticator(settings)
     bus = GatewayBus(settings)  # of its own, so that no report or webhook holds up a stream
-    ledger = Ledger(bus)
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
         with exporting_spans("gateway") as traced:
-            async with generations.running(), _upkeep(settings, authenticator, ledger, traced):
+            async with generations.running(), _upkeep(settings, authenticator, bus, traced):
                 yield
             await bus.close()
 
@@ -84,10 +82,10 @@ def create_app(generations: Generations) -> ASGIApp:
         # FastAPI's own would record queries, which may hold a token, and exceptions' texts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    api.state.ledger = ledger
+    api.state.bus = bus
     api.state.generations = generations
     api.state.authenticator = authenticator
-    api.state.scrape = metrics.scraper(generations, ledger, authenticator)
+    api.state.scrape = metrics.scraper(generations, bus, authenticator)
     for router in _ROUTERS:
         api.include_router(router)
     errors.add_handlers(api, _ERROR_SHAPES)
@@ -121,16 +119,16 @@ def create_app(generations: Generations) -> ASGIApp:
 
 @asynccontextmanager
 async def _upkeep(
-    settings: GatewaySettings, authenticator: Authenticator, ledger: Ledger, traced: bool
+    settings: GatewaySettings, authenticator: Authenticator, bus: GatewayBus, traced: bool
 ) -> AsyncIterator[None]:
     """Reload the keys file, and send webhooks and spans, as far as these are configured."""
     async with asyncio.TaskGroup() as group:
-        loops = [group.create_task(owed_spans.export_forever(ledger))] if traced else []
+        loops = [group.create_task(spans.export_forever(bus))] if traced else []
         if settings.keys_file:
             from tokenwire_gateway.operations.webhooks import WebhookSender  # slow to import
 
             loops.append(group.create_task(authenticator.reload_forever(settings.keys_file)))
-            loops.append(group.create_task(WebhookSender(ledger, authenticator).send_forever()))
+            loops.append(group.create_task(WebhookSender(bus, authenticator).send_forever()))
         yield
         for loop in loops:
             loop.cancel()

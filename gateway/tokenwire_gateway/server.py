@@ -13,8 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire import limits
-from tokenwire.bus.connection import check_redis
-from tokenwire.bus.upgrade import check_no_old_worker
+from tokenwire.bus.server.connection import check_redis
 from tokenwire.listening import http_url, listen
 from tokenwire.logs import configure_logging
 from tokenwire.settings import GatewaySettings
@@ -31,7 +30,6 @@ def serve(settings: GatewaySettings) -> None:
     settings.check_exposure()
     listener = listen(settings.host, settings.port)
     check_redis(settings.redis)
-    check_no_old_worker(settings.redis)
     _allow_many_sockets()
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Closing a socket waits for its buffer to drain, which a stalled reader never allows.

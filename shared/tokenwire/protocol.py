@@ -3,7 +3,7 @@
 import json
 from typing import Annotated, Any, Literal, NotRequired
 
-from pydantic import BaseModel, ConfigDict, Field, model_validator
+from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
 from typing_extensions import TypedDict  # the one that pydantic can read on Python 3.11
 
@@ -37,13 +37,6 @@ FINAL_CLOSE_CODES = {1008, 1009, CLOSE_UNAUTHORIZED}
 class Generate(Request):
     id: Id | None = None
     subject: str | None = Field(None, exclude=True, description="The end user to act as")
-
-    @model_validator(mode="before")
-    @classmethod
-    def _refuse_counting(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and "count_only" in fields:
-            raise ValueError("count_only: unknown option")
-        return fields
 
 
 class _Command(BaseModel):
@@ -105,25 +98,24 @@ class Score(TypedDict):
     top_logprobs: NotRequired[list["Score"]]
 
 
-def encode(kind: str, **fields: Any) -> str:
-    """One server frame. `type` comes first, so that `is_done` needs no parser."""
-    return to_json({"type": kind, **fields}).decode()
+class Frame(str):
+    """A server frame's JSON, with its type beside it, so that it can be relayed unparsed."""
+
+    __slots__ = ("type",)
+    type: str
+
+    @classmethod
+    def of(cls, type: str, text: str) -> "Frame":
+        frame = cls(text)
+        frame.type = type
+        return frame
 
 
-def is_draft(frame: str) -> bool:
-    return frame.startswith('{"type":"draft"')
-
-
-def has_prompt_scores(frame: str) -> bool:
-    """In a log that an earlier release wrote, that event can run to many megabytes."""
-    return frame.startswith('{"type":"prompt_scores"')
+def encode(kind: str, **fields: Any) -> Frame:
+    return Frame.of(kind, to_json({"type": kind, **fields}).decode())
 
 
 def scores_head(frame: str) -> dict[str, Any]:
-    """The fields of a `prompt_scores` frame other than its scores."""
+    """The fields of a `prompt_scores` frame other than its scores, which can run to megabytes."""
     head: dict[str, Any] = json.loads(frame[: frame.index(SCORES_START)] + "}")
     return head
-
-
-def is_done(frame: str) -> bool:
-    return frame.startswith('{"type":"done"')

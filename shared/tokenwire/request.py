@@ -14,7 +14,6 @@ from pydantic import (
     field_validator,
     model_validator,
 )
-from pydantic.json_schema import SkipJsonSchema
 from pydantic_core import to_json
 
 from tokenwire import limits
@@ -220,7 +219,6 @@ class Request(Options, ChatOptions):
     chat: ChatId | None = None
     metadata: Metadata | None = None
     prompt_cache_key: str | None = None
-    count_only: SkipJsonSchema[bool] = False  # the gateway's own: count the prompt, compute nothing
 
     @field_validator("prompt", mode="before")
     @classmethod

@@ -38,7 +38,7 @@ def test_npm_installs_it_with_types_for_every_option(system, tmp_path, packed):
     source = tmp_path / run(tmp_path, "npm", "pack", PACKAGE) if packed else PACKAGE
     (tmp_path / "package.json").write_text("{}")
     run(tmp_path, "npm", "install", "--offline", "--no-audit", source)
-    options = [name for name in Generate.model_fields if name != "count_only"]
+    options = list(Generate.model_fields)
     given = {"URL": system.gateway.url, "PROMPT": system.script("red").prompt, "OPTIONS": options}
     program = PROGRAM
     for name, value in given.items():

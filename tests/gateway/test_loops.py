@@ -22,11 +22,11 @@ NOISE = [
     b"\xff\xfe",
     b"0-1 not an event",
     b"1-1",
-    b'3-1 {"type":"token","text":"forged"}',
-    b'999-1 {"type":"token"}',
-    b"9" * 5000 + b"-1 {}",
-    b'2-0 {"type":"draft" and no more',
-    b'2-0 {"type":"draft"}',
+    b'3-1 token {"type":"token","text":"forged"}',
+    b'999-1 token {"type":"token"}',
+    b"9" * 5000 + b"-1 token {}",
+    b'2-0 draft {"type":"draft" and no more',
+    b'2-0 draft {"type":"draft"}',
 ]
 
 
@@ -114,12 +114,17 @@ def test_no_message_on_its_channel_corrupts_a_stream(pool):
         script.allow(1)
         frames = wire.until("token")
         stamp = client.xrevrange(keys.LOG + address, count=1)[0][0].partition("-")[2]
-        for message in [f'3-{stamp} {{"type":"done"', *reversed(NOISE)]:
+        for message in [
+            f'3-{stamp} done {{"type":"done"',
+            f"3-{stamp} token {{}}",
+            "2-0 draft []",
+            *reversed(NOISE),
+        ]:
             assert client.publish(keys.channels(0) + address, message) == 1
         script.allow()
         frames += wire.until("done")
     assert (text_of(frames), seqs_of(frames)) == ("abc", list(range(len(frames))))
-    assert pool.gateway.output.count("carrying on after a fault in the relay") == 1
+    assert pool.gateway.output.count("its messages are dropped") == 1
 
 
 def test_one_spoilt_record_costs_no_other_its_watch(pool):

@@ -11,8 +11,6 @@ from tests.support.cluster import Cluster
 from tests.support.stand_ins import HandPool
 from tokenwire.bus import keys
 from tokenwire.bus.messages import MAX_STRIKES
-from tokenwire.bus.upgrade import check_no_old_worker
-from tokenwire.errors import SetupError
 
 STORED = Path(__file__).with_name("releases") / "1225521/stored/redis.json"
 
@@ -61,12 +59,3 @@ def test_a_releases_group_still_closes_with_its_last_choice(by_hand):
     assert by_hand.run(by_hand.bus.stop(by_hand.address)) == "done"
     assert by_hand.redis.hget(keys.GROUP + group, "open") == "0"
     assert by_hand.redis.pttl(keys.GROUP + group) > 0
-
-
-def test_nothing_starts_beside_a_live_worker_of_the_release(by_hand):
-    url, (id,) = by_hand.bus.settings.redis, by_hand.redis.zrange(keys.WORKERS, 0, -1)
-    by_hand.redis.zadd(keys.WORKERS, {id: 2**45})
-    with pytest.raises(SetupError, match="still running"):
-        check_no_old_worker(url)
-    by_hand.redis.zadd(keys.WORKERS, {id: 0})
-    check_no_old_worker(url)

@@ -19,7 +19,7 @@ from tests.support.scripts import Script
 from tests.support.wire import Wire
 from tokenwire import Client
 from tokenwire.bus import keys
-from tokenwire.bus.scripts import LEASE_MS
+from tokenwire.bus.messages import LEASE_MS
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.private_redis import find_server
 
@@ -235,7 +235,9 @@ class Cluster:
     def request(self, id, owner=""):
         """As its worker gets it."""
         address = keys.address(owner, id)
-        return json.loads(self.bus._run("record", address=address, fields=["request"], large=1)[0])
+        return json.loads(
+            self.bus.run("lifecycle/record", address=address, fields=["request"], large=1)[0]
+        )
 
     def run_out_of_time(self, id):
         """Bring a generation's deadline forward to now, in place of waiting for it."""

@@ -5,7 +5,7 @@ import secrets
 from collections import deque
 
 from tokenwire.bus import keys
-from tokenwire.bus.account import Account
+from tokenwire.bus.accounts.account import Account
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import Update, WorkerInfo
 from tokenwire.protocol import encode
@@ -111,7 +111,7 @@ class HandPool:
         """Returns the ids that were claimed, in order."""
         claimed = []
         while self.tasks:
-            address, worker = self.tasks.popleft()
+            address, worker, _ = self.tasks.popleft()
             if self.workers[worker].claim(address):
                 claimed.append(keys.id_of(address))
         return claimed

@@ -25,7 +25,7 @@ from tests.support.proxy import Proxy
 from tests.support.wire import seqs_of, text_of
 from tokenwire import TokenwireError
 from tokenwire.bus import keys
-from tokenwire.bus.tasks import celery_app
+from tokenwire.bus.tasks.queues import celery_app
 from tokenwire.cli.private_redis import find_server
 
 LETTERS = "abcdefghijklmnopqrstuvwxyz"

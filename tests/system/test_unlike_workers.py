@@ -9,7 +9,7 @@ from tests.support.cluster import Cluster, wait_for
 from tests.support.http import ask
 from tests.support.wire import ids_of
 from tokenwire.bus import keys
-from tokenwire.bus.tasks import TASK_NAME, celery_app
+from tokenwire.bus.tasks.queues import celery_app
 
 CONTROL = keys.CELERY + "/0.celery.pidbox"
 
@@ -53,7 +53,7 @@ def task(body, **headers):
         "body": base64.b64encode(json.dumps(body).encode()).decode(),
         "content-type": "application/json",
         "content-encoding": "utf-8",
-        "headers": {"task": TASK_NAME, "id": "id"} | headers,
+        "headers": {"task": "tokenwire.generate", "id": "id"} | headers,
         "properties": properties,
     }
 
@@ -72,7 +72,7 @@ def test_no_message_ends_a_worker_or_leaves_it_deaf(pool):
     name = queue.removeprefix(keys.CELERY)
     wait_for(lambda: app.control.cancel_consumer(name, **named))
     wait_for(lambda: "needs its queue" in worker.output)
-    app.control.rate_limit(TASK_NAME, "1/h", **named)
+    app.control.rate_limit("tokenwire.generate", "1/h", **named)
     with pool.gateway.wire() as wire:
         for _ in range(3):
             assert len(ids_of(wire.generate(prompt=[40] * 100, max_tokens=2, ignore_eos=True))) == 2

@@ -1,8 +1,7 @@
 import os
 from contextlib import suppress
 
-from tokenwire.bus.connection import check_redis
-from tokenwire.bus.upgrade import check_no_old_worker
+from tokenwire.bus.server.connection import check_redis
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.logs import configure_logging
 from tokenwire.settings import WorkerSettings, load_settings
@@ -16,7 +15,6 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
         raise SetupError(f"TOKENWIRE_HEALTH_FILE: can't write in {settings.health_file.parent}")
     configure_logging(settings, "worker")
     check_redis(settings.redis)
-    check_no_old_worker(settings.redis)
     os.environ.setdefault("TOKENIZERS_PARALLELISM", "false")  # the cores are the model's
 
     if settings.upstream:

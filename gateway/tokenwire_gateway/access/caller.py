@@ -8,8 +8,8 @@ from dataclasses import dataclass, field, replace
 
 from pydantic import BaseModel, Field
 
-from tokenwire.bus.account import Account, Limits
-from tokenwire.bus.messages import RANKS
+from tokenwire.bus.accounts.account import Account, Limits
+from tokenwire.bus.messages import RANKS, Job
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Request
@@ -135,18 +135,19 @@ class Caller:
             traceparent=call.traceparent if call else None,
         )
 
-    def account_for(self, request: Request) -> Account:
+    def account_for(self, request: Request, job: Job, webhook: str | None) -> Account:
         """The account of a new generation, whose end is counted and announced."""
         account, settings = self.account, self.api_key.settings
         if account.traceparent:
             account = replace(account, traced=json.dumps(request_attributes(request)))
-        if request.count_only:
+        if job == "count":
             return account
         account = replace(account, usage_days=settings.usage_days)
         if not self.api_key.policy.webhook:
             return account
         repeated = request.model_dump_json(include={"chat", "metadata"})
-        return replace(account, webhook=repeated, webhook_ms=round(settings.webhook_timeout * 1000))
+        kinds, patience = f"generation {webhook or ''}", round(settings.webhook_timeout * 1000)
+        return replace(account, webhook=repeated, webhook_kinds=kinds, webhook_ms=patience)
 
 
 def bearer(headers: Mapping[str, str]) -> str | None:

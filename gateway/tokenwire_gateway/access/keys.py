@@ -8,7 +8,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NamedTuple
 
-from tokenwire.bus.failures import carrying_on
+from tokenwire.bus.server.failures import carrying_on
 from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access import keys_file, tokens

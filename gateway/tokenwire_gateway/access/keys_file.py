@@ -8,7 +8,7 @@ from pathlib import Path
 from pydantic import Field, ValidationError, field_validator
 from pydantic_core import ErrorDetails
 
-from tokenwire.bus.account import Limits
+from tokenwire.bus.accounts.account import Limits
 from tokenwire.errors import SetupError
 from tokenwire.settings.gateway import KEY_PATTERN
 from tokenwire_gateway.access.policy import Policy, Webhook

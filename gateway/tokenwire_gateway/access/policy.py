@@ -7,7 +7,7 @@ from typing import Annotated, Any
 
 from pydantic import BaseModel, ConfigDict, Field, HttpUrl, field_validator
 
-from tokenwire.bus.account import Limits
+from tokenwire.bus.accounts.account import Limits
 from tokenwire.bus.messages import RANKS
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import ID_PATTERN

@@ -8,8 +8,9 @@ from typing import Protocol, cast
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from tokenwire.bus.log import Entry
+from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, unavailable
+from tokenwire.protocol import Frame
 from tokenwire_gateway.access.caller import Caller, key_removed
 from tokenwire_gateway.access.calls import note_error
 from tokenwire_gateway.api import sse
@@ -172,7 +173,7 @@ class Answer(Response):
             if self._streaming:
                 await self._flush()
 
-    def _events(self, frames: list[str]) -> AsyncIterator[Event]:
+    def _events(self, frames: list[Frame]) -> AsyncIterator[Event]:
         return events.parsed(frames)
 
     def _translate(self, index: int, event: Event) -> None:

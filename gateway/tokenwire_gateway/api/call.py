@@ -15,7 +15,7 @@ from tokenwire.validation import Model, validate
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Translator
-from tokenwire_gateway.streams.generations import Accepted, Generations, member_ids
+from tokenwire_gateway.streams.generations import Accepted, Generations, RouteOptions, member_ids
 from tokenwire_gateway.web.bodies import read_fields, validate_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
@@ -57,17 +57,15 @@ class HttpCall:
         id: str,
         requests: Sequence[Request],
         unwatched: Unwatched = "stop",
-        note: str | None = None,
-        store: bool = True,
-        conversation: int = 0,
+        options: RouteOptions = RouteOptions(),
     ) -> Accepted | None:
         """As `Generations.start`, except that what a retry may come back for only pauses."""
         if self._retriable and unwatched == "stop":
             unwatched = "pause"
         self._count = len(requests)
         self._stop_on_exit = unwatched == "stop"
-        self._erase_on_exit = not store and not self._retriable
-        arguments = (self.caller, id, requests, unwatched, note, store, conversation)
+        self._erase_on_exit = not options.store and not self._retriable
+        arguments = (self.caller, id, requests, unwatched, options)
         if not (self._retriable and id.endswith(self._name)):
             return await self.generations.start(*arguments)
         # A single choice has the call's id, and several don't, so neither meets the other.

@@ -8,9 +8,9 @@ from typing import NamedTuple
 
 from starlette.responses import Response
 
-from tokenwire.bus.log import Entry
+from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, invalid
-from tokenwire.protocol import encode
+from tokenwire.protocol import Frame, encode
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Event
@@ -46,12 +46,12 @@ class EventStream(Answer):
         )
         self._buffer.append(b"retry: %d\n\n" % _RETRY_MS)
 
-    async def _events(self, frames: list[str]) -> AsyncIterator[Event]:
+    async def _events(self, frames: list[Frame]) -> AsyncIterator[Event]:
         turns = events.Turns()
         for frame in frames:
-            read = events.scores_head if events.has_prompt_scores(frame) else json.loads
+            read = events.scores_head if frame.type == "prompt_scores" else json.loads
             yield read(frame) | {"frame": frame}
-            await turns.give_way()
+            await turns.yield_if_due()
 
 
 def come_back_later(error: TokenwireError) -> Response:

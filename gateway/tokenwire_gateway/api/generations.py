@@ -7,9 +7,9 @@ from fastapi import APIRouter, Depends, Header, Query, Response
 from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire import limits
-from tokenwire.bus.history import PLACE_PATTERN
+from tokenwire.bus.accounts.lists import PLACE_PATTERN
 from tokenwire.errors import TokenwireError
-from tokenwire.protocol import Generate, State, Usage, is_done
+from tokenwire.protocol import Generate, State, Usage
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api.call import CallDep
@@ -127,7 +127,7 @@ async def watch_generation(
         if error.retry_after and accept == "text/event-stream":
             return come_back_later(error)
         raise
-    if after and is_done(after.event):
+    if after and after.event.type == "done":
         return Response(status_code=204)
     return EventStream(generations, caller, id, after, cursor.crc)
 

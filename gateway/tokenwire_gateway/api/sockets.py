@@ -9,7 +9,7 @@ from typing import Any
 
 from starlette.websockets import WebSocket, WebSocketDisconnect
 
-from tokenwire.bus.failures import carrying_on
+from tokenwire.bus.server.failures import carrying_on
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.protocol import CLOSE_UNAUTHORIZED
 from tokenwire.validation import parse_object

@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from starlette.websockets import WebSocket
 
 from tokenwire import limits
-from tokenwire.bus.log import Entry
+from tokenwire.bus.log.entries import Entry
 from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.logs import about

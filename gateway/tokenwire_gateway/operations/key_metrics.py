@@ -6,7 +6,7 @@ from prometheus_client import Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenwire.bus.ledger import Ledger
+from tokenwire.bus.gateway import GatewayBus
 from tokenwire_gateway.access.keys import Authenticator
 
 _FAMILIES = {
@@ -32,8 +32,8 @@ class _KeyCollector(Collector):
             yield family
 
 
-async def key_metrics(ledger: Ledger, authenticator: Authenticator, has_file: bool) -> bytes:
-    values = await ledger.totals(list(authenticator.webhooks))
+async def key_metrics(bus: GatewayBus, authenticator: Authenticator, has_file: bool) -> bytes:
+    values = await bus.totals(list(authenticator.webhooks))
     for name in authenticator.webhooks:
         # A counter must be seen at zero, or its first step is no increase.
         values.setdefault(("webhooks", name, "dropped"), 0)

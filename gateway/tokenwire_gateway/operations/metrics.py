@@ -8,8 +8,8 @@ from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenwire.bus.ledger import Ledger
-from tokenwire.bus.scripts import BUCKETS_MS
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.messages import BUCKETS_MS
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.operations.key_metrics import key_metrics
 from tokenwire_gateway.operations.status import summarize
@@ -103,12 +103,12 @@ class _PoolCollector(Collector):
 
 
 def scraper(
-    generations: Generations, ledger: Ledger, authenticator: Authenticator
+    generations: Generations, bus: GatewayBus, authenticator: Authenticator
 ) -> SharedReading[bytes]:
     """Makes the page. Anybody may ask for it, so those who do at once share one."""
 
     async def scrape() -> bytes:
-        of_keys = await key_metrics(ledger, authenticator, bool(generations.settings.keys_file))
+        of_keys = await key_metrics(bus, authenticator, bool(generations.settings.keys_file))
         stats, has_room = await generations.pool.stats(), await generations.relay.has_room()
         return generate_latest(_PoolCollector(stats, has_room)) + of_keys
 

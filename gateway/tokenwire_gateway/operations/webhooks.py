@@ -16,8 +16,10 @@ import aiohttp
 from pydantic_core import to_json
 from yarl import URL
 
-from tokenwire.bus.failures import carrying_on
-from tokenwire.bus.ledger import Ledger, OwedWebhook
+from tokenwire.bus import keys
+from tokenwire.bus.accounts.webhooks import PendingWebhook
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.server.failures import carrying_on
 from tokenwire.logs import about
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.policy import Webhook
@@ -34,8 +36,8 @@ log = logging.getLogger(__name__)
 class WebhookSender:
     """Posts the webhooks that are due. Every gateway has one, and Redis shares the work out."""
 
-    def __init__(self, ledger: Ledger, authenticator: Authenticator) -> None:
-        self._ledger = ledger
+    def __init__(self, bus: GatewayBus, authenticator: Authenticator) -> None:
+        self._bus = bus
         self._authenticator = authenticator
         self._sending: defaultdict[str, set[str]] = defaultdict(set)  # names, by key
         self._room_made = asyncio.Event()
@@ -51,39 +53,39 @@ class WebhookSender:
             while True:
                 self._room_made.clear()
                 receivers = self._authenticator.webhooks
-                for owed in await self._take(list(receivers)):
-                    self._sending[owed.key].add(owed.name)
-                    group.create_task(self._deliver(client, receivers[owed.key], owed))
+                for hook in await self._take(list(receivers)):
+                    self._sending[hook.key].add(hook.name)
+                    group.create_task(self._deliver(client, receivers[hook.key], hook))
                 with suppress(TimeoutError):
                     async with asyncio.timeout(_POLL_INTERVAL):
                         await self._room_made.wait()
 
-    async def _take(self, keys: list[str]) -> list[OwedWebhook]:
-        sending = {key: self._sending[key] for key in keys}
+    async def _take(self, names: list[str]) -> list[PendingWebhook]:
+        sending = {key: self._sending[key] for key in names}
         with carrying_on("taking webhooks"):
-            return await self._ledger.take_webhooks(sending, _AT_ONCE) if keys else []
+            return await self._bus.take_webhooks(sending, _AT_ONCE) if names else []
         return []
 
     async def _deliver(
-        self, client: aiohttp.ClientSession, receiver: Webhook, owed: OwedWebhook
+        self, client: aiohttp.ClientSession, receiver: Webhook, hook: PendingWebhook
     ) -> None:
         failure: str | None = "this gateway can't read it"  # a newer one may
         with carrying_on("a webhook"):
-            failure = await _post(client, receiver, _event(owed))
-        self._sending[owed.key].discard(owed.name)
-        wait = min(2**owed.failures, _LONGEST_WAIT) * random.uniform(0.75, 1)
+            failure = await _post(client, receiver, _event(hook))
+        self._sending[hook.key].discard(hook.name)
+        wait = min(2**hook.failures, _LONGEST_WAIT) * random.uniform(0.75, 1)
         with carrying_on("settling a webhook"):  # then it is sent again
-            outcome = await self._ledger.settle_webhook(owed, failure is None, wait)
-            line = about(owed.about.get("id"), key=owed.key, reason=failure)
+            outcome = await self._bus.settle_webhook(hook, failure is None, wait)
+            line = about(keys.id_of(hook.name).split()[0], key=hook.key, reason=failure)
             if outcome == "dropped":
                 log.error("webhook given up", extra=line)
-            elif outcome == "failed" and owed.failures == 0:
+            elif outcome == "failed" and hook.failures == 0:
                 log.warning("webhook failed, and will be tried again", extra=line)
         self._room_made.set()
 
 
-def _event(owed: OwedWebhook) -> dict[str, Any]:
-    end = owed.about
+def _event(hook: PendingWebhook) -> dict[str, Any]:
+    end = json.loads(hook.about)
     data = {"id": end["id"], "subject": end.get("subject")}
     if end["kind"] == "response":
         kind = f"response.{response_status(end['finish_reason'])}"
@@ -96,7 +98,7 @@ def _event(owed: OwedWebhook) -> dict[str, Any]:
             "error": json.loads(end.get("error", "null")),
             "usage": {f"{name}_tokens": count for name, count in end["usage"].items()},
         }
-    id = "evt_" + hashlib.sha256(owed.name.encode()).hexdigest()[:32]
+    id = "evt_" + hashlib.sha256(hook.name.encode()).hexdigest()[:32]
     return {"id": id, "object": "event", "type": kind, "created_at": end["time"], "data": data}
 
 

@@ -21,7 +21,7 @@ async def digest_of(requests: Sequence[Request]) -> str:
             as_sent["prompt"] = request.prompt  # a dump would copy a million ids
         for piece in _json_pieces(as_sent):
             digest.update(piece.encode())
-            await turns.give_way()
+            await turns.yield_if_due()
     return digest.hexdigest()
 
 

@@ -7,9 +7,9 @@ from collections.abc import AsyncIterator, Callable, Iterable, Iterator
 from typing import Any, TypeVar, TypeVarTuple
 
 # Their users here need not know where they are defined.
-from tokenwire.protocol import SCORES_START
-from tokenwire.protocol import has_prompt_scores as has_prompt_scores
+from tokenwire.protocol import SCORES_START, Frame
 from tokenwire.protocol import scores_head as scores_head
+from tokenwire_gateway.streams.fairness import take_turn
 
 Event = dict[str, Any]
 
@@ -27,10 +27,11 @@ class Turns:
     def __init__(self) -> None:
         self._began = time.perf_counter()
 
-    async def give_way(self) -> None:
+    async def yield_if_due(self) -> None:
         if taken := int((time.perf_counter() - self._began) / _TURN_SECONDS):
             for _ in range(min(taken, _ROUNDS_PER_TOKEN)):
                 await asyncio.sleep(0)
+            await take_turn()
             self._began = time.perf_counter()
 
 
@@ -38,20 +39,20 @@ async def in_a_turn(work: Callable[[*_Arguments], _Result], *arguments: *_Argume
     """Do what can't be cut up, and then let the streams catch up if it took long."""
     turns = Turns()
     result = work(*arguments)
-    await turns.give_way()
+    await turns.yield_if_due()
     return result
 
 
-async def parsed(frames: Iterable[str]) -> AsyncIterator[Event]:
+async def parsed(frames: Iterable[Frame]) -> AsyncIterator[Event]:
     """The events in `frames`. A long `prompt_scores` comes as several, each with some scores.
 
     What the caller does with an event counts towards the turn.
     """
     turns = Turns()
     for frame in frames:
-        for event in _pieces(frame) if has_prompt_scores(frame) else (json.loads(frame),):
+        for event in _pieces(frame) if frame.type == "prompt_scores" else (json.loads(frame),):
             yield event
-            await turns.give_way()
+            await turns.yield_if_due()
 
 
 def _pieces(frame: str) -> Iterator[Event]:

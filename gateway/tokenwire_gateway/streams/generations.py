@@ -12,25 +12,28 @@ from typing import NamedTuple
 from pydantic_core import to_json
 
 from tokenwire.bus import keys
-from tokenwire.bus.failures import RedisUnavailable
-from tokenwire.bus.gateway import GatewayBus, Progress
-from tokenwire.bus.history import History, Page
-from tokenwire.bus.log import Entry
-from tokenwire.bus.messages import Unwatched
+from tokenwire.bus.accounts.lists import Page
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.lifecycle.watch import Progress
+from tokenwire.bus.log.entries import Entry
+from tokenwire.bus.messages import Job, Unwatched
+from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.errors import TokenwireError
 from tokenwire.parts import Parts
-from tokenwire.protocol import ID_PATTERN, Usage, is_done
+from tokenwire.protocol import ID_PATTERN, Usage
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams.digest import digest_of
-from tokenwire_gateway.streams.events import Event, has_prompt_scores, parsed
-from tokenwire_gateway.streams.orders import Orders
+from tokenwire_gateway.streams.events import Event, parsed
+from tokenwire_gateway.streams.fairness import place_for
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.resume import find_place
+from tokenwire_gateway.streams.stops import Stops
 from tokenwire_gateway.streams.viewer import Viewer
 
+ROUTE_DATA = "note"  # the record's field for it
 _RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", "chat", "metadata")
 _COUNT_SECONDS = 60  # how long a count may wait for a worker
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
@@ -38,6 +41,15 @@ _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have non
 
 class Accepted(NamedTuple):
     model: str
+
+
+class RouteOptions(NamedTuple):
+    """What a route asks to have kept with a generation."""
+
+    data: str | None = None  # for its own use
+    store: bool = True  # if not, it is never listed, and can't be read by its id once it has ended
+    conversation: int = 0  # how many of its last messages a later turn may begin with
+    webhook: str | None = None  # the kind of a second webhook that announces its end
 
 
 class Reply(NamedTuple):
@@ -53,8 +65,7 @@ class Generations:
         self.settings = settings
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self._bus = GatewayBus(settings)
-        self._history = History(self._bus)
-        self._orders = Orders(self._bus)
+        self._stops = Stops(self._bus)
         self.pool = Pool(self._bus, settings.redis)
         self.relay = Relay(self._bus, self.pool, settings.redis)
 
@@ -64,7 +75,7 @@ class Generations:
             self.pool.sweep_forever,
             self.relay.listen_forever,
             self.relay.watch_forever,
-            self._orders.review_forever,
+            self._stops.review_forever,
         )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
@@ -82,16 +93,10 @@ class Generations:
         id: str,
         requests: Sequence[Request],
         unwatched: Unwatched,
-        note: str | None = None,
-        store: bool = True,
-        conversation: int = 0,
+        options: RouteOptions = RouteOptions(),
+        job: Job = "generate",
     ) -> Accepted | None:
-        """Accept all `requests` or none. None if they were accepted under this id before.
-
-        `note` is kept in the record, for the route's own use. Without `store`, they are never
-        listed, and can't be read by their id once they have ended. The last `conversation`
-        messages are what a later turn may begin with.
-        """
+        """Accept all `requests` or none. None if they were accepted under this id before."""
         caller.check_generation(None)
         addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
         first = requests[0]
@@ -107,10 +112,10 @@ class Generations:
         else:
             seeded = dict(zip(addresses, _seeded(caller.permit(requests, model)), strict=True))
             group = _address(caller, id) if len(requests) > 1 else None
-            fields = _record_fields(first, note, store)
-            account = caller.account_for(first)
+            fields = _record_fields(first, options)
+            account = caller.account_for(first, job, options.webhook)
             tasks = await self._bus.create(
-                model, seeded, digest, unwatched, group, fields, account, conversation
+                model, seeded, digest, unwatched, group, fields, account, options.conversation, job
             )
             if tasks is not None:
                 self.pool.send(tasks)
@@ -122,8 +127,8 @@ class Generations:
     async def count_tokens(self, caller: Caller, request: Request) -> int:
         """The length of a request's prompt, as a worker tokenises it."""
         id = f"count_{secrets.token_hex(16)}"
-        counting = request.model_copy(update={"count_only": True, "timeout": _COUNT_SECONDS})
-        await self.start(caller, id, [counting], "stop", store=False)
+        counting = request.model_copy(update={"timeout": _COUNT_SECONDS})
+        await self.start(caller, id, [counting], "stop", RouteOptions(store=False), "count")
         try:
             with self.view(caller, id) as viewer:
                 while not viewer.finished:
@@ -136,15 +141,15 @@ class Generations:
         return int(done["usage"]["prompt_tokens"])
 
     async def stop(self, caller: Caller, id: str) -> str:
-        state = await self._orders.give(self._bus.stop, _address(caller, id))
+        state = await self._stops.apply(self._bus.stop, _address(caller, id))
         if state is None:
             raise _not_found(id)
         return state
 
     async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
         """End as a failure what nobody asked to stop, but can't be delivered."""
-        fail = partial(self._history.fail, error=error)
-        await self._orders.give(fail, keys.address(caller.owner, id))
+        fail = partial(self._bus.fail, error=error)
+        await self._stops.apply(fail, keys.address(caller.owner, id))
 
     async def discard(self, caller: Caller, id: str) -> None:
         """Erase what was not to be stored. If Redis is away, it expires unread."""
@@ -157,7 +162,7 @@ class Generations:
             raise _not_found(id)
 
     async def _erase(self, address: str) -> bool:
-        return await self._orders.give(self._history.erase, address, deletes=True)
+        return await self._stops.apply(self._bus.erase, address, deletes=True)
 
     async def list(
         self,
@@ -168,7 +173,7 @@ class Generations:
         after: str | None = None,
     ) -> Page:
         caller.check_generation(None)
-        return await self._history.page(caller.owner, chat, state, limit, after)
+        return await self._bus.listed(caller.owner, chat, state, limit, after)
 
     async def exists(self, caller: Caller, id: str) -> bool:
         """Whether the id is taken, be it by one that can't be read."""
@@ -186,7 +191,8 @@ class Generations:
     ) -> tuple[dict[str, str], Sequence[Entry]]:
         """The record and the log up to the same moment."""
         record = await self.record(caller, id, *_RECORD_FIELDS, *Usage.__annotations__, *extra)
-        log = await self._bus.log(_address(caller, id), int(record["seq"]))
+        async with place_for("page"):
+            log = await self._bus.log(_address(caller, id), int(record["seq"]))
         if not log:
             raise _not_found(id)
         if len(log) != int(record["seq"]) + 1:
@@ -197,7 +203,7 @@ class Generations:
         """The record, and the log folded into text, reasoning and tool calls."""
         record, log = await self.read(caller, id, *extra)
         parts = Parts()
-        async for event in parsed(e.event for e in log if not has_prompt_scores(e.event)):
+        async for event in parsed(e.event for e in log if e.event.type != "prompt_scores"):
             parts.add(event)
         return Reply(record, parts, event if event["type"] == "done" else None)
 
@@ -221,7 +227,7 @@ class Generations:
     def view(self, caller: Caller, id: str, after: Entry | None = None) -> Iterator[Viewer]:
         """Watch a generation for as long as the block lasts."""
         viewer = Viewer(self._bus, _address(caller, id), after, self.settings.outage_timeout)
-        if after is None or not is_done(after.event):
+        if after is None or after.event.type != "done":
             self.relay.add(viewer)
         try:
             yield viewer
@@ -252,12 +258,12 @@ def _seeded(requests: Sequence[Request]) -> Iterator[Request]:
         yield request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
 
 
-def _record_fields(request: Request, note: str | None, store: bool) -> dict[str, str]:
+def _record_fields(request: Request, options: RouteOptions) -> dict[str, str]:
     fields = {
-        "note": note,
+        ROUTE_DATA: options.data,
         "chat": request.chat,
         "metadata": None if request.metadata is None else to_json(request.metadata).decode(),
-        "unstored": None if store else "1",
+        "unstored": None if options.store else "1",
     }
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -4,10 +4,10 @@ import asyncio
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from tokenwire.bus.failures import Outage, carrying_on
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import Task, WorkerInfo
-from tokenwire.bus.tasks import TaskSender, celery_app
+from tokenwire.bus.server.failures import Outage, carrying_on
+from tokenwire.bus.tasks.queues import TaskSender, celery_app
 from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire_gateway.streams.shared_reading import SharedReading
 
@@ -35,12 +35,8 @@ class Pool:
         self.stats = SharedReading(self._read_stats, _READING_REST)
 
     async def _read_workers(self) -> list[WorkerInfo]:
-        workers = []
-        for found in await self._bus.run("workers"):
-            with carrying_on("a worker's heartbeat"):
-                workers.append(WorkerInfo.parse(*found))
-        self._workers = workers
-        return workers
+        self._workers = await self._bus.workers()
+        return self._workers
 
     async def _read_stats(self) -> PoolStats:
         workers, counters = await self._read_workers(), await self._bus.counters()

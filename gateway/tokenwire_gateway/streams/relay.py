@@ -1,20 +1,28 @@
 """The gateway's one pub/sub connection, and the watch that it keeps for its viewers."""
 
 import asyncio
+import logging
 from contextlib import suppress
+from functools import cache
 
 import redis
 from pydantic_core import from_json
 from redis.asyncio.connection import AbstractConnection
 
 from tokenwire.bus import keys
-from tokenwire.bus.connection import connect_async, database_of, subscriber
-from tokenwire.bus.failures import FAILURES, Outage, RedisUnavailable, answer, carrying_on, report
 from tokenwire.bus.gateway import GatewayBus
-from tokenwire.bus.log import Entry
-from tokenwire.bus.primary import TIMEOUT
-from tokenwire.bus.scripts import WATCH_MS
-from tokenwire.protocol import is_done, is_draft
+from tokenwire.bus.log.entries import Entry
+from tokenwire.bus.messages import WATCH_MS
+from tokenwire.bus.server.connection import connect_async, database_of, subscriber
+from tokenwire.bus.server.failures import (
+    FAILURES,
+    Outage,
+    RedisUnavailable,
+    answer,
+    carrying_on,
+    report,
+)
+from tokenwire.bus.server.primary import TIMEOUT
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.shared_reading import SharedReading
 from tokenwire_gateway.streams.viewer import Viewer
@@ -24,10 +32,15 @@ _WATCH_BATCH = 50  # a longer script would hold up the workers' appends
 _PING_INTERVAL = 1.0
 _RECONNECT_INTERVAL = 0.1
 _PROBE_REST = 0.05
-_DRAFT_FIELDS = {"id", "text", "token_ids", "token_offset"}
-_DONE_FIELDS = {"id", "seq", "finish_reason", "usage"}
+# What these must hold. A viewer checks any other event against the hash in its stamp.
+_FIELDS = {
+    "draft": {"id", "text", "token_ids", "token_offset"},
+    "done": {"id", "seq", "finish_reason", "usage"},
+}
 # With no flags, Redis runs this only where it would run create.lua: on a primary that has room.
 _PROBE = "#!lua\nreturn redis.call('PUBLISH', ARGV[1], '')"
+
+log = logging.getLogger(__name__)
 
 
 class Relay:
@@ -195,7 +208,7 @@ class Relay:
         except RedisUnavailable as failure:
             report(failure.cause, "watching")
             # The script may have failed on one record, which must not cost the rest their watch.
-            if len(channels) > 1 and "user_script" in failure.reason:
+            if len(channels) > 1 and ".lua:" in failure.reason:
                 await asyncio.gather(*(self._watch([channel], 0) for channel in channels))
                 return
             for channel in channels:
@@ -208,16 +221,19 @@ class Relay:
                 viewer.report(progress)
 
 
+@cache
+def _warn_of_junk() -> None:
+    log.warning("something else publishes on a generation's channel; its messages are dropped")
+
+
 def _entry_in(message: bytes) -> Entry | None:
     """None for what no worker or script would publish. If it stood for an event, the log has it."""
     try:
-        entry_id, _, event = message.decode().partition(" ")
-        # A viewer checks any other event against the hash in its stamp.
-        needed = _DRAFT_FIELDS if is_draft(event) else _DONE_FIELDS if is_done(event) else None
+        entry = Entry.parse(message.decode())
+        event, needed = entry.event, _FIELDS.get(entry.event.type)
         if needed and ("\n" in event or "\r" in event or not needed <= from_json(event).keys()):
             raise ValueError
-        return Entry.parse(entry_id, event)
+        return entry
     except ValueError:
-        with carrying_on("the relay"):
-            raise ValueError("a message on a generation's channel is no event") from None
+        _warn_of_junk()
         return None

@@ -5,7 +5,7 @@ import time
 
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus
-from tokenwire.bus.log import Entry, crc_with, stamped_crc
+from tokenwire.bus.log.entries import Entry, crc_with, stamped_crc
 from tokenwire.errors import TokenwireError
 
 # After a failover, a reader may be back before the worker has written the lost events again.

@@ -5,10 +5,11 @@ import time
 from collections import deque
 
 from tokenwire.bus import keys
-from tokenwire.bus.failures import RedisUnavailable
-from tokenwire.bus.gateway import GatewayBus, Progress
-from tokenwire.bus.log import Entry, follows
-from tokenwire.protocol import encode, is_done, is_draft
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.lifecycle.watch import Progress
+from tokenwire.bus.log.entries import Entry, follows
+from tokenwire.bus.server.failures import RedisUnavailable
+from tokenwire.protocol import Frame, encode
 from tokenwire_gateway.streams.fairness import place_for, take_turn
 
 # A reader that falls further behind is served from the log, so it costs no more memory than this.
@@ -25,12 +26,12 @@ class Viewer:
     ) -> None:
         """`after` is the reader's last entry. A read waits `outage_timeout` seconds for Redis."""
         self.address = address
-        self.finished = after is not None and is_done(after.event)
+        self.finished = after is not None and after.event.type == "done"
         self._bus = bus
         self._last = after
         self._outage_timeout = outage_timeout
         self._inbox: deque[Entry] = deque()
-        self._queued_frame: str | None = None  # an unsent place in the queue
+        self._queued_frame: Frame | None = None  # an unsent place in the queue
         self._draft: Entry | None = None  # the newest, under the seq that it follows
         self._stale = False
         self._ahead_since: float | None = None  # of the log, which has lost its tail
@@ -47,7 +48,7 @@ class Viewer:
 
     def offer(self, entry: Entry) -> None:
         """Take a live event. Never waits: one connection serves every viewer."""
-        if is_draft(entry.event):
+        if entry.event.type == "draft":
             self._draft = entry
         else:
             if len(self._inbox) >= INBOX_LIMIT:
@@ -89,7 +90,7 @@ class Viewer:
             self._failure = failure
             self._wake.set()
 
-    async def read(self) -> list[str]:
+    async def read(self) -> list[Frame]:
         """The next frames: at least one, each event once and in order."""
         while True:
             self._wake.clear()
@@ -97,7 +98,7 @@ class Viewer:
             queued = self._queued_frame
             self._queued_frame = None
             if frames:
-                self.finished = is_done(frames[-1])
+                self.finished = frames[-1].type == "done"
                 return frames
             if queued:
                 return [queued]
@@ -106,7 +107,7 @@ class Viewer:
             if not self._stale and not self._draft_is_due():
                 await self._wake.wait()
 
-    def _read_inbox(self) -> list[str]:
+    def _read_inbox(self) -> list[Frame]:
         frames = self._read_draft()
         while self._inbox and not self._stale:
             entry = self._inbox.popleft()
@@ -120,14 +121,14 @@ class Viewer:
     def _draft_is_due(self) -> bool:
         return self._draft is not None and self._draft.seq == self.seq
 
-    def _read_draft(self) -> list[str]:
+    def _read_draft(self) -> list[Frame]:
         """A draft is relayed right after the event that it follows, or never."""
         if self._draft is None or not self._draft_is_due():
             return []
         draft, self._draft = self._draft, None
         return [draft.event]
 
-    async def _read_log(self) -> list[str]:
+    async def _read_log(self) -> list[Frame]:
         self._stale = False
         page = await self._page()
         if page is None:
@@ -176,7 +177,7 @@ class Viewer:
                 await take_turn()
             return page
 
-    def _lost_frame(self) -> str:
+    def _lost_frame(self) -> Frame:
         return encode(
             "done",
             id=keys.id_of(self.address),

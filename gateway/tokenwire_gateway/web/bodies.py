@@ -76,7 +76,7 @@ async def json_response(body: dict[str, Any]) -> Response:
             items = []
             for item in value:
                 items.append(to_json(item))
-                await turns.give_way()
+                await turns.yield_if_due()
             members.append(b"%b:[%b]" % (to_json(name), b",".join(items)))
         else:
             members.append(b"%b:%b" % (to_json(name), to_json(value)))

@@ -8,7 +8,7 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
-from tokenwire.bus.ledger import Ledger
+from tokenwire.bus.gateway import GatewayBus
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
@@ -21,9 +21,9 @@ async def _generations(request: Request) -> Generations:
     return generations
 
 
-async def _ledger(request: Request) -> Ledger:
-    ledger: Ledger = request.app.state.ledger
-    return ledger
+async def _bus(request: Request) -> GatewayBus:
+    bus: GatewayBus = request.app.state.bus
+    return bus
 
 
 async def _held(request: Request) -> AsyncIterator[AsyncExitStack]:
@@ -77,6 +77,6 @@ def only_parameters(*known: str) -> Callable[[Request, Caller], Awaitable[None]]
 
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]
-LedgerDep = Annotated[Ledger, Depends(_ledger)]
+BusDep = Annotated[GatewayBus, Depends(_bus)]
 CallerDep = Annotated[Caller, Depends(_caller)]
 ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

@@ -8,15 +8,15 @@ import hashlib
 VERSION = "tw1:"
 
 RECORD = VERSION + "record:"  # + address; hash
-LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<time written>"
-CHANNEL = VERSION + "live:"  # + address; pub/sub, "<entry id> <event>"
+LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<stamp>"
+CHANNEL = VERSION + "events:"  # + address; pub/sub, "<entry id> <type> <event>"
 STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
 GATE = VERSION + "gate:"  # + address; the fence that may append without a look at the record
 GROUP = VERSION + "group:"  # + address; how many generations "<id>-<index>" share this id
-QUEUE = VERSION + "queue:"  # + model; the addresses that wait for a slot
-FIRST = VERSION + "first:"  # + model; those that get the next slot that suits them
-# A tag is that of a key or of an owner, or empty for the whole model.
-SHARE = VERSION + "share:"  # + tag, a colon and the model; hash: tokens served, weight
+QUEUE = VERSION + "queue:"  # + lane; the addresses that wait for a slot
+FIRST = VERSION + "first:"  # + lane; those that get the next slot that suits them
+# A tag is that of a key or of an owner, or empty for the whole lane.
+SHARE = VERSION + "share:"  # + tag, a colon and the lane; hash: tokens served, weight
 LINE = VERSION + "line:"  # + the same; its addresses that wait for their turn, by rank and age
 HOLDS = VERSION + "holds:"  # + the same; its addresses that have a slot, by since when
 TURNS = VERSION + "turns:"  # + the same; the tags under it that wait, by whose turn it is
@@ -29,14 +29,14 @@ WAITS = VERSION + "waits"  # the same for those that are paused, or wait in a li
 BYTES = VERSION + "bytes"  # hash of the bytes held, by item, by tag, and in all
 ITEMS = VERSION + "items"  # the items that BYTES counts, by when they expire
 SEGMENTS = VERSION + "segments:"  # + owner's tag; hash of its stored conversations' messages
-CONTEXTS = VERSION + "contexts:"  # + model; the ids of its workers, the largest context first
+CONTEXTS = VERSION + "contexts:"  # + lane; the ids of its workers, the largest context first
 SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace
 WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat
 WORKER = VERSION + "worker:"  # + worker id; JSON
 MEMBER = VERSION + "member:"  # + worker id; hash of what placement knows of it
 SLOTS = VERSION + "slots:"  # + worker id; the addresses that run on it, or are reserved for it
-LOAD = VERSION + "load:"  # + model; the ids of the workers that take work, by their load
-MODELS = VERSION + "models"  # model names by the end of their last heartbeat
+LOAD = VERSION + "load:"  # + lane; the ids of the workers that take work, by their load
+MODELS = VERSION + "models"  # lanes by the end of their last heartbeat
 METRICS = VERSION + "metrics"  # hash of counters, by "<name> <label> <model>"
 LIST = VERSION + "list:"  # + owner's tag; its generations, in the order of their acceptance
 EXPIRY = VERSION + "expiry:"  # + owner's tag; the same entries, by when their records expire
@@ -59,7 +59,7 @@ def address(owner: str, generation_id: str) -> str:
 
     An owner is a key's name, followed for an end user by a colon and the token's subject.
     """
-    return f"{_tag(owner.partition(':')[0])}{_tag(owner)}.{generation_id}"
+    return f"{tag(owner.partition(':')[0])}{tag(owner)}.{generation_id}"
 
 
 def channels(database: int) -> str:
@@ -80,5 +80,5 @@ def owner_of(address: str) -> str:
     return address.partition(".")[0]
 
 
-def _tag(name: str) -> str:
+def tag(name: str) -> str:
     return hashlib.sha256(name.encode()).hexdigest()[:_TAG]

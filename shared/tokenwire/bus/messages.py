@@ -1,15 +1,31 @@
-"""What crosses the bus besides events, which tokenwire.protocol describes."""
+"""What crosses the bus besides events, and the constants that both sides and the scripts share."""
 
 from dataclasses import dataclass, field
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import BaseModel
 
+from tokenwire import limits
+from tokenwire.protocol import Frame
 from tokenwire.request import Request
 
 # Of the bus's messages. Raise it when a request gains a field: a worker that can't read a request
-# leaves it to one of its version. Release 1225521 had none, which reads as 0.
+# leaves it to one of its version.
 VERSION = 2
+OLDEST_READER = 2  # no older worker can read the logs that this version writes
+
+LEASE_MS = 2000  # how long a worker's claim lasts unless renewed
+WATCH_MS = 1200  # how long a generation counts as watched unless renewed
+MODEL_MEMORY_MS = 60_000  # how long requests still queue for a model whose last worker left
+LONGEST_MS = limits.TIMEOUT_SECONDS * 1000
+LARGE_BYTES = 2**18  # larger calls and answers go one at a time, to spare Redis's buffers
+# The upper bounds of the histograms of waits, of time to first token and of time between tokens.
+BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000, 30_000, 120_000)
+
+# What a worker is asked to do. Each kind has a *lane* of its own for each model, with its own
+# queue and slots, so a job never waits behind, or preempts, one of another kind.
+Job = Literal["generate", "count"]
+_COUNT_SLOTS = 2
 
 # What becomes of a generation that nobody watches.
 Unwatched = Literal["pause", "stop", "run"]
@@ -19,7 +35,13 @@ Unwatched = Literal["pause", "stop", "run"]
 MAX_STRIKES = 3
 
 RESUMED_RANK = 0  # a generation that has begun goes ahead of its owner's new work
-RANKS = {"high": 1, "normal": 2, "low": 3}
+NORMAL_RANK = 2
+RANKS = {"high": 1, "normal": NORMAL_RANK, "low": 3}
+
+
+def lane_of(name: str, job: str) -> str:
+    """A model's lane for a kind of job, or a worker's id in that lane."""
+    return name if job == "generate" else f"{name}\n{job}"
 
 
 class Task(NamedTuple):
@@ -27,6 +49,12 @@ class Task(NamedTuple):
 
     address: str
     worker: str  # its id
+    job: str = "generate"
+
+    @classmethod
+    def each(cls, placed: list[list[str]]) -> list["Task"]:
+        """From a script's answer, which names a worker by its id in a lane."""
+        return [cls(address, *member.split("\n")) for address, member in placed]
 
 
 class WorkerInfo(BaseModel):
@@ -62,15 +90,17 @@ class WorkerInfo(BaseModel):
     @classmethod
     def parse(cls, info: str, alive: int, prompt_tokens: int, cached_tokens: int) -> "WorkerInfo":
         worker = cls.model_validate_json(info)
-        if "version" not in worker.model_fields_set:
-            worker.version = 0
         worker.alive = bool(alive)
         worker.prompt_tokens, worker.cached_tokens = prompt_tokens, cached_tokens
         return worker
 
     @property
     def serving(self) -> bool:
-        return self.alive and self.available and not self.draining and self.version > 0
+        return self.alive and self.available and not self.draining
+
+    @property
+    def slots_by_job(self) -> dict[Job, int]:
+        return {"count": _COUNT_SLOTS, "generate": self.slots}
 
     @property
     def free_slots(self) -> int:
@@ -79,22 +109,23 @@ class WorkerInfo(BaseModel):
 
 @dataclass(frozen=True)
 class Claim:
-    """The right to continue a generation, with all that is needed to do so."""
+    """The right to run a job, with all that is needed to do so."""
 
     address: str
     fence: str
     seq: int
     request: Request
     prompt_ids: list[int] | None
-    events: list[str]
+    events: list[Frame]
     strikes: int  # workers lost since its last token
     reply_format: str | None = None  # as it was begun; empty if the record names none
     request_id: str | None = None
     traceparent: str | None = None
-    terms: dict[str, Any] = field(default_factory=dict)  # the options that its first worker fixed
+    pinned_options: dict[str, Any] = field(default_factory=dict)  # by its first worker
     attempt: int = 1
     waited_ms: int = 0  # since it last queued
     largest_context: int = 0  # among the workers that serve its model
+    job: str = "generate"
 
     @property
     def needs_isolation(self) -> bool:
@@ -108,7 +139,7 @@ class Update(TypedDict):
     address: str
     fence: str
     after: int
-    events: list[str]
+    events: list[Frame]
     tokens: int
     record: list[str | int]  # fields and values, alternating
     draft: NotRequired[str]  # published before the events, and not logged

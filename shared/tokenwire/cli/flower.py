@@ -4,8 +4,8 @@ import os
 from contextlib import suppress
 from typing import Any
 
-from tokenwire.bus.connection import check_redis, connect_async
-from tokenwire.bus.tasks import celery_app
+from tokenwire.bus.server.connection import check_redis, connect_async
+from tokenwire.bus.tasks.queues import celery_app
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.listening import is_loopback, listen
 from tokenwire.logs import configure_logging

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from starlette.websockets import WebSocket
 
-from tokenwire.bus.gateway import Progress
+from tokenwire.bus.lifecycle.watch import Progress
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import ApiKey, Caller
 from tokenwire_gateway.api.websocket import Connection

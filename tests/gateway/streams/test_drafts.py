@@ -1,6 +1,6 @@
 import asyncio
 
-from tokenwire.bus.log import Entry, entry_after
+from tokenwire.bus.log.entries import Entry, entry_after
 from tokenwire.protocol import encode
 from tokenwire_gateway.streams.viewer import Viewer
 

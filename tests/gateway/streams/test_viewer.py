@@ -1,21 +1,26 @@
 """A viewer on a real log, with the live path in the test's hands."""
 
 import asyncio
-import json
 import zlib
 
 import pytest
 
 from tokenwire.bus import keys
-from tokenwire.bus.gateway import GatewayBus, Progress
-from tokenwire.bus.log import Entry, crc_with, entry_after
+from tokenwire.bus.gateway import GatewayBus
+from tokenwire.bus.lifecycle.watch import Progress
+from tokenwire.bus.log.entries import Entry, crc_with, entry_after, wire_form
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import encode
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.streams.resume import find_place
 from tokenwire_gateway.streams.viewer import INBOX_LIMIT, Viewer
 
-ENTRIES = [Entry(seq, 1, json.dumps({"seq": seq})) for seq in range(3 * INBOX_LIMIT)]
+ENTRIES = [Entry(seq, 1, encode("started", seq=seq)) for seq in range(3 * INBOX_LIMIT)]
+
+
+def stored(entry):
+    _, type, message, start = wire_form(entry)
+    return {type: message[start - 1 :]}
 
 
 def lose_some(viewer):
@@ -37,7 +42,7 @@ def stay_silent(viewer):
 @pytest.mark.parametrize("mischief", [lose_some, flood, stay_silent])
 def test_each_event_comes_once_and_in_order(cluster, mischief):
     for entry in ENTRIES:
-        cluster.redis.client.xadd(keys.LOG + "a.b", {"event": entry.event}, f"{entry.seq}-1")
+        cluster.redis.client.xadd(keys.LOG + "a.b", stored(entry), f"{entry.seq}-1")
 
     async def main():
         bus = GatewayBus(GatewaySettings(redis_url=cluster.redis.url))
@@ -66,7 +71,7 @@ def test_a_live_event_is_taken_only_onto_the_same_past(cluster, rewritten, last)
     """The relay's connection stayed open while Redis lost two events, and others were written."""
     seen, log = written(*"abc"), written(*rewritten)
     for entry in log:
-        cluster.redis.client.xadd(keys.LOG + "a.b", {"event": entry.event}, entry.id)
+        cluster.redis.client.xadd(keys.LOG + "a.b", stored(entry), entry.id)
 
     async def main():
         bus = GatewayBus(GatewaySettings(redis_url=cluster.redis.url))
@@ -85,7 +90,7 @@ def test_a_resume_reads_two_entries_and_a_crowd_waits_its_turn(cluster):
     log, client = written(*"é" * 5000), cluster.redis.client
     with client.pipeline() as calls:
         for entry in log:
-            calls.xadd(keys.LOG + "a.b", {"event": entry.event}, entry.id)
+            calls.xadd(keys.LOG + "a.b", stored(entry), entry.id)
         calls.execute()
     crc, crowd = zlib.crc32(("é" * 4000).encode()), 500
 

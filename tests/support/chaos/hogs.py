@@ -30,8 +30,8 @@ HOGS += ("large refusals", "deep queue", "many choices", "long chain")
 _SECONDS = 2
 _MEGABYTE = 2**20
 _LONG_PROMPT = [3 + index % 256 for index in range(1800)]
-_JUNK = (b"", b"junk", b"\xff\xfe", b"1-2", b"- {}", b"3-1 {", b'99999-1 {"type":"done"')
-_JUNK += (b"9" * 5000 + b"-1 {}",)
+_JUNK = (b"", b"junk", b"\xff\xfe", b"1-2", b"- {}", b"3-1 token {", b'99999-1 done {"type":"done"')
+_JUNK += (b"9" * 5000 + b"-1 token {}",)
 
 
 class Hogs:

@@ -16,8 +16,6 @@ from tests.support.chaos.faults import FAILOVERS, FAULTS, GATEWAY_FAULTS, Victim
 from tests.support.chaos.hogs import HOGS, Hogs
 from tests.support.chaos.verdict import Verdict
 
-_JUNK_REPORT = "\nValueError: a message on a generation's channel is no event"
-
 
 class Chaos:
     """One run. Each kind of client has the same share of `clients`."""
@@ -49,9 +47,7 @@ class Chaos:
                 if process.exit_code is not None or process in self._exited:
                     verdict.problems.append(f"{process.log.name}: exited by itself")
             for gateway in self._cluster.gateways:
-                output = gateway.output
-                reports = output.count(_JUNK_REPORT) if self.faults["publish junk"] else 0
-                if output.count("Traceback") > reports:
+                if "Traceback" in gateway.output:
                     verdict.problems.append(f"{gateway.log.name}: holds a traceback")
         return verdict
 

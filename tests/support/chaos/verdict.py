@@ -12,7 +12,7 @@ from tests.support.cluster import wait_for
 from tests.support.teams import using
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.bus import keys
-from tokenwire.bus.log import entries_of
+from tokenwire.bus.log.entries import entries_of
 
 _BATCH = 64
 _MADE = "completion_tokens"

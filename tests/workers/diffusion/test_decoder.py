@@ -10,6 +10,7 @@ from tests.support import local
 from tests.support.diffusion import MASK, VOCABULARY, edit_config, rest_of_alphabet, save_random
 from tests.support.models import EOS
 from tokenwire.errors import SetupError, TokenwireError
+from tokenwire.protocol import Frame
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.diffusion.block import Block
@@ -145,7 +146,9 @@ def test_a_seed_gives_one_reply_in_any_batch_and_after_a_move(babbler):
     assert alone.ids == batched.ids != other.ids
 
     claim = local.prepare(babbler, **options, seed=1).claim
-    logged = [json.dumps(event) for event in alone.events[:7]]  # `started` and two blocks
+    logged = [
+        Frame.of(event["type"], json.dumps(event)) for event in alone.events[:7]
+    ]  # `started` and two blocks
     moved = babbler.prepare(replace(claim, seq=7, events=logged))
     assert (
         json.loads("{" + moved.take_update()["record"][-1] + "}")["nfe"] == alone.tokens[5]["nfe"]

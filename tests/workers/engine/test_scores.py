@@ -6,6 +6,7 @@ import pytest
 
 from tests.workers.engine.test_loop import EOS, VOCABULARY
 from tokenwire import TokenwireError
+from tokenwire.bus.formats import untyped_frame
 from tokenwire.bus.messages import Claim
 from tokenwire.protocol import encode
 from tokenwire.request import Request
@@ -60,7 +61,7 @@ def test_scores_that_are_given_again_from_the_start_are_sent_once():
 
 def test_the_one_event_of_an_earlier_release_is_whole_and_is_not_parsed():
     old = '{"type":"prompt_scores","id":"id","seq":2,"scores":[ too long to parse'
-    generation = scored(80_000, log=[encode("started", id="id", seq=1), old])
+    generation = scored(80_000, log=[encode("started", id="id", seq=1), untyped_frame(old, "")])
     assert (generation.needs_prompt_scores, generation.finish_reason) == (False, "max_length")
 
 

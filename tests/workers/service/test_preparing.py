@@ -13,7 +13,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire_workers.service import attempts
-from tokenwire_workers.service.lanes import Lanes
+from tokenwire_workers.service.preparation import PreparationThreads
 
 LARGE = {"messages": ask("a"), "chat_template_kwargs": {"notes": "a" * 100_000}}
 
@@ -36,17 +36,19 @@ def held():
     ids=["options", "messages", "grammar"],
 )
 def test_a_batch_of_costly_requests_takes_few_threads_and_delays_nobody_else(held, fields, at_once):
-    lanes, hog = Lanes(), claim_of("hog:user", **fields)
+    threads, hog = PreparationThreads(), claim_of("hog:user", **fields)
     for _ in range(16):
-        lanes.submit(held.prepare, hog)
+        threads.submit(held.prepare, hog)
     for claim in (claim_of("other", **fields), claim_of("hog", prompt="a")):
-        assert lanes.submit(lambda claim: claim, claim).result(timeout=30) is claim
+        assert threads.submit(lambda claim: claim, claim).result(timeout=30) is claim
     assert wait_for(lambda: len(held.begun) >= at_once) and len(held.begun) == at_once
 
 
 def test_one_that_waits_to_be_prepared_hears_of_its_stop_and_of_a_drain(held, monkeypatch):
     monkeypatch.setattr(attempts, "_POLL_INTERVAL", 0.01)
-    monkeypatch.setattr(attempts, "prepare_on_terms", lambda model, claim: held.prepare(claim))
+    monkeypatch.setattr(
+        attempts, "prepare_with_pinned_options", lambda model, claim: held.prepare(claim)
+    )
     stopped = {"stopped"}
 
     def append(updates):
@@ -56,13 +58,13 @@ def test_one_that_waits_to_be_prepared_hears_of_its_stop_and_of_a_drain(held, mo
 
     bus = Mock(append=append, place=lambda *_: ([], False))
     bus.claim = lambda address, *_: claim_of("hog", address, **LARGE)
-    worker = attempts.Attempts(Mock(), Mock(), bus, Mock(), 1)
+    worker = attempts.Attempts(Mock(slots_by_job={"generate": 2}), Mock(), bus, Mock(), 1)
     with ThreadPoolExecutor(2) as tasks:
-        first = tasks.submit(worker.run, "first")
+        first = tasks.submit(worker.run, "generate", "first")
         wait_for(lambda: held.begun)
-        assert worker.run("stopped") == {"outcome": "stop_requested"}
-        waiting = tasks.submit(worker.run, "waiting")
-        wait_for(lambda: len(worker.claims) == 2)
+        assert worker.run("generate", "stopped") == {"outcome": "stop_requested"}
+        waiting = tasks.submit(worker.run, "generate", "waiting")
+        wait_for(lambda: len(worker.claims["generate"]) == 2)
         worker.draining = True
         assert waiting.result(timeout=30) == {"outcome": "queued"}
         stopped.add("first")

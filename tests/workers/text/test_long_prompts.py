@@ -9,6 +9,8 @@ from tests.support.http import ask
 from tests.support.models import byte_tokenizer
 from tests.support.tools import fetched
 from tokenwire import TokenwireError
+from tokenwire.bus.messages import Claim
+from tokenwire.request import Request
 from tokenwire.settings import DEFAULT_MODEL
 
 SYSTEM = {"role": "system", "content": "Be brief."}
@@ -72,7 +74,7 @@ def test_counting_is_exact_past_the_context_too(real, text):
     tokenizer, pipeline = real
     messages = ask(text)
     ids = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
-    assert len(prepare(pipeline, messages=messages, count_only=True).prompt_ids) == len(ids)
+    assert pipeline.count(Claim(":id", "", 0, Request(messages=messages), None, [], 0)) == len(ids)
 
 
 def test_truncation_keeps_the_system_message_and_moves_in_large_steps():

@@ -76,7 +76,6 @@ def test_old_prompts_are_dropped(pipeline, renderings, monkeypatch, limit, value
         (900, {"max_tokens": 3101}, None),  # no worker has room for that
         (1000, {"max_tokens": 0, "echo": True}, None),
         (900, {"truncation": "auto"}, 1025),
-        (5000, {"count_only": True}, None),
     ],
 )
 def test_what_fits_only_a_larger_worker_is_left_to_it(pipeline, length, options, needed):
@@ -87,6 +86,11 @@ def test_what_fits_only_a_larger_worker_is_left_to_it(pipeline, length, options,
         assert need.value.context == needed
     else:
         assert ids_of(pipeline, largest=4000, prompt=prompt, **options) == prompt
+
+
+def test_a_count_is_never_left_to_a_larger_worker(pipeline):
+    request = Request(messages=ask("a" * 5000))
+    assert pipeline.count(Claim(":id", "", 0, request, None, [], 0, largest_context=4000)) > 5000
 
 
 @pytest.mark.parametrize("piece", [1, 3, 7, 16])

@@ -4,7 +4,6 @@ import json
 import logging
 from collections.abc import Collection
 from concurrent.futures import Future
-from itertools import filterfalse
 from typing import Any
 
 from pydantic_core import to_json
@@ -13,7 +12,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
-from tokenwire.protocol import FinishReason, Score, has_prompt_scores
+from tokenwire.protocol import FinishReason, Frame, Score
 from tokenwire_workers.batch import Mask, SampledToken
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.engine.outbox import Outbox, reason_for
@@ -54,9 +53,7 @@ class Generation:
         self.finish_reason: FinishReason | None = None
         room = context - len(prompt_ids)
         self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
-        if request.count_only:
-            self.max_tokens = 0
-        is_scored = request.echo and request.wants_logprobs and not request.count_only
+        is_scored = request.echo and request.wants_logprobs
         if is_scored and not claim.events:
             check_prompt_scores(len(prompt_ids), request.top_logprobs)
         self._tokens_to_score = len(prompt_ids) if is_scored else 0
@@ -84,7 +81,7 @@ class Generation:
     def start(self, weights: str) -> None:
         if self.outbox.seq == 0:
             count = len(self.prompt_ids)
-            ids = to_json([] if self.request.count_only else self.prompt_ids).decode()
+            ids = to_json(self.prompt_ids).decode()
             echo = {"prompt": self._prompt_text()} if self.request.echo else {}
             self.outbox.emit("started", prompt_tokens=count, **echo)
             self.outbox.record(prompt_tokens=count, prompt_ids=ids, weights=weights)
@@ -132,10 +129,6 @@ class Generation:
     def fits(self, token: int) -> bool:
         """Whether the constraint, if there is one, lets `token` come next."""
         return not self._constraint or self._constraint.fits(token)
-
-    def forced_tokens(self) -> list[int]:
-        """The tokens that the constraint leaves no choice about, from here on."""
-        return self._constraint.forced() if self._constraint else []
 
     def add(self, sampled: SampledToken) -> None:
         if sampled.token_id is None:
@@ -195,13 +188,13 @@ class Generation:
     def _is_full(self) -> bool:
         return len(self.token_ids) >= self.max_tokens and not self.needs_prompt_scores
 
-    def _replay(self, events: list[str]) -> None:
-        if scores := next(filter(has_prompt_scores, reversed(events)), None):
-            self._prompt_scores.replay(scores)
-        for event in map(json.loads, filterfalse(has_prompt_scores, events)):
-            if event["type"] == "token":
-                self._accept(event["token_id"])
-                self.last_token = event
+    def _replay(self, events: list[Frame]) -> None:
+        if scores := [event for event in events if event.type == "prompt_scores"]:
+            self._prompt_scores.replay(scores[-1])
+        for event in events:
+            if event.type == "token":
+                self.last_token = json.loads(event)
+                self._accept(self.last_token["token_id"])
 
     def _accept(self, token: int) -> dict[str, Any]:
         """Advance by a new or a replayed token, and return its delta."""

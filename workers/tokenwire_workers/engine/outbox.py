@@ -7,7 +7,7 @@ from pydantic_core import to_json
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
-from tokenwire.protocol import FinishReason, encode
+from tokenwire.protocol import FinishReason, Frame, encode
 
 
 def reason_for(error: TokenwireError) -> FinishReason:
@@ -32,7 +32,7 @@ class Outbox:
         """An event whose own fields are JSON already, without the braces."""
         self.seq += 1
         head = encode(kind, id=self._id, seq=self.seq)
-        self._update["events"].append(f"{head[:-1]},{fields}}}")
+        self._update["events"].append(Frame.of(kind, f"{head[:-1]},{fields}}}"))
 
     def emit_token(self, fields: dict[str, Any]) -> None:
         self.emit("token", **fields)
@@ -52,7 +52,7 @@ class Outbox:
         """The record keeps the last fields of `done`, so that it can be written without us."""
         if tail != self._tail:
             self._tail = tail
-            self.record(tail=to_json(tail).decode()[1:-1])  # without the braces, to be spliced in
+            self.record(tail=to_json(tail).decode()[1:-1])  # it is stored without its braces
 
     def finish(self, reason: FinishReason) -> None:
         self._update["finish"] = reason

@@ -1,18 +1,18 @@
-"""What a Celery task does: claim a generation, hand it to the engine, and wait."""
+"""What a Celery task does: claim a job, and do it or hand it to the engine and wait."""
 
 import json
 import logging
 import secrets
 import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import wait
-from contextlib import nullcontext
+from contextlib import contextmanager, nullcontext
 from typing import TypeVar
 
 from tokenwire.bus import keys
-from tokenwire.bus.failures import Outage, persist
-from tokenwire.bus.messages import Claim, Task, Update, WorkerInfo
+from tokenwire.bus.messages import Claim, Job, Task, Update, WorkerInfo, lane_of
+from tokenwire.bus.server.failures import Outage, persist
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
@@ -20,9 +20,9 @@ from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.engine.outbox import Outbox
-from tokenwire_workers.service.lanes import Lanes
+from tokenwire_workers.service.pinned_options import prepare_with_pinned_options
+from tokenwire_workers.service.preparation import PreparationThreads
 from tokenwire_workers.service.reports import report_attempt
-from tokenwire_workers.service.terms import prepare_on_terms
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext
 
 Result = TypeVar("Result")
@@ -47,7 +47,8 @@ class Attempts:
         send: Callable[[list[Task]], None],
         outage_timeout: float,
     ) -> None:
-        self.claims: dict[str, str] = {}  # addresses by fence, for the heartbeat to renew
+        # For the heartbeat to renew: addresses by fence, for each kind of job.
+        self.claims: dict[Job, dict[str, str]] = {job: {} for job in info.slots_by_job}
         self.draining = False
         self._info = info
         self._model = model
@@ -55,46 +56,56 @@ class Attempts:
         self._send = send
         self._outage_timeout = outage_timeout
         self._isolation = threading.Lock()
-        self._lanes = Lanes()
+        self._threads = PreparationThreads()
         self._errors: dict[str, str] = {}  # error codes by fence
         self._refused: dict[str, int] = {}  # by fence: tokens that came too late for the log
         self.engine = Engine(model.decoder, self._publish, model.is_sound, overlap=True)
         self.engine.start()
 
-    def run(self, address: str) -> dict[str, str | int]:
+    def run(self, job: Job, address: str) -> dict[str, str | int]:
         if self.draining or not self._model.decoder.available:
             return {"outcome": "passed on"}  # the heartbeat gives its reservation back
         fence = secrets.token_hex(8)
-        self.claims[fence] = address
+        self.claims[job][fence] = address
         try:
-            claim = self._retry(lambda: self._claim(address, fence))
+            claim = self._retry(lambda: self._claim(job, address, fence))
             if claim is None:
                 return {"outcome": "skipped"}
             began = time.time()
-            summary = self._continue(claim)
+            summary = self._count(claim) if claim.job == "count" else self._continue(claim)
         finally:
-            del self.claims[fence]
+            del self.claims[job][fence]
             code = self._errors.pop(fence, "timeout or stream_lost")
             self._refused.pop(fence, None)
-            gave_way = self._refill(address, fence)
-        if gave_way:
+            preempted = self._refill(job, address, fence)
+        if preempted:
             summary["outcome"] = "gave way"
         report_attempt(claim, self._info.model, self._info.name, began, summary, code)
         if summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
         return summary
 
-    def _claim(self, address: str, fence: str) -> Claim | None:
-        with self._lanes.gate(address):
-            return self._bus.claim(address, fence, self._info.id, self._info.weights)
+    def _claim(self, job: Job, address: str, fence: str) -> Claim | None:
+        with self._threads.gate(address):
+            return self._bus.claim(address, fence, lane_of(self._info.id, job), self._info.weights)
 
-    def _refill(self, address: str, fence: str) -> bool:
-        """Have the slot given to whoever is next. Returns whether the attempt gave way."""
+    def _refill(self, job: Job, address: str, fence: str) -> bool:
+        """Have the slot given to whoever is next. Returns whether the attempt was preempted."""
         with Outage("placement"):  # the next heartbeat places too
-            tasks, gave_way = self._bus.place(self._info.model, address, fence)
+            tasks, preempted = self._bus.place(lane_of(self._info.model, job), address, fence)
             self._send(tasks)
-            return gave_way
+            return preempted
         return False
+
+    def _count(self, claim: Claim) -> dict[str, str | int]:
+        outbox = Outbox(claim)
+        try:
+            with _reading(claim):
+                outbox.record(prompt_tokens=self._model.text.count(claim))
+            outbox.finish("max_length")
+        except TokenwireError as error:
+            outbox.fail(error)
+        return {"outcome": self._publish([outbox.take()])[0]}
 
     def _continue(self, claim: Claim) -> dict[str, str | int]:
         outbox = Outbox(claim)  # for what must be said before there is a `Generation`
@@ -104,9 +115,9 @@ class Attempts:
             if claim.needs_isolation:
                 outbox.record(on_trial=1)
                 self._publish([outbox.take()])
-            preparing = self._lanes.submit(self._prepare, claim)
+            preparing = self._threads.submit(self._prepare, claim)
             while not wait([preparing], _POLL_INTERVAL).done:
-                # It must hear of a stop, and of having to give way, like one that runs.
+                # It must hear of a stop, and of being preempted, like one that runs.
                 update = outbox.take()
                 if self.draining and preparing.cancel():
                     update["release"] = True
@@ -140,13 +151,8 @@ class Attempts:
         }
 
     def _prepare(self, claim: Claim) -> Generation:
-        try:
-            return prepare_on_terms(self._model, claim)
-        except (TokenwireError, NeedsLargerContext):
-            raise
-        except Exception:
-            log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
-            raise TokenwireError("engine_error", "the worker failed to read the request") from None
+        with _reading(claim):
+            return prepare_with_pinned_options(self._model, claim)
 
     def _publish(self, updates: list[Update]) -> list[str]:
         for update in updates:
@@ -160,3 +166,14 @@ class Attempts:
 
     def _retry(self, call: Callable[[], Result]) -> Result | None:
         return persist(call, self._outage_timeout, lambda: self.draining)
+
+
+@contextmanager
+def _reading(claim: Claim) -> Iterator[None]:
+    try:
+        yield
+    except (TokenwireError, NeedsLargerContext):
+        raise
+    except Exception:
+        log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
+        raise TokenwireError("engine_error", "the worker failed to read the request") from None

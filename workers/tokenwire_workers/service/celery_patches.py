@@ -10,8 +10,8 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.failures import FAILURES, Outage
-from tokenwire.bus.tasks import address_of
+from tokenwire.bus.server.failures import FAILURES, Outage
+from tokenwire.bus.tasks.queues import address_of
 from tokenwire.bus.worker import WorkerBus
 
 log = logging.getLogger(__name__)

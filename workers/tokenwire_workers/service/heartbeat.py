@@ -5,9 +5,8 @@ import os
 import threading
 from collections.abc import Callable
 
-from tokenwire.bus.failures import Outage
-from tokenwire.bus.messages import Task, WorkerInfo
-from tokenwire.bus.scripts import LEASE_MS
+from tokenwire.bus.messages import LEASE_MS, Task, WorkerInfo
+from tokenwire.bus.server.failures import Outage
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.engine.decoder import Decoder
@@ -77,17 +76,18 @@ class Heartbeat:
             self._wake.clear()
 
     def _beat(self) -> None:
-        info, claims = self._info, self._attempts.claims.copy()
-        info.busy, info.draining = len(claims), self._attempts.draining
+        info, claims = self._info, self._attempts.claims
+        info.busy, info.draining = len(claims["generate"]), self._attempts.draining
         info.pages_used, info.pages = self._decoder.page_use
         info.tokens_computed = self._decoder.tokens_computed
         info.drafts_run = self._decoder.drafts_run
         info.drafts_accepted = self._decoder.drafts_accepted
         info.available = self._decoder.available
         with self._outage:
-            tasks, wanted_elsewhere = self._bus.heartbeat(info, claims)
-            self._attempts.engine.release(wanted_elsewhere)
-            self._send(tasks)
+            for job, own in claims.items():
+                tasks, wanted_elsewhere = self._bus.heartbeat(info, own.copy(), job)
+                self._attempts.engine.release(wanted_elsewhere)
+                self._send(tasks)
             stop_revoked(self._bus)
 
     def _touch_health_file(self) -> None:

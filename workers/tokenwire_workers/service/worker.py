@@ -13,9 +13,8 @@ from typing import Any
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from tokenwire.bus.messages import WorkerInfo
-from tokenwire.bus.tasks import TASK_NAME, TaskSender, celery_app, consume_own_queue
-from tokenwire.bus.upgrade import check_no_old_worker
+from tokenwire.bus.messages import Job, WorkerInfo
+from tokenwire.bus.tasks.queues import TASK_PREFIX, TaskSender, celery_app, consume_own_queue
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
 from tokenwire.tracing import exporting_spans
@@ -33,7 +32,6 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: WorkerSettings, model: ServedModel) -> None:
-    check_no_old_worker(settings.redis)
     name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
     info = WorkerInfo(
         id=secrets.token_hex(8),
@@ -57,10 +55,13 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
     heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)
 
-    def generate(address: str) -> dict[str, str | int]:
-        if not is_text(address):
-            raise GenerationFailed("the task holds no address")
-        return attempts.run(address)
+    def add_task(job: Job) -> None:
+        def run(address: str) -> dict[str, str | int]:
+            if not is_text(address):
+                raise GenerationFailed("the task holds no address")
+            return attempts.run(job, address)
+
+        app.task(name=TASK_PREFIX + job, throws=(GenerationFailed,))(run)
 
     def ready(**_: Any) -> None:
         heartbeat.start()
@@ -72,7 +73,8 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
             *(model.text.tool_form, model.text.thinking_form),
         )
 
-    app.task(name=TASK_NAME, throws=(GenerationFailed,))(generate)
+    for job in info.slots_by_job:
+        add_task(job)
     signals.worker_ready.connect(ready)
     handle_remote_control(app, bus, heartbeat.drain)
     signals.setup_logging.connect(lambda **_: None, weak=False)  # keeps Celery off our logging
@@ -84,7 +86,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         hostname=f"tokenwire@{name}",
         pool=ThreadTaskPool,
         consumer_cls=SteadyConsumer,
-        concurrency=info.slots,
+        concurrency=sum(info.slots_by_job.values()),
         without_mingle=True,
         without_gossip=True,
         quiet=True,

@@ -76,8 +76,6 @@ class TextPipeline:
         prompt_ids = claim.prompt_ids or self._prompts.encode(
             request, tenant, claim.largest_context
         )
-        if request.count_only:
-            return Prepared(prompt_ids, TextStream(self.vocabulary), None)
         format = self._format_of(claim)
         special = self._special if request.ignore_eos else self._special_but_eos
         opening = self._parsers.opening(request, prompt_ids, format)
@@ -96,6 +94,10 @@ class TextPipeline:
             format_name=format.name,
         )
         return Prepared(prompt_ids, text, constraint)
+
+    def count(self, claim: Claim) -> int:
+        """The length of a prompt, whether it fits or not."""
+        return self._prompts.count(_without_blank_ending(claim.request), claim.largest_context)
 
     def _format_of(self, claim: Claim) -> ReplyFormat:
         """A reply is read to its end as it was begun, whatever this worker would choose."""

@@ -14,6 +14,7 @@ from tokenwire.request import ChatId, Lenient
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.ui_chat.chunks import UiMessageStream
 from tokenwire_gateway.api.ui_chat.messages import Part, UiMessage
+from tokenwire_gateway.streams.generations import RouteOptions
 from tokenwire_gateway.web.bodies import request_body, validate_body
 
 _HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
@@ -113,7 +114,7 @@ async def _replace_reply(
 ) -> None:
     """The new reply starts first, so that a refused turn costs the one before nothing."""
     unwatched: Literal["run", "pause"] = "run" if request.background else "pause"
-    stored = note.model_dump_json(exclude_defaults=True)
+    stored = RouteOptions(note.model_dump_json(exclude_defaults=True))
     try:
         await call.start(id, [request], unwatched, stored)
     except TooManyOpen:

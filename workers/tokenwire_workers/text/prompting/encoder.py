@@ -35,9 +35,8 @@ class PromptEncoder:
 
     def encode(self, request: Request, tenant: str, largest_context: int) -> list[int]:
         """The same ids on every worker: those that the one with the largest context would make."""
-        largest = max(largest_context, self._context)
-        encoder = PromptEncoder(self._tokenizer, self._renderer, self._vocab_size, largest)
-        may_leave = largest > self._context and not request.count_only
+        encoder = self._for(largest := max(largest_context, self._context))
+        may_leave = largest > self._context
         try:
             ids = self._recent.get(tenant, largest, request, lambda: encoder._encode(request))
         except TokenwireError as error:
@@ -51,6 +50,13 @@ class PromptEncoder:
             raise NeedsLargerContext(min(len(ids) + room, largest))
         return ids
 
+    def count(self, request: Request, largest_context: int) -> int:
+        encoder = self._for(max(largest_context, self._context))
+        return len(encoder._tokenize(request, past_context=True) or ())
+
+    def _for(self, context: int) -> "PromptEncoder":
+        return PromptEncoder(self._tokenizer, self._renderer, self._vocab_size, context)
+
     def stops(self, request: Request) -> list[str]:
         """A base model would go on to write both sides of a transcript."""
         is_transcript = self._renderer.is_transcript and request.messages
@@ -61,8 +67,7 @@ class PromptEncoder:
         ids = request.prompt if isinstance(request.prompt, list) else self._tokenize(request)
         if ids == []:
             raise invalid(f"{field}: holds no tokens", field)
-        room = len(ids or ()) if request.count_only else self._context - (request.max_tokens != 0)
-        if ids is None or len(ids) > room:
+        if ids is None or len(ids) > self._context - (request.max_tokens != 0):
             size = len(ids) if ids else f"over {self._context}"
             reason = f"{size} tokens leave no room in the model's context of {self._context} tokens"
             raise TokenwireError("context_length_exceeded", f"{field}: {reason}", param=field)
@@ -70,7 +75,7 @@ class PromptEncoder:
         self._check_ids([int(token) for token in request.logit_bias], "logit_bias")
         return ids
 
-    def _tokenize(self, request: Request) -> list[int] | None:
+    def _tokenize(self, request: Request, past_context: bool = False) -> list[int] | None:
         special_tokens = not request.messages or self._renderer.is_transcript  # else it has a BOS
         messages = request.messages or []
 
@@ -93,7 +98,7 @@ class PromptEncoder:
         if request.truncation == "auto" and messages and not fits(0):
             cuts = truncation.cuts(messages, self._step(messages)) or [0]
             cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
-        if request.count_only and attempt(cut) is None:
+        if past_context and attempt(cut) is None:
             return self._tokenizer.encode_in_windows(text_from(cut), special_tokens)
         return attempt(cut)
 

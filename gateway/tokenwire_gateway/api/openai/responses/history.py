@@ -8,7 +8,7 @@ from pydantic import TypeAdapter
 from pydantic_core import to_json
 
 from tokenwire import limits
-from tokenwire.bus.log import Entry
+from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
 from tokenwire_gateway.access.caller import Caller
@@ -18,7 +18,7 @@ from tokenwire_gateway.api.openai.responses.items import InputItem, ItemReferenc
 from tokenwire_gateway.api.openai.responses.note import FIELD, Note
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
 from tokenwire_gateway.streams.events import parsed
-from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.streams.generations import Generations, RouteOptions
 
 PREFIX = "resp_"
 VERSION_HEADER = "OpenResponses-Version"
@@ -38,6 +38,10 @@ class Turn(NamedTuple):
     request: Request
     note: Note
     conversation: list[Event]
+
+    def options(self, call: ResponseRequest) -> RouteOptions:
+        webhook = "response" if call.background else None
+        return RouteOptions(self.note.dumps(), call.store, len(self.conversation), webhook)
 
 
 def note_of(id: str, record: Mapping[str, str], unstored: bool = False) -> Note:

@@ -39,10 +39,11 @@ async def create_response(
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await http.read(ResponseRequest)
     history = History(http.generations, http.caller)
-    request, note, conversation = await history.turn(call, open_responses=version is not None)
+    turn = await history.turn(call, open_responses=version is not None)
+    request, note, _ = turn
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
-    new = await http.start(id, [request], unwatched, note.dumps(), call.store, len(conversation))
+    new = await http.start(id, [request], unwatched, turn.options(call))
     if call.background and not call.stream:
         if not new:
             return JSONResponse(await _as_it_stands(http, id))

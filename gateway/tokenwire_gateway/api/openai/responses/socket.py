@@ -156,10 +156,7 @@ class ResponseSocket(Socket):
             raise
         # A stored response outlives its socket, to be resumed over HTTP.
         unwatched: Unwatched = "run" if call.background else "pause" if call.store else "stop"
-        note = turn.note.dumps()
-        await self.generations.start(
-            caller, id, [turn.request], unwatched, note, call.store, len(turn.conversation)
-        )
+        await self.generations.start(caller, id, [turn.request], unwatched, turn.options(call))
         return turn
 
     async def _relay(self, caller: Caller, id: str, turn: Turn, lane: str | None) -> None:

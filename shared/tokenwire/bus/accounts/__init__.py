@@ -1,0 +1,1 @@
+"""Whose a job is: limits, usage, lists, webhooks, spans and metrics."""

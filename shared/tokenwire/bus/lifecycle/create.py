@@ -1,0 +1,112 @@
+"""Accepts jobs, or says which limit is in the way."""
+
+import secrets
+import time
+from collections import deque
+from contextlib import nullcontext
+from typing import Any
+
+from pydantic_core import to_json
+
+from tokenwire.bus import keys
+from tokenwire.bus.accounts import limits
+from tokenwire.bus.accounts.account import Account
+from tokenwire.bus.lifecycle.requests import store
+from tokenwire.bus.messages import LARGE_BYTES, RANKS, Job, Task, Unwatched, lane_of
+from tokenwire.bus.server.clients import SHORT_OF_CPU, AsyncClient
+from tokenwire.bus.server.failures import RedisUnavailable
+from tokenwire.bus.server.primary import TIMEOUT
+from tokenwire.errors import TokenwireError, unavailable
+from tokenwire.request import Request
+
+_TRIES = 3
+_ASK_FIRST_BYTES = 2**16  # to refuse more would cost Redis more than being asked twice
+
+
+class Creator:
+    """Sees to it that no job runs whose caller was told that the call had failed."""
+
+    def __init__(self, client: AsyncClient) -> None:
+        self.failed_calls: deque[dict[str, Any]] = deque(maxlen=10_000)  # the sweep withdraws them
+        self._client = client
+        self._clock_offset = 0  # Redis's clock less our monotonic one, in ms
+
+    async def create(
+        self,
+        model: str,
+        requests: dict[str, Request],
+        digest: str,
+        unwatched: Unwatched,
+        group: str | None = None,
+        fields: dict[str, str] | None = None,
+        account: Account = Account(),
+        conversation: int = 0,
+        job: Job = "generate",
+    ) -> list[Task] | None:
+        """Accept `requests`, keyed by address. None if this same call was accepted before.
+
+        `group` is an address that stops them all. `fields` are stored in each record. A lone
+        request's last `conversation` messages are kept once for all that begin with them.
+        """
+        address, first = next(iter(requests.items()))
+        settings, count, fields = self._client.settings, len(requests), fields or {}
+        rank, best = RANKS[first.priority], account.max_priority
+        call = {"call": secrets.token_hex(8), "addresses": list(requests), "group": group or False}
+        stored = store(model, requests, fields, conversation)
+        texts = [to_json(stored.body), *stored.texts]
+        size = sum(map(len, texts)) + (count - 1) * sum(map(len, fields.values()))
+        arguments = {
+            "address": address, "count": count, "bytes": size, "cuts": stored.cuts,
+            "model": model, "job": job, "lane": lane_of(model, job), "digest": digest,
+            "limits": limits.arguments(settings, account, address),
+            "account": account.record_fields(),
+            "group": group or False,
+            "unwatched": unwatched,
+            "rank": rank,
+            "class": max(rank, RANKS[best]) if best else RANKS["normal"],
+            "timeout": milliseconds(first.timeout or settings.timeout),
+            "retention": milliseconds(settings.retention),
+            "call": call["call"],
+        }
+        try:
+            async with self._client.turn_of(address) if size > LARGE_BYTES else nullcontext():
+                outcome = "admitted"
+                if size > _ASK_FIRST_BYTES:
+                    outcome, *details = await self._run_in_time(arguments, [])
+                if outcome == "admitted":
+                    outcome, *details = await self._run_in_time(arguments, texts)
+        except RedisUnavailable:
+            self.failed_calls.append(call)  # it may have been accepted, and only the answer lost
+            raise
+        if outcome == "conflict":
+            message = f"id: {keys.id_of(address)} is in use by a different request"
+            raise TokenwireError("conflict", message, param="id")
+        if outcome not in ("created", "exists"):
+            raise limits.refusal(settings, account, outcome, details[0], count, size)
+        return Task.each(details[0]) if outcome == "created" else None
+
+    def set_clock(self, redis_time: int, asked_at: float) -> None:
+        """An answer that we were slow to read says little, and leaves a better guess alone."""
+        least = redis_time - milliseconds(time.monotonic())
+        if not least <= self._clock_offset <= redis_time - milliseconds(asked_at):
+            self._clock_offset = least
+
+    async def _run_in_time(self, arguments: dict[str, Any], texts: list[bytes]) -> list[Any]:
+        """Redis drops a call that it reads only when we may have stopped waiting for it."""
+
+        def not_after() -> int:
+            return milliseconds(time.monotonic() + TIMEOUT * 0.75) + self._clock_offset
+
+        client, stalled = self._client, self._client.stalls.seconds()
+        for _ in range(_TRIES):
+            asked_at = time.monotonic()
+            reply: list[Any] = await client.run("lifecycle/create", not_after, *texts, **arguments)
+            if reply[0] != "late":
+                return reply
+            self.set_clock(reply[1], asked_at)
+        is_ours = client.has_stalled(stalled)
+        raise unavailable(SHORT_OF_CPU if is_ours else "Redis answers too slowly")
+
+
+def milliseconds(seconds: float) -> int:
+    return max(1, round(seconds * 1000))

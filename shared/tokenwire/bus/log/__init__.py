@@ -1,0 +1,1 @@
+"""A generation's events: how they are stored, appended, read and restored."""

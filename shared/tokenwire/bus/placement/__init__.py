@@ -1,0 +1,1 @@
+"""Who gets a slot next, on which worker, and who is preempted for it."""

@@ -1,0 +1,40 @@
+"""The pool's workers: each says that it is alive, and has its free slots filled."""
+
+from tokenwire.bus import keys
+from tokenwire.bus.messages import Job, Task, WorkerInfo, lane_of
+from tokenwire.bus.server.clients import AsyncClient, BlockingClient
+from tokenwire.bus.server.failures import answer, carrying_on
+
+
+def heartbeat(
+    client: BlockingClient, info: WorkerInfo, claims: dict[str, str], job: Job = "generate"
+) -> tuple[list[Task], list[str]]:
+    """`claims` are addresses by fence. Returns tasks to send, and fences to hand over."""
+    tasks, fences = client.run(
+        "placement/heartbeat",
+        info=info.model_dump_json(),
+        id=lane_of(info.id, job),
+        lane=lane_of(info.model, job),
+        slots=info.slots_by_job[job],
+        claims=claims,
+    )
+    return Task.each(tasks), fences
+
+
+def place(client: BlockingClient, lane: str, address: str, fence: str) -> tuple[list[Task], bool]:
+    """After an attempt: the tasks for the free slots, and whether that attempt was preempted."""
+    tasks, preempted = client.run("placement/place", lane=lane, address=address, fence=fence)
+    return Task.each(tasks), bool(preempted)
+
+
+async def workers(client: AsyncClient) -> list[WorkerInfo]:
+    """Those that are alive, or were a moment ago."""
+    found = []
+    for row in await client.run("placement/workers"):
+        with carrying_on("a worker's heartbeat"):
+            found.append(WorkerInfo.parse(*row))
+    return found
+
+
+async def queue_depth(client: AsyncClient, model: str) -> int:
+    return int(await answer(client.redis.zcard(keys.QUEUE + model)))

@@ -1,0 +1,1 @@
+"""Reaching Redis: connections, the primary, its failures, and running scripts on it."""

@@ -1,0 +1,1 @@
+"""Celery: a queue for each worker, and a task for each attempt."""
