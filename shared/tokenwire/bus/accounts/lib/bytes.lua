@@ -2,7 +2,8 @@
 -- and expires as one. Its name begins with its owner's tag and a dot.
 INDEX_BYTES = 5000 -- a generation's entries in shared keys, and its log's spare room
 local SPARED_BYTES = 1000000 -- so little is never what fills Redis
-local ADMITTED, CONTINUED = 2, 4 -- how many times what is free a key may hold, for each
+ADMITTED = 2 -- how many times what is free a key may hold, for new work
+CONTINUED = 4 -- and for work that has been accepted
 local COPIES = 4 -- of a request, in Redis's buffers while it is stored
 
 local function bytes_of(name) return tonumber(call('HGET', BYTES, name)) or 0 end
