@@ -73,6 +73,8 @@ def main() -> None:
         Cluster(folder, save_model(Path(folder) / "model")) as cluster,
     ):
         pool, done = HandPool(cluster, max_queue=waiting), threading.Event()
+        gateway = cluster.add_gateway()
+        print(f"none waiting, and no worker: {idle_share(cluster, 5):.2%} of Redis's core")
         fill(pool, waiting)
         refusals = [refusal_microseconds(pool) for _ in range(9)]
         print(f"a refused request of 8 MB: {median(refusals)} us of Redis's time")
@@ -84,7 +86,6 @@ def main() -> None:
                 full.beat()
 
         threading.Thread(target=beat, daemon=True).start()
-        gateway = cluster.add_gateway()
         print(f"{waiting} waiting: {idle_share(cluster):.2%} of Redis's core")
         workers = {name: cluster.add_worker(name=name, step_seconds=0.02) for name in "ab"}
         print(f"a killed worker's stream pauses for {longest_pause(gateway, workers):.2f} s")

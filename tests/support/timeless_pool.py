@@ -23,6 +23,7 @@ class TimelessPool(HandPool):
             for address in self.redis.zrange(key, 0, -1):
                 self.redis.zadd(key, {address: 0 if address in due else FOREVER})
         self.redis.hset(keys.SWEEP, mapping={"ran": FOREVER, "grace": 0, "round": 0})
+        self.redis.hdel(f"{keys.SHARE}:{MODEL}", "search_at")
         self.tasks += self.run(self.bus.sweep())
 
     def age(self, address, field):

@@ -27,7 +27,7 @@ def refusal(url):
 @pytest.mark.parametrize(
     ("rules", "cause"),
     [
-        ("~* +@all", "ACL forbids calls such as `PUBLISH tw1:live:check a`"),
+        ("~* +@all", "ACL forbids calls such as `PUBLISH tw1:events:check a`"),
         ("~* &tw1:* +@all", "`PSUBSCRIBE tw1:celery:/0.celery.pidbox`"),
         ("~app:* &* +@all", "ACL forbids calls such as `PEXPIRE tw1:check 1`"),
         ("~* &* +@all -@stream", "`XADD"),

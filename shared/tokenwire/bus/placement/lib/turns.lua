@@ -123,6 +123,7 @@ function is_contended(lane) return call('EXISTS', QUEUE .. lane) == 1 end
 
 -- To be called before a generation joins the queue.
 function note_contention(lane)
+  call('HDEL', of(SHARE, '', lane), 'search_at') -- see preemption.lua
   if is_contended(lane) then return end
   call('HSET', of(SHARE, '', lane), 'contended_at', now)
   call('PEXPIRE', of(SHARE, '', lane), LONGEST_MS)
