@@ -70,7 +70,7 @@ def workloads(turn: int) -> dict[str, list[dict[str, Any]]]:
     }
 
 
-def count_drafts(system: System) -> list[float]:
+def count_proposals(system: System) -> list[float]:
     """Those run and those accepted, once the worker's next heartbeat has reported them."""
     time.sleep(0.5)
     text = httpx.get(f"{system.server.url}/metrics").text
@@ -105,17 +105,17 @@ def run(system: System, requests: list[dict[str, Any]], turn: int) -> tuple[floa
 
 
 def compare(name: str, on: System, off: System, rounds: int) -> None:
-    ratios, before = [], count_drafts(on)
+    ratios, before = [], count_proposals(on)
     for turn in range(rounds):
         # Always in this order, so that each has been idle for as long as the other.
         results = {system: run(system, workloads(turn)[name], turn) for system in (off, on)}
         if results[on][1] != results[off][1]:
             raise SystemExit(f"{name}: speculation changed a reply")
         ratios.append(results[off][0] / results[on][0])
-    drafted, accepted = (now - then for now, then in zip(count_drafts(on), before, strict=True))
+    proposed, accepted = (now - then for now, then in zip(count_proposals(on), before, strict=True))
     spread = f"{min(ratios):.2f} to {max(ratios):.2f}"
-    drafts = f"{accepted:.0f} of {drafted:.0f} drafts accepted"
-    print(f"{name}: {statistics.median(ratios):.2f} times ({spread}), {drafts}", flush=True)
+    proposals = f"{accepted:.0f} of {proposed:.0f} proposals accepted"
+    print(f"{name}: {statistics.median(ratios):.2f} times ({spread}), {proposals}", flush=True)
 
 
 def main() -> None:

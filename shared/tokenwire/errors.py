@@ -3,6 +3,7 @@
 import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
+from typing import Any
 
 SETUP_EXIT_CODE = 2
 
@@ -26,6 +27,11 @@ class TokenwireError(Exception):
 
     def __str__(self) -> str:
         return f"{self.code}: {self.message}"
+
+    @staticmethod
+    def from_fields(fields: dict[str, Any]) -> "TokenwireError":
+        optional = {name: fields.get(name) for name in ("param", "retry_after")}
+        return TokenwireError(fields["code"], fields["message"], **optional)
 
     def fields(self) -> dict[str, str | float]:
         """The error as it goes on the wire."""

@@ -17,6 +17,7 @@ from pydantic import (
 from pydantic_core import to_json
 
 from tokenwire import limits
+from tokenwire.content import Content
 from tokenwire.validation import without_nulls
 
 Priority = Literal["high", "normal", "low"]
@@ -34,27 +35,6 @@ class Lenient(BaseModel):
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
         return without_nulls(fields)
-
-
-def _join_parts(content: Any) -> Any:
-    if not isinstance(content, list):
-        return content
-    texts = []
-    for part in content:
-        kind = part.get("type") if isinstance(part, dict) else None
-        if kind not in ("text", "input_text", "output_text", "refusal"):
-            what = "images are not supported: " if "image" in str(kind) else ""
-            raise ValueError(f"{what}only text parts are supported, got type {str(kind)[:40]!r}")
-        text = part.get("refusal" if kind == "refusal" else "text")
-        if not isinstance(text, str):
-            raise ValueError("a text part needs a string as its text")
-        texts.append(text)
-    return "\n".join(texts)
-
-
-Content = Annotated[
-    str, BeforeValidator(_join_parts, json_schema_input_type=str | list[dict[str, Any]])
-]
 
 
 def _refuse(value: Any) -> Any:
@@ -85,6 +65,7 @@ Metadata = Annotated[dict[str, Any], AfterValidator(_check_metadata)]
 ChatId = Annotated[str, Field(min_length=1, max_length=256)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 ToolMode = Literal["auto", "none", "required"]
+Role = Literal["system", "developer", "user", "assistant", "tool"]
 
 
 class Function(Lenient):
@@ -109,10 +90,18 @@ class ToolCall(Lenient):
     type: Literal["function"] = "function"
     function: FunctionCall
 
+    @classmethod
+    def of(cls, id: str, name: str, arguments: str) -> Self:
+        return cls.model_validate({"id": id, "function": {"name": name, "arguments": arguments}})
+
 
 class Message(Lenient):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
-    content: Content = ""
+    """One message of a conversation, in OpenAI's chat form. Every dialect makes these."""
+
+    model_config = ConfigDict(serialize_by_alias=True)
+
+    role: Role
+    parts: Content = Field((), alias="content")
     name: str | None = None
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
@@ -123,17 +112,19 @@ class Message(Lenient):
 
     @model_validator(mode="before")
     @classmethod
-    def _reasoning_by_either_name(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and isinstance(thought := fields.get("reasoning"), str):
-            return fields | {"reasoning_content": fields.get("reasoning_content") or thought}
-        return fields
+    def _drop_nulls(cls, fields: Any) -> Any:
+        """Also reads the other names that clients have for reasoning and content."""
+        if isinstance(fields, dict):
+            if isinstance(thought := fields.get("reasoning"), str):
+                fields = fields | {"reasoning_content": fields.get("reasoning_content") or thought}
+            if fields.get("refusal") and not fields.get("content"):
+                fields = fields | {"content": fields["refusal"]}
+        return without_nulls(fields)
 
-    @model_validator(mode="before")
-    @classmethod
-    def _refusal_as_content(cls, fields: Any) -> Any:
-        if isinstance(fields, dict) and fields.get("refusal") and not fields.get("content"):
-            return fields | {"content": fields["refusal"]}
-        return fields
+    @property
+    def content(self) -> str:
+        """The text that stands for its parts in a prompt."""
+        return "".join([part.text for part in self.parts])
 
 
 def _tag_tool_choice(choice: Any) -> str:
@@ -261,6 +252,11 @@ class Request(Options, ChatOptions):
         if isinstance(self.tool_choice, Tool):
             return [each for each in functions if each.name == self.tool_choice.function.name]
         return functions
+
+    @property
+    def needs_grammar(self) -> bool:
+        strict = any(tool.strict for tool in self.callable_tools)
+        return bool(self.json_schema or self.regex or self.grammar or self.must_call or strict)
 
     @property
     def wants_logprobs(self) -> bool:

@@ -2,8 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Iterable, Iterator
-from itertools import count
+from collections.abc import Collection, Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -41,10 +40,10 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
 
 def validate(model: type[Model], fields: dict[str, Any]) -> Model:
     """Check `fields` against `model`. A null field counts as absent."""
-    values = count(1)
+    room = limits.JSON_VALUES
     for name, value in fields.items():
         _check_text(name, "a field name")
-        _check_tree(value, name[:100], 1, values)
+        room = _check_tree([value], name[:100], 1, room)
     try:
         return model.model_validate(without_nulls(fields))
     except ValidationError as error:
@@ -54,27 +53,29 @@ def validate(model: type[Model], fields: dict[str, Any]) -> Model:
 
 
 def without_nulls(value: Any) -> Any:
-    if not isinstance(value, dict):
+    if not isinstance(value, dict) or None not in value.values():
         return value
     return {name: member for name, member in value.items() if member is not None}
 
 
-def _check_tree(value: Any, field: str, depth: int, values: Iterator[int]) -> None:
-    if next(values) > limits.JSON_VALUES:
+def _check_tree(members: Collection[Any], field: str, depth: int, room: int) -> int:
+    """`room` is how many more values the request may hold. Returns what is left of it."""
+    if (room := room - len(members)) < 0:
         message = f"{field}: JSON may hold at most {limits.JSON_VALUES} values besides token ids"
         raise invalid(message, field)
-    if isinstance(value, str):
-        _check_text(value, field)
-    elif isinstance(value, dict | list):
-        if depth >= limits.JSON_DEPTH:
-            raise invalid(f"{field}: {_TOO_DEEP}", field)
-        if isinstance(value, dict):
-            _check_text("".join(value), field)
-        members = value.values() if isinstance(value, dict) else value
-        # A long run of integers is token ids, which only a prompt has.
-        if field != "prompt" or set(map(type, members)) != {int}:
-            for member in members:
-                _check_tree(member, field, depth + 1, values)
+    for value in members:
+        if isinstance(value, str):
+            _check_text(value, field)
+        elif isinstance(value, (dict, list)):
+            if depth >= limits.JSON_DEPTH:
+                raise invalid(f"{field}: {_TOO_DEEP}", field)
+            if isinstance(value, dict):
+                _check_text("".join(value), field)
+            inner = value.values() if isinstance(value, dict) else value
+            # A long run of integers is token ids, which only a prompt has.
+            if field != "prompt" or set(map(type, inner)) != {int}:
+                room = _check_tree(inner, field, depth + 1, room)
+    return room
 
 
 def _check_text(text: str, field: str) -> None:

@@ -7,7 +7,7 @@ from tests.support.wire import seqs_of
 from tests.workers.causal.test_speculation import RAMBLING
 
 
-def drafts(gateway, worker):
+def proposals(gateway, worker):
     """How many it has run, and how many were accepted."""
     families = text_string_to_metric_families(gateway.http.get("/metrics").text)
     samples = [sample for family in families for sample in family.samples]
@@ -31,15 +31,15 @@ def test_a_reply_that_loses_its_worker_equals_one_made_without_speculation(clust
         wait_for(lambda: cluster.info(first).busy == 2)
         gate.allow(60)
         frames = wire.until("token")
-        wait_for(lambda: 0 < drafts(gateway, first)[1] < drafts(gateway, first)[0])
+        wait_for(lambda: 0 < proposals(gateway, first)[1] < proposals(gateway, first)[0])
         first.kill()
         gate.allow()
         second = cluster.add_worker()
         frames += wire.until("done")
-        wait_for(lambda: drafts(gateway, second)[1])
+        wait_for(lambda: proposals(gateway, second)[1])
         second.kill()
         third = cluster.add_worker(speculation="off")
         unbroken = wire.generate(**request)
     assert tokens(frames) == tokens(unbroken) and len(tokens(frames)) == 300
     assert seqs_of(frames) == seqs_of(unbroken)
-    assert drafts(gateway, third) == (0, 0)
+    assert proposals(gateway, third) == (0, 0)

@@ -11,8 +11,7 @@ import os
 import sys
 import threading
 from collections.abc import Callable
-from contextlib import AbstractContextManager, nullcontext, suppress
-from dataclasses import dataclass
+from contextlib import nullcontext, suppress
 
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
@@ -29,46 +28,26 @@ from tokenwire_workers.text.vocabulary import Vocabulary
 
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
-_COMPILES_PER_KEY = max(
-    2, (os.cpu_count() or 1) // 2
-)  # at once, since each may take a core for long
-
-
-@dataclass(frozen=True, kw_only=True)
-class _Loaded:
-    """A decoder, and what the rest of the worker must know about it."""
-
-    decoder: Decoder
-    metadata: ModelMetadata
-    fingerprint: str
-    context: int  # the longest sequence that both the model and its cache can hold
-    slots: int
-    device: str
-    is_sound: Callable[[], bool] = lambda: True
-    is_diffusion: bool = False
-    vocabulary: Vocabulary | None = None  # if the decoder needed one
+_COMPILES_PER_KEY = max(2, (os.cpu_count() or 1) // 2)  # at once: each may take a core for long
 
 
 class ServedModel:
     """Turns claims into generations, and has the decoder that continues them."""
 
+    decoder: Decoder
+    metadata: ModelMetadata
+    context: int  # the longest sequence that both the model and its cache can hold
+
     def __init__(self, settings: WorkerSettings) -> None:
-        loaded = _connect_upstream(settings) if settings.upstream else _load_weights(settings)
         self.name = settings.served_name or settings.model[0]
-        self.decoder = loaded.decoder
-        self.metadata = metadata = loaded.metadata
-        self.fingerprint = loaded.fingerprint
-        self.context = loaded.context
-        self.slots = loaded.slots
-        self.device = loaded.device
-        self.is_sound = loaded.is_sound
-        self.is_diffusion = loaded.is_diffusion
-        self.config_digest = metadata.config_digest
-        self.sampling_defaults = metadata.sampling_defaults
+        self.is_sound: Callable[[], bool] = lambda: True
+        self.is_diffusion = False
+        self._vocabulary: Vocabulary | None = None  # if the decoder needed one
+        (self._connect_upstream if settings.upstream else self._load_weights)(settings)
+        template, reply_format = settings.chat_template, settings.reply_format
         self.text = TextPipeline(
-            metadata, self.context, settings.chat_template, settings.reply_format, loaded.vocabulary
+            self.metadata, self.context, template, reply_format, self._vocabulary
         )
-        self.has_chat_template = self.text.has_chat_template
         self._compiling: dict[str, threading.Semaphore] = {}
         if not settings.upstream:
             self._warm_up()
@@ -77,20 +56,15 @@ class ServedModel:
     def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         self.decoder.check(claim.request)
-        with self._turn_to_compile(claim):
+        turns = threading.Semaphore(_COMPILES_PER_KEY)
+        turns = self._compiling.setdefault(keys.tenant_of(claim.address), turns)
+        with turns if claim.request.needs_grammar else nullcontext():
             prompt_ids, text, constraint = self.text.prepare(claim)
         eos_ids = self.metadata.eos_ids
         generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
         self.decoder.restore_counters(generation)
         generation.start(self.fingerprint)
         return generation
-
-    def _turn_to_compile(self, claim: Claim) -> AbstractContextManager[object]:
-        request, key = claim.request, keys.tenant_of(claim.address)
-        has_grammar = request.json_schema or request.regex or request.grammar or request.must_call
-        if has_grammar or any(tool.strict for tool in request.callable_tools):
-            return self._compiling.setdefault(key, threading.Semaphore(_COMPILES_PER_KEY))
-        return nullcontext()
 
     def _warm_up(self) -> None:
         """Compile now what the first request would otherwise wait for."""
@@ -106,69 +80,57 @@ class ServedModel:
             )
         self.decoder.tokens_computed = 0
 
+    def _connect_upstream(self, settings: WorkerSettings) -> None:
+        """A model that another server computes. Of the checkpoint, only the metadata is read."""
+        from tokenwire_workers.upstream.client import UpstreamClient
+        from tokenwire_workers.upstream.decoder import UpstreamDecoder
 
-def _connect_upstream(settings: WorkerSettings) -> _Loaded:
-    """A model that another server computes. Of the checkpoint, only the metadata is read."""
-    from tokenwire_workers.upstream.decoder import UpstreamDecoder
-    from tokenwire_workers.upstream.link import Link
+        self.metadata = metadata = ModelMetadata(settings.model[0])
+        client = UpstreamClient(settings, metadata)
+        served = client.description
+        # Never the URL: replicas of one model must be able to continue each other's replies.
+        identity = [metadata.tokenizer.get_vocab(), settings.upstream_fingerprint or served.model]
+        digest = hashlib.sha256(json.dumps(identity, sort_keys=True).encode())
+        self.fingerprint = digest.hexdigest()[:32]
+        self.decoder = UpstreamDecoder(client, metadata.sampling_defaults)
+        self.context = min(served.context, settings.max_context or served.context)
+        self.slots, self.device = settings.max_batch or served.slots, "upstream"
+        self._vocabulary = client.vocabulary
 
-    metadata = ModelMetadata(settings.model[0])
-    link = Link(settings, metadata)
-    served = link.description
-    # Never the URL: replicas of one model must be able to continue each other's replies.
-    identity = [metadata.tokenizer.get_vocab(), settings.upstream_fingerprint or served.model]
-    return _Loaded(
-        decoder=UpstreamDecoder(link, metadata.sampling_defaults),
-        metadata=metadata,
-        fingerprint=hashlib.sha256(json.dumps(identity, sort_keys=True).encode()).hexdigest()[:32],
-        context=min(served.context, settings.max_context or served.context),
-        slots=settings.max_batch or served.slots,
-        device="upstream",
-        vocabulary=link.vocabulary,
-    )
+    def _load_weights(self, settings: WorkerSettings) -> None:
+        """A model that this process computes, with torch."""
+        from tokenwire_workers.diffusion.families import recognise
+        from tokenwire_workers.loading.checkpoint import Checkpoint
+        from tokenwire_workers.loading.hardware import Hardware
 
+        hardware = Hardware(settings)
+        checkpoint: Checkpoint
+        if family := recognise(settings):
+            from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
+            from tokenwire_workers.diffusion.decoder import DiffusionDecoder
 
-def _load_weights(settings: WorkerSettings) -> _Loaded:
-    """A model that this process computes, with torch."""
-    from tokenwire_workers.diffusion.families import recognise
-    from tokenwire_workers.loading.checkpoint import Checkpoint
-    from tokenwire_workers.loading.hardware import Hardware
+            if hardware.int8 or hardware.split_context:
+                name = "--quantize" if hardware.int8 else "TOKENWIRE_SPLIT_CONTEXT"
+                raise SetupError(f"{name} is not for diffusion models")
+            checkpoint = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
+            self.decoder = DiffusionDecoder(checkpoint, hardware, settings)
+            self.context = checkpoint.metadata.context
+        else:
+            from tokenwire_workers.backends.choice import choose_backend
+            from tokenwire_workers.causal.decoder import CausalDecoder
 
-    hardware = Hardware(settings)
-    checkpoint: Checkpoint
-    decoder: Decoder
-    if family := recognise(settings):
-        from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
-        from tokenwire_workers.diffusion.decoder import DiffusionDecoder
-
-        if hardware.int8 or hardware.split_context:
-            name = "--quantize" if hardware.int8 else "TOKENWIRE_SPLIT_CONTEXT"
-            raise SetupError(f"{name} is not for diffusion models")
-        checkpoint = DiffusionCheckpoint(settings.model[0], family, settings.max_context)
-        decoder = DiffusionDecoder(checkpoint, hardware, settings)
-        context = checkpoint.metadata.context
-    else:
-        from tokenwire_workers.backends.choice import choose_backend
-        from tokenwire_workers.causal.decoder import CausalDecoder
-
-        metadata = ModelMetadata(settings.model[0], settings.max_context)
-        checkpoint = Checkpoint(metadata, hardware)
-        backend = choose_backend(checkpoint, hardware, settings)
-        default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
-        budget = settings.prefill_tokens or default_budget
-        speculate = settings.speculation == "auto"
-        decoder = CausalDecoder(backend, metadata.sampling_defaults, budget, speculate)
-        context = min(metadata.context, backend.pages * PAGE)
-    return _Loaded(
-        decoder=decoder,
-        metadata=checkpoint.metadata,
-        fingerprint=checkpoint.fingerprint + ("-int8" if hardware.int8 else ""),
-        context=context,
-        slots=hardware.max_batch,
-        device=str(hardware.device),
-        is_sound=hardware.is_sound,
-        is_diffusion=family is not None,
-    )
+            metadata = ModelMetadata(settings.model[0], settings.max_context)
+            checkpoint = Checkpoint(metadata, hardware)
+            backend = choose_backend(checkpoint, hardware, settings)
+            default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
+            budget = settings.prefill_tokens or default_budget
+            speculate = settings.speculation == "auto"
+            self.decoder = CausalDecoder(backend, metadata.sampling_defaults, budget, speculate)
+            self.context = min(metadata.context, backend.pages * PAGE)
+        self.metadata = checkpoint.metadata
+        self.fingerprint = checkpoint.fingerprint + ("-int8" if hardware.int8 else "")
+        self.slots, self.device = hardware.max_batch, str(hardware.device)
+        self.is_sound, self.is_diffusion = hardware.is_sound, family is not None
 
 
 def _return_memory() -> None:

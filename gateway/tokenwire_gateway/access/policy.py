@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field, HttpUrl, field_validator
 
 from tokenwire.bus.accounts.account import Limits
 from tokenwire.bus.messages import RANKS
+from tokenwire.content import Text
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Message, Priority, Request
@@ -90,7 +91,7 @@ def impose_system(request: Request, system: str) -> Request:
     for name in ("prompt", "echo", "chat_template_kwargs"):
         if getattr(request, name):
             raise forbidden(f"{name}: not allowed, since this token sets the system prompt", name)
-    leading = Message(role="system", content=system)
+    leading = Message(role="system", content=(Text(system),))
     messages = request.messages or []
     if messages[0] == leading:  # a stored conversation that goes on
         messages = messages[1:]

@@ -12,8 +12,6 @@ from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
 from tokenwire_gateway.access.policy import Claims
 
 _ALGORITHM = "HS256"
-# A gateway that knows no claims refuses an audience, and would otherwise ignore the claims.
-_AUDIENCE = "tokenwire:claims"
 _LENGTH = 8000  # it must fit in a proxy's header line, and in a socket's first frame
 
 
@@ -33,8 +31,7 @@ def mint(issuer: ApiKey, subject: str, expires_at: int, claims: Claims) -> str:
     if not issuer.secret:
         raise invalid("tokens are minted from API keys: set TOKENWIRE_API_KEYS or a keys file")
     payload = {"iss": issuer.name, "sub": subject, "exp": expires_at}
-    if limits := claims.model_dump(include=set(Claims.model_fields), exclude_none=True):
-        payload |= {"aud": _AUDIENCE, **limits}
+    payload |= claims.model_dump(include=set(Claims.model_fields), exclude_none=True)
     token = jwt.PyJWS().encode(to_json(payload), signing_key_of(issuer), _ALGORITHM)
     if len(token) > _LENGTH:
         message = f"a token may have {_LENGTH} characters, and these claims make {len(token)}"
@@ -46,17 +43,14 @@ def verify(token: str, issuers: Iterable[ApiKey]) -> Caller:
     """The end user for whom one of `issuers` minted `token`."""
     try:
         unverified = jwt.decode(token, options={"verify_signature": False})
-        audience = _AUDIENCE if "aud" in unverified else None
         # A name has several keys while one replaces another.
         for issuer in issuers:
             if issuer.name == unverified.get("iss"):
                 try:
+                    key = signing_key_of(issuer)
+                    # The key says whom a token is for. Some that were minted name an audience too.
                     payload = jwt.decode(
-                        token,
-                        signing_key_of(issuer),
-                        [_ALGORITHM],
-                        {"require": ["sub", "exp"]},
-                        audience=audience,
+                        token, key, [_ALGORITHM], {"require": ["sub", "exp"], "verify_aud": False}
                     )
                 except jwt.InvalidSignatureError:
                     continue

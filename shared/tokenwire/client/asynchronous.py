@@ -11,7 +11,7 @@ from weakref import WeakSet, finalize
 
 from tokenwire import limits
 from tokenwire.client import http
-from tokenwire.client.link import ApiKey, Gateways, Link, socket_url
+from tokenwire.client.link import ApiKey, Gateways, Reconnector, socket_url
 from tokenwire.client.transcript import Draft, Reply, Token, Transcript
 from tokenwire.errors import TokenwireError
 from tokenwire.settings import DEFAULT_URL
@@ -26,7 +26,7 @@ class AsyncStream(Reply):
 
     def __init__(self, gateways: Gateways, transcript: Transcript, live: "WeakSet[AsyncStream]"):
         self._transcript = transcript
-        self._link = Link(gateways, transcript)
+        self._link = Reconnector(gateways, transcript)
         self._reading = asyncio.Lock()
         self._live = live
         self._started = False

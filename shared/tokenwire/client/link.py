@@ -54,11 +54,8 @@ def refusal(
 ) -> TokenwireError:
     """The error in an HTTP answer, which may be a proxy's."""
     try:
-        error = json.loads(body)["error"]
         seconds = float(retry_after) if retry_after else None
-        return TokenwireError(
-            error["code"], error["message"], param=error.get("param"), retry_after=seconds
-        )
+        return TokenwireError.from_fields(json.loads(body)["error"] | {"retry_after": seconds})
     except (ValueError, LookupError, TypeError):
         return TokenwireError("unavailable", f"can't reach a gateway at {url}: HTTP {status}")
 
@@ -75,7 +72,7 @@ def socket_url(url: str) -> str:
     return f"{_SCHEMES[parts.scheme]}://{parts.netloc}{path}/v1/ws"
 
 
-class Link:
+class Reconnector:
     """Feeds a transcript from a WebSocket, and reconnects to the next gateway when it breaks."""
 
     def __init__(self, gateways: Gateways, transcript: Transcript) -> None:

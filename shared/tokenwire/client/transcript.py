@@ -70,7 +70,7 @@ class Transcript:
     def receive(self, frame: dict[str, Any]) -> None:
         """Take in a frame from the server. A refusal is raised."""
         if frame["type"] == "error":
-            error = _error(frame)
+            error = TokenwireError.from_fields(frame)
             if error.code == "not_found" and self.seq >= 0:
                 raise TokenwireError("stream_lost", f"the server no longer has {self.id}")
             raise error
@@ -92,7 +92,7 @@ class Transcript:
                 self._add(frame)
             self.finish_reason, self.usage = frame["finish_reason"], frame["usage"]
             if "error" in frame:
-                self.error = _error(frame["error"])
+                self.error = TokenwireError.from_fields(frame["error"])
 
     def has_update(self) -> bool:
         return bool(self.unread) or (self.draft is not None and not self._draft_is_read)
@@ -128,15 +128,6 @@ class Transcript:
                 frame.get("tool_calls"),
             )
         )
-
-
-def _error(fields: dict[str, Any]) -> TokenwireError:
-    return TokenwireError(
-        fields["code"],
-        fields["message"],
-        param=fields.get("param"),
-        retry_after=fields.get("retry_after"),
-    )
 
 
 class Reply:

@@ -54,15 +54,15 @@ def test_replies_and_logprobs_are_bit_identical(models, case):
     request = CASES[case] | {"logprobs": True, "top_logprobs": 3}
     requests = [request | {"seed": seed} for seed in range(3)]
     on, off = models
-    accepted = on.decoder.drafts_accepted
+    accepted = on.decoder.proposals_accepted
     expected = [said(result) for result in local.run(off, *requests)]
     assert [said(result) for result in local.run(on, *requests)] == expected
     assert said(local.run(on, requests[0])[0]) == expected[0]
-    assert on.decoder.drafts_run > on.decoder.drafts_accepted > accepted + 10
-    assert off.decoder.drafts_run == on.decoder.page_use[0] == 0
+    assert on.decoder.proposals_run > on.decoder.proposals_accepted > accepted + 10
+    assert off.decoder.proposals_run == on.decoder.page_use[0] == 0
 
 
-def test_what_a_grammar_forces_is_drafted_though_the_context_lacks_it(models, monkeypatch):
+def test_what_a_grammar_forces_is_proposed_though_the_context_lacks_it(models, monkeypatch):
     text = "Quick zephyrs blow, vexing daft Jim"
     passes = count_passes(models[0], monkeypatch)
     (result,) = local.run(models[0], LONG | {"json_schema": {"const": text}})
@@ -70,14 +70,14 @@ def test_what_a_grammar_forces_is_drafted_though_the_context_lacks_it(models, mo
     assert len(passes) < len(result.ids) / 3
 
 
-def test_a_small_batch_has_memory_ready_for_the_logits_of_drafts(model_folder):
+def test_a_small_batch_has_memory_ready_for_the_logits_of_proposals(model_folder):
     backend = local.load(model_folder(), max_batch=1).decoder._backend
-    rows = backend.rules.draft_rows
+    rows = backend.rules.proposal_rows
     first, second = (backend.forward([Chunk(0, [5] * rows, 0, [0], rows)]) for _ in range(2))
     assert first.data_ptr() == second.data_ptr()
 
 
-def test_a_wrong_draft_never_reaches_the_prefix_cache(models):
+def test_a_wrong_proposal_never_reaches_the_prefix_cache(models):
     on, off = models
     first = RAMBLING | {"prompt": list(range(100, 137))}
     (reply,) = local.run(on, first)
@@ -87,7 +87,7 @@ def test_a_wrong_draft_never_reaches_the_prefix_cache(models):
     assert said(cached) == said(fresh)
 
 
-def test_drafts_take_only_pages_that_are_free(model_folder):
+def test_proposals_take_only_pages_that_are_free(model_folder):
     eight_pages = 8 * 2 * page_bytes(kv_heads=2, head_dim=12) / 2**20
     requests = [RAMBLING | {"seed": seed, "max_tokens": 300, "logprobs": True} for seed in range(3)]
     on, off = (
@@ -97,7 +97,7 @@ def test_drafts_take_only_pages_that_are_free(model_folder):
     results = local.run(on, *requests)
     assert list(map(said, results)) == list(map(said, local.run(off, *requests)))
     assert [len(result.ids) for result in results] == [8 * PAGE - 37] * 3
-    assert on.decoder.drafts_accepted and on.decoder.page_use[0] == 0
+    assert on.decoder.proposals_accepted and on.decoder.page_use[0] == 0
 
 
 @pytest.mark.parametrize(
@@ -123,28 +123,31 @@ def test_a_stop_is_heard_between_the_tokens_of_one_pass(models, stop_at):
         counts.append(updates[0]["tokens"])
         return ["user_stopped" if len(counts) == stop_at else "running"]
 
-    engine, accepted = Engine(model.decoder, publish, overlap=True), model.decoder.drafts_accepted
+    engine, accepted = (
+        Engine(model.decoder, publish, overlap=True),
+        model.decoder.proposals_accepted,
+    )
     outcome = engine.submit(local.prepare(model, **MONOTONE))
     engine.run_until_idle()
     assert (outcome.result(), counts) == ("user_stopped", [1] * stop_at)
-    assert model.decoder.drafts_accepted > accepted + stop_at / 2
+    assert model.decoder.proposals_accepted > accepted + stop_at / 2
 
 
-def test_one_that_is_set_aside_loses_its_drafts_and_nothing_else(models):
+def test_one_that_is_set_aside_loses_its_proposals_and_nothing_else(models):
     on, off = models
     request = RAMBLING | {"logprobs": True}
     generation, other = local.prepare(on, **request), local.prepare(on, **MONOTONE)
-    accepted = on.decoder.drafts_accepted
-    while on.decoder.drafts_accepted == accepted:
+    accepted = on.decoder.proposals_accepted
+    while on.decoder.proposals_accepted == accepted:
         on.decoder.step([generation])
     local.finish(on, other)
     assert said(local.finish(on, generation)[0]) == said(local.run(off, request)[0])
 
 
-def test_a_full_batch_gets_no_drafts(models):
-    before = models[0].decoder.drafts_run
+def test_a_full_batch_gets_no_proposals(models):
+    before = models[0].decoder.proposals_run
     local.run(models[0], *[MONOTONE | {"prompt": [5], "max_tokens": 30}] * 16)
-    assert models[0].decoder.drafts_run == before
+    assert models[0].decoder.proposals_run == before
 
 
 @pytest.mark.parametrize(
@@ -161,7 +164,7 @@ def test_other_back_ends(tmp_path, architecture, options, backend):
     on, off = (local.load(folder, speculation=each) for each in ("auto", "off"))
     (found,), (expected,) = local.run(on, request), local.run(off, request)
     assert found.logprobs == pytest.approx(expected.logprobs, abs=1e-3)
-    assert (on.decoder.name, on.decoder.drafts_accepted > 0) == (backend, backend != "plain")
+    assert (on.decoder.name, on.decoder.proposals_accepted > 0) == (backend, backend != "plain")
 
 
 def test_a_real_model_that_quotes_needs_few_passes(monkeypatch):

@@ -94,10 +94,10 @@ def test_a_count_is_never_left_to_a_larger_worker(pipeline):
 
 
 @pytest.mark.parametrize("piece", [1, 3, 7, 16])
-def test_a_text_is_defused_alike_in_pieces(monkeypatch, piece):
-    defuser = control_tokens.Defuser(["<|end|>", "<s>", "[user]"])
+def test_a_text_is_escaped_alike_in_pieces(monkeypatch, piece):
+    escaper = control_tokens.Escaper(["<|end|>", "<s>", "[user]"])
     text = "a<|end|><<s> <|en     x[user] <|e" + " " * 30 + "[user<|end|> <|en  "
-    whole = defuser.defuse(text)
+    whole = escaper.escape(text)
     monkeypatch.setattr(control_tokens, "_PIECE", piece)
-    assert defuser.defuse(text) == whole
+    assert escaper.escape(text) == whole
     assert whole.count(control_tokens.BREAK) == 5

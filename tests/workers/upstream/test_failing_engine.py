@@ -18,7 +18,7 @@ from tokenwire.request import Request
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.http import Http
 from tokenwire_workers.upstream.llama_server import LlamaServer
-from tokenwire_workers.upstream.server import Call
+from tokenwire_workers.upstream.server import UpstreamCall
 from tokenwire_workers.upstream.vllm import Vllm
 
 TOKENIZER = byte_tokenizer()
@@ -180,7 +180,7 @@ def test_a_count_that_is_ahead_of_the_tokens_adds_none():
 
     async def stream():
         server = LlamaServer(SimpleNamespace(events=events), Vocabulary(TOKENIZER, []), 0)
-        call = Call(token_ids=ids, max_tokens=6, sampling={"repetition_penalty": 1}, seed=0)
+        call = UpstreamCall(token_ids=ids, max_tokens=6, sampling={"repetition_penalty": 1}, seed=0)
         return [token.token_id async for output in server.stream(call) for token in output.tokens]
 
     assert asyncio.run(stream()) == ids

@@ -25,8 +25,8 @@ from tokenwire.settings import DEFAULT_MODEL, WorkerSettings
 from tokenwire_workers.loading.metadata import ModelMetadata
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream import llama_server
+from tokenwire_workers.upstream.client import UpstreamClient
 from tokenwire_workers.upstream.http import EngineFailure, Http
-from tokenwire_workers.upstream.link import Link
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.needs(DEFAULT_MODEL)]
 
@@ -122,7 +122,7 @@ def connect(pool, folder, names):
     file = folder / "tokenizer.json"
     file.write_text(re.sub(r"<[\w|]+>", lambda m: names.get(m[0], m[0]), file.read_text()))
     settings = WorkerSettings(_env_file=None, upstream=pool.engines[0].url, upstream_api_key=KEY)
-    Link(settings, ModelMetadata(str(folder)))._watcher.cancel()
+    UpstreamClient(settings, ModelMetadata(str(folder)))._watcher.cancel()
 
 
 def side_of(pool, id):

@@ -1,7 +1,7 @@
 """Which of llama-server's slots a call gets, and how much of its cache the call may use."""
 
 from tokenwire.bus import keys
-from tokenwire_workers.upstream.server import Call
+from tokenwire_workers.upstream.server import UpstreamCall
 from tokenwire_workers.upstream.slots import Slots
 from tokenwire_workers.upstream.vllm import Vllm
 
@@ -10,7 +10,9 @@ PROMPT = list(range(100))
 
 def call_of(key, reply, token_ids=PROMPT):
     tenant = keys.tenant_of(keys.address(key, reply))
-    return Call(token_ids=token_ids, max_tokens=1, sampling={}, seed=0, tenant=tenant, reply=reply)
+    return UpstreamCall(
+        token_ids=token_ids, max_tokens=1, sampling={}, seed=0, tenant=tenant, reply=reply
+    )
 
 
 def slots_of(count):

@@ -19,7 +19,7 @@ from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.upstream import continuation
 from tokenwire_workers.upstream.decoder import UpstreamDecoder
-from tokenwire_workers.upstream.server import Call, Output
+from tokenwire_workers.upstream.server import Output, UpstreamCall
 from tokenwire_workers.upstream.vllm import Vllm
 
 TOKENIZER = byte_tokenizer()
@@ -100,11 +100,11 @@ def test_a_prompts_scores_come_whole_and_a_few_in_each_step(reply, decoder):
         return read({"choices": [{"prompt_logprobs": rows}]})
 
     async def pieces():
-        call = Call(token_ids=prompt, max_tokens=0, sampling={}, seed=0, top_logprobs=0)
+        call = UpstreamCall(token_ids=prompt, max_tokens=0, sampling={}, seed=0, top_logprobs=0)
         return [each async for each in Vllm(SimpleNamespace(json=answer), "m").score_prompt(call)]
 
-    decoder._link.server.score_prompt = lambda call: asyncio.run(pieces())
-    decoder._link.start = lambda outputs, tell: [*map(tell, outputs)] and Future()
+    decoder._client.server.score_prompt = lambda call: asyncio.run(pieces())
+    decoder._client.start = lambda outputs, tell: [*map(tell, outputs)] and Future()
     generation = reply(prompt=prompt, echo=True, logprobs=True, max_tokens=0)
     while not generation.finished:
         before = generation.scored_tokens

@@ -27,7 +27,7 @@ from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
 _PROBE_TOKENS = 12
 _PROBE_PAGES = 2
-_EXPERT_DRAFT_ROWS = 4  # each further row reads other experts, so rows are not cheap
+_EXPERT_PROPOSAL_ROWS = 4  # each further row reads other experts, so rows are not cheap
 
 log = logging.getLogger(__name__)
 
@@ -46,7 +46,7 @@ class Batched:
         self._windows = attention_windows(config)
         self.rules = Rules(rope_switch=rope_switch(config))
         if any(name.endswith("experts") for name, _ in model.named_modules()):
-            self.rules = replace(self.rules, draft_rows=_EXPERT_DRAFT_ROWS)
+            self.rules = replace(self.rules, proposal_rows=_EXPERT_PROPOSAL_ROWS)
         self._model = model
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None

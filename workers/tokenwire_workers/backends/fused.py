@@ -62,7 +62,7 @@ class Fused:
         }
         self._buffers: dict[str, Floats] = {}
         self._buffer_rows = 0
-        logit_rows = max(hardware.max_batch, self.rules.draft_rows)
+        logit_rows = max(hardware.max_batch, self.rules.proposal_rows)
         self._logits = aligned((logit_rows, padded(self._vocab_size)))
         self._work = sum(each.size for each in (*weights.values(), self._embedding_and_head.head))
         hardware.leave_cores_to_kernels()

@@ -60,7 +60,7 @@ class Graphed:
         assert isinstance(eager.cache, TensorCache)
         self.pages = eager.pages
         # A bucket holds only `max_batch` rows of logits, and a step with more runs without a graph.
-        self.rules = replace(eager.rules, draft_rows=min(eager.rules.draft_rows, max_batch))
+        self.rules = replace(eager.rules, proposal_rows=min(eager.rules.proposal_rows, max_batch))
         self._eager, self._cache = eager, eager.cache
         self._buckets = buckets(max_batch, self._cache.block_tokens)
         self._graphs: list[torch.cuda.CUDAGraph] = []

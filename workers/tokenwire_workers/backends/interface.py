@@ -24,9 +24,9 @@ class Rules:
     shares_pages: bool = True  # else each sequence has a cache of its own, which pages only count
     takes_chunks: bool = True  # else a prompt is best given whole
     rope_switch: int | None = None  # a sequence longer than this has other keys from its start
-    # Drafts may fill a step to this many rows, which take about twice as long as one. It is 0 where
-    # a wrong draft can't be taken back.
-    draft_rows: int = 16
+    # Proposals may fill a step to this many rows, which take about twice as long as one. It is 0
+    # where a wrong proposal can't be taken back.
+    proposal_rows: int = 16
 
 
 class Backend(Protocol):

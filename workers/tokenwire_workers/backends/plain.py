@@ -42,7 +42,7 @@ class Plain:
         self._states: dict[Hashable, tuple[Any, list[int]]] = {}
         config = model.config.get_text_config()
         probe = [(7 * i + 3) % config.vocab_size for i in range(min(context, _PROBE_TOKENS))]
-        self.rules = Rules(False, self._takes_chunks(probe), rope_switch(config), draft_rows=0)
+        self.rules = Rules(False, self._takes_chunks(probe), rope_switch(config), proposal_rows=0)
         if not self.rules.takes_chunks:
             log.warning(
                 "this model takes each prompt in one step; if a long one could outlast "

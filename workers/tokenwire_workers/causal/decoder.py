@@ -1,8 +1,8 @@
-"""Left-to-right decoding. A step reads: schedule, draft, forward, sample.
+"""Left-to-right decoding. A step reads: schedule, propose, forward, sample.
 
-A draft is a guess at a later token, computed in the same pass. If the token that is then drawn
-equals it, its logits are the next step's, and that step needs no pass. So drafts change when logits
-are computed and nothing else: each token is still drawn, published and checked for a stop alone.
+A proposal is a guess at a later token, computed in the same pass. If the token that is then drawn
+equals it, its logits are the next step's, and that step needs no pass. So proposals change only
+when logits are computed: each token is still drawn, published and checked for a stop alone.
 
 A grammar's mask is computed on another thread, beside the pass. A reply whose mask is late keeps
 its logits, and sits out the steps until it is there.
@@ -18,7 +18,7 @@ from tokenwire.bus import keys
 from tokenwire.request import Request
 from tokenwire_workers.backends.interface import Backend
 from tokenwire_workers.batch import Chunk
-from tokenwire_workers.causal.drafter import Drafter
+from tokenwire_workers.causal.proposer import Proposer
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.masks import MaskThreads
@@ -30,7 +30,7 @@ _GRACE_SECONDS, _MOST_GRACES = 0.001, 3
 _IDLE_SECONDS = 0.01  # that a step waits with nobody else to serve, and so an arrival may wait
 
 
-class _Draft(NamedTuple):
+class _Proposal(NamedTuple):
     token: int
     logits: torch.Tensor  # for the token after it; valid until the next pass
 
@@ -42,8 +42,8 @@ class _State:
     generation: Generation
     sequence: Sequence
     sampler: Sampler
-    drafter: Drafter = field(default_factory=Drafter)
-    drafts: list[_Draft] = field(default_factory=list)  # between steps, the first is accepted
+    proposer: Proposer = field(default_factory=Proposer)
+    proposals: list[_Proposal] = field(default_factory=list)  # between steps, the first is accepted
     choices: Future[Choices] | None = None
     kept_logits: torch.Tensor | None = None  # while it sits out
 
@@ -64,10 +64,10 @@ class CausalDecoder:
         self._backend = backend
         self._defaults = defaults
         self._scheduler = Scheduler(backend.pages, prefill_budget, backend.rules, backend.release)
-        self._draft_rows = backend.rules.draft_rows if speculate else 0
+        self._proposal_rows = backend.rules.proposal_rows if speculate else 0
         self._masks = MaskThreads()
         self._states: dict[Generation, _State] = {}
-        self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
+        self.tokens_computed = self.proposals_run = self.proposals_accepted = 0
         self.in_step: list[Generation] = []
 
     @property
@@ -87,16 +87,16 @@ class CausalDecoder:
         for state in self._states.values():
             if state.sequence not in states:  # set aside while another is alone, and needs the room
                 self._scheduler.evict(state.sequence)
-                state.drafts.clear()
+                state.proposals.clear()
         for state in states.values():
             state.choices = state.generation.order_choices(self._masks)
-        if ahead := [s for s in states.values() if s.drafts and s.kept_logits is None]:
-            self._step_on_drafts(ahead)
+        if ahead := [s for s in states.values() if s.proposals and s.kept_logits is None]:
+            self._step_on_proposals(ahead)
             return
         scheduled = [(states[c.key], c) for c in self._scheduler.schedule(list(states))]  # type: ignore[index]
         for state, _ in scheduled:  # one that sat out may have lost its pages, and starts over
             state.kept_logits = None
-            state.drafts.clear()
+            state.proposals.clear()
         sitting_out = [state for state in states.values() if state.kept_logits is not None]
         self.in_step = [state.generation for state, _ in scheduled]
         if scheduled:
@@ -123,12 +123,12 @@ class CausalDecoder:
         return self._states[generation]
 
     def _step_on_model(self, scheduled: list[tuple[_State, Chunk]]) -> None:
-        drafted = self._add_drafts(scheduled)
-        logits = self._backend.forward(drafted)
+        proposed = self._add_proposals(scheduled)
+        logits = self._backend.forward(proposed)
 
         row, rows, to_sample = 0, [], []
-        for (state, chunk), longer in zip(scheduled, drafted, strict=True):
-            # Not past the drafts: a page that holds a wrong one must never be offered for reuse.
+        for (state, chunk), longer in zip(scheduled, proposed, strict=True):
+            # Not past the proposals: a page that holds a wrong one must never be offered for reuse.
             self._scheduler.advance(state.sequence, chunk)
             if state.sequence.scoring:
                 self._score_prompt(state, chunk, logits[row : row + chunk.num_logits])
@@ -137,26 +137,26 @@ class CausalDecoder:
                 rows.append(row - 1)
                 to_sample.append(state)
             for token in longer.tokens[len(chunk.tokens) :]:
-                state.drafts.append(_Draft(token, logits[row]))
+                state.proposals.append(_Proposal(token, logits[row]))
                 row += 1
-            self.drafts_run += len(state.drafts)
+            self.proposals_run += len(state.proposals)
         if to_sample:
             self._sample(logits if len(rows) == len(logits) else logits[rows], to_sample)
 
-    def _step_on_drafts(self, states: list[_State]) -> None:
+    def _step_on_proposals(self, states: list[_State]) -> None:
         """The others wait, since their pass would overwrite these logits."""
         self.in_step = [state.generation for state in states]
         for state in states:
-            self._scheduler.advance_over_draft(state.sequence)
-        self._sample(torch.stack([state.drafts.pop(0).logits for state in states]), states)
+            self._scheduler.advance_over_proposal(state.sequence)
+        self._sample(torch.stack([state.proposals.pop(0).logits for state in states]), states)
 
     def _step_on_kept_logits(self, states: list[_State]) -> None:
         if rows := [state.kept_logits for state in states if state.kept_logits is not None]:
             self.in_step += [state.generation for state in states]
             for state in states:
                 state.kept_logits = None
-                if state.sequence.uncomputed:  # its drafts went with its pages
-                    state.drafts.clear()
+                if state.sequence.uncomputed:  # its proposals went with its pages
+                    state.proposals.clear()
             self._sample(torch.stack(rows), states)
 
     def _await_quick_masks(self, states: list[_State]) -> None:
@@ -165,18 +165,18 @@ class CausalDecoder:
             grace = _GRACE_SECONDS * min(len(futures), _MOST_GRACES)
             wait(futures, grace if len(self._states) > 1 else _IDLE_SECONDS)
 
-    def _add_drafts(self, scheduled: list[tuple[_State, Chunk]]) -> list[Chunk]:
-        """Rows cost more as a step fills, so a draft's chance must beat the share that is full."""
+    def _add_proposals(self, scheduled: list[tuple[_State, Chunk]]) -> list[Chunk]:
+        """Rows cost more as a step fills: a proposal's chance must beat the share that is full."""
         rows, chunks = sum(len(chunk.tokens) for _, chunk in scheduled), []
-        if rows < self._draft_rows:
+        if rows < self._proposal_rows:
             self._await_quick_masks([state for state, _ in scheduled])
         for state, chunk in scheduled:
-            drafts = []
-            for token, chance in self._guess(state) if rows < self._draft_rows else ():
-                if chance > rows / self._draft_rows:
-                    drafts.append(token)
+            proposals = []
+            for token, chance in self._guess(state) if rows < self._proposal_rows else ():
+                if chance > rows / self._proposal_rows:
+                    proposals.append(token)
                     rows += 1
-            chunks.append(self._scheduler.extend(state.sequence, chunk, drafts))
+            chunks.append(self._scheduler.extend(state.sequence, chunk, proposals))
         return chunks
 
     def _guess(self, state: _State) -> list[tuple[int, float]]:
@@ -187,7 +187,7 @@ class CausalDecoder:
             state.choices.result().forced if state.choices and not state.choices.exception() else []
         )
         room = generation.max_tokens - len(generation.token_ids) - 1
-        return state.drafter.guess(sequence.tokens, forced)[:room]
+        return state.proposer.guess(sequence.tokens, forced)[:room]
 
     def _score_prompt(self, state: _State, chunk: Chunk, logits: torch.Tensor) -> None:
         generation = state.generation
@@ -206,7 +206,9 @@ class CausalDecoder:
         if late := {row: state for row, state in enumerate(states) if state.lacks_mask}:
             for row, state in late.items():  # the next pass overwrites the back end's own
                 state.kept_logits = logits[row].clone()
-                state.drafts = [_Draft(token, after.clone()) for token, after in state.drafts]
+                state.proposals = [
+                    _Proposal(token, after.clone()) for token, after in state.proposals
+                ]
             if not (rows := [row for row in range(len(states)) if row not in late]):
                 return
             logits, states = logits[rows], [states[row] for row in rows]
@@ -222,8 +224,8 @@ class CausalDecoder:
             if sampled.token_id is not None:
                 state.sequence.tokens.append(sampled.token_id)
                 state.sampler.accept(sampled.token_id)
-            if state.drafts and state.drafts[0].token == sampled.token_id:
-                self.drafts_accepted += 1
+            if state.proposals and state.proposals[0].token == sampled.token_id:
+                self.proposals_accepted += 1
             else:
-                state.drafts.clear()
+                state.proposals.clear()
         self.tokens_computed += len(states)

@@ -125,20 +125,20 @@ class Scheduler:
             for index in range(chunk.start // PAGE, chunk.end // PAGE):
                 self.pages.cache(sequence.pages[index], sequence.block_hash(index))
 
-    def extend(self, sequence: Sequence, chunk: Chunk, drafts: list[int]) -> Chunk:
-        """A decoding chunk with as many of `drafts` after it as fit. Nobody gives way to them."""
+    def extend(self, sequence: Sequence, chunk: Chunk, proposals: list[int]) -> Chunk:
+        """A decoding chunk with as many of `proposals` after it as fit. They preempt nobody."""
         end = (len(sequence.pages) + self.pages.free) * PAGE
         if self._rules.rope_switch and not sequence.long:
             end = min(end, self._rules.rope_switch)
-        if not (drafts := drafts[: end - chunk.end]):
+        if not (proposals := proposals[: end - chunk.end]):
             return chunk
-        longer = replace(chunk, tokens=chunk.tokens + drafts, num_logits=1 + len(drafts))
+        longer = replace(chunk, tokens=chunk.tokens + proposals, num_logits=1 + len(proposals))
         while len(sequence.pages) * PAGE < longer.end:
             sequence.pages.append(self.pages.allocate())  # the chunk has this very list
         return longer
 
-    def advance_over_draft(self, sequence: Sequence) -> None:
-        """Its last token was drafted, and so is in the cache already."""
+    def advance_over_proposal(self, sequence: Sequence) -> None:
+        """Its last token was proposed, and so is in the cache already."""
         self.advance(sequence, self._chunk(sequence, 1))
 
     def evict(self, sequence: Sequence) -> None:
@@ -190,7 +190,7 @@ class Scheduler:
         return short <= 0 or short <= self.pages.count_freed([each.pages for each in others])
 
     def _grow(self, sequence: Sequence, later: list[Sequence]) -> bool:
-        """When pages run out the last in turn gives way, to be computed again later."""
+        """When pages run out the last in turn is preempted, to be computed again later."""
         while later and self._missing_pages(sequence) > self.pages.free:
             self.evict(later.pop())
         return self._allocate(sequence)

@@ -54,7 +54,7 @@ class DiffusionDecoder:
         self._banned = torch.tensor(sorted(checkpoint.banned), device=hardware.device)
         self._states: dict[Generation, _State] = {}
         self._steps = 0
-        self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
+        self.tokens_computed = self.proposals_run = self.proposals_accepted = 0
         self.in_step: list[Generation] = []
 
     @property

@@ -14,8 +14,8 @@ class Decoder(Protocol):
 
     name: str
     tokens_computed: int
-    drafts_run: int  # tokens that it guessed and computed ahead
-    drafts_accepted: int
+    proposals_run: int  # tokens that it guessed and computed ahead
+    proposals_accepted: int
     in_step: list[Generation]  # those that the last step computed for
 
     @property

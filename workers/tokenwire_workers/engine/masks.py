@@ -25,7 +25,7 @@ class _Job(NamedTuple):
     result: Future[Choices]
 
 
-class _Lane:
+class _ThreadGroup:
     """A few threads at which keys take turns. A key has at most one of them at a time."""
 
     def __init__(self, most_threads: int) -> None:
@@ -77,10 +77,10 @@ class _Lane:
 
 
 class MaskThreads:
-    """Replies whose masks have been slow wait in a lane of their own."""
+    """Replies whose masks have been slow wait for threads of their own."""
 
     def __init__(self) -> None:
-        self._quick, self._slow = _Lane(_QUICK_THREADS), _Lane(_SLOW_THREADS)
+        self._quick, self._slow = _ThreadGroup(_QUICK_THREADS), _ThreadGroup(_SLOW_THREADS)
 
     def submit(self, key: str, constraint: Constraint) -> Future[Choices]:
         """Nobody else may use `constraint` until the future is done."""

@@ -56,7 +56,7 @@ class Checkpoint:
             model = _without_towers(
                 self._model_class().from_config(config, trust_remote_code=False)
             )
-        if hardware.int8:  # the checkpoint is only mapped meanwhile, and gives way
+        if hardware.int8:  # the checkpoint is only mapped meanwhile, and can be evicted
             return int(model.num_parameters())
         dtype = (
             (self.metadata.config.dtype or torch.bfloat16) if hardware.is_cpu else hardware.dtype

@@ -146,7 +146,7 @@ class Hardware:
         with suppress(OSError, ValueError):  # a container's limit, if there is one
             limit = int((_CGROUP / "memory.max").read_text())
             used = psutil.Process().memory_info()
-            # A mapped checkpoint counts as shared, and gives way when the room is needed.
+            # A mapped checkpoint counts as shared, and is evicted when the room is needed.
             free = min(free, limit - used.rss + used.shared)
         return free
 

@@ -129,8 +129,10 @@ def _belongs_inside(model: Any, key: str) -> bool:
         return True
     config = model.config.get_text_config()
     layer = re.search(r"\.layers\.(\d+)\.", key)
-    drafts = getattr(config, "num_nextn_predict_layers", 0) or getattr(config, "num_mtp_layers", 0)
-    if layer and drafts and int(layer[1]) >= config.num_hidden_layers:
-        return False  # further layers that draft tokens, for engines that speculate
+    proposing = getattr(config, "num_nextn_predict_layers", 0) or getattr(
+        config, "num_mtp_layers", 0
+    )
+    if layer and proposing and int(layer[1]) >= config.num_hidden_layers:
+        return False  # further layers that propose tokens, for engines that speculate
     first = key.removeprefix(f"{model.base_model_prefix}.").split(".")[0]
     return first in dict(model.base_model.named_children()) or first == "lm_head"

@@ -22,7 +22,7 @@ from tokenwire_workers.engine.loop import Engine
 from tokenwire_workers.engine.outbox import Outbox
 from tokenwire_workers.service.pinned_options import prepare_with_pinned_options
 from tokenwire_workers.service.preparation import PreparationThreads
-from tokenwire_workers.service.reports import report_attempt
+from tokenwire_workers.service.reports import PREEMPTED, report_attempt
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext
 
 Result = TypeVar("Result")
@@ -79,7 +79,7 @@ class Attempts:
             self._refused.pop(fence, None)
             preempted = self._refill(job, address, fence)
         if preempted:
-            summary["outcome"] = "gave way"
+            summary["outcome"] = PREEMPTED
         report_attempt(claim, self._info.model, self._info.name, began, summary, code)
         if summary["outcome"] in ("error", "constraint_violation"):
             raise GenerationFailed(code)
@@ -129,12 +129,10 @@ class Attempts:
                 generation = preparing.result()
             except TokenwireError as error:
                 outbox.fail(error)
-                (outcome,) = self._publish([outbox.take()])
-                return {"outcome": outcome}
+                return {"outcome": self._publish([outbox.take()])[0]}
             except NeedsLargerContext as need:
                 outbox.record(min_context=need.context)
-                (outcome,) = self._publish([outbox.take() | {"release": True}])
-                return {"outcome": outcome}
+                return {"outcome": self._publish([outbox.take() | {"release": True}])[0]}
             (outcome,) = self._publish([generation.take_update()])
             replayed = len(generation.token_ids)
             ending = self.engine.submit(generation) if outcome == "running" else None

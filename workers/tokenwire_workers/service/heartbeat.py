@@ -80,8 +80,8 @@ class Heartbeat:
         info.busy, info.draining = len(claims["generate"]), self._attempts.draining
         info.pages_used, info.pages = self._decoder.page_use
         info.tokens_computed = self._decoder.tokens_computed
-        info.drafts_run = self._decoder.drafts_run
-        info.drafts_accepted = self._decoder.drafts_accepted
+        info.drafts_run = self._decoder.proposals_run
+        info.drafts_accepted = self._decoder.proposals_accepted
         info.available = self._decoder.available
         with self._outage:
             for job, own in claims.items():

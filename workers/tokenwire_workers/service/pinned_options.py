@@ -10,7 +10,7 @@ from tokenwire_workers.engine.generation import Generation
 
 def prepare_with_pinned_options(model: ServedModel, claim: Claim) -> Generation:
     """Pins the options that the request left to the worker: its limit, and its sampling."""
-    own = model.sampling_defaults
+    own = model.metadata.sampling_defaults
     unlike = {name: value for name, value in claim.pinned_options.items() if value != own.get(name)}
     generation = model.prepare(replace(claim, request=claim.request.model_copy(update=unlike)))
     if not claim.pinned_options and not generation.finished:
@@ -18,6 +18,6 @@ def prepare_with_pinned_options(model: ServedModel, claim: Claim) -> Generation:
         generation.outbox.record(
             terms=json.dumps(pinned | {"max_tokens": generation.max_tokens}),
             context=len(generation.prompt_ids) + generation.max_tokens,
-            config=model.config_digest,
+            config=model.metadata.config_digest,
         )
     return generation

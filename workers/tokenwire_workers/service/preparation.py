@@ -47,6 +47,4 @@ def _cost_of(claim: Claim) -> Cost:
     size = len(request.model_dump_json(exclude_defaults=True))
     if size > _LARGE_BYTES or len(claim.events) > _LARGE_EVENTS:
         return "large"
-    strict = any(tool.strict for tool in request.callable_tools)
-    has_grammar = request.json_schema or request.regex or request.grammar
-    return "grammar" if has_grammar or strict or request.must_call else "small"
+    return "grammar" if request.needs_grammar else "small"

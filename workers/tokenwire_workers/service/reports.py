@@ -10,6 +10,8 @@ from tokenwire.logs import about
 from tokenwire.spans import Turn, request_attributes, write_spans
 from tokenwire.tracing import Attributes
 
+PREEMPTED = "gave way"  # the outcome's name in log lines and spans, which operators search for
+
 log = logging.getLogger(__name__)
 
 
@@ -23,7 +25,7 @@ def report_attempt(
     # A gateway writes the spans of a lost attempt, since its worker is usually dead.
     if not claim.traceparent or outcome == "lost":
         return
-    ends_it = outcome not in ("queued", "paused", "gave way")
+    ends_it = outcome not in ("queued", "paused", PREEMPTED)
     attributes: Attributes = {
         **request_attributes(claim.request),
         "tokenwire.outcome": outcome,

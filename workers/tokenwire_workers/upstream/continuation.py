@@ -15,7 +15,7 @@ import numpy as np
 from tokenwire.bus import keys
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.engine.generation import Generation
-from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Call, Output
+from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Output, UpstreamCall
 
 _MOST_REDRAWS = 8  # among all tokens but the refused, before only the commonest are allowed
 _GREEDY_BELOW = 1e-5
@@ -35,7 +35,7 @@ class Continuation:
         self._by_mask_until = 0
         self._knows_cache = bool(generation.token_ids)
         request = generation.request
-        self._call = Call(
+        self._call = UpstreamCall(
             token_ids=[],
             max_tokens=0,
             sampling=_sampling(generation, defaults),
@@ -55,7 +55,7 @@ class Continuation:
     def checks_by_mask(self) -> bool:
         return len(self.generation.token_ids) < self._by_mask_until
 
-    def next_call(self, forced: Sequence[int] = ()) -> Call | None:
+    def next_call(self, forced: Sequence[int] = ()) -> UpstreamCall | None:
         """None if the grammar has ended the reply, or leaves no choice about its next tokens."""
         generation = self.generation
         banned = generation.banned_tokens()

@@ -15,9 +15,9 @@ from tokenwire.request import Request
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.text.constraints.constraint import Choices
+from tokenwire_workers.upstream.client import News, UpstreamClient
 from tokenwire_workers.upstream.continuation import Continuation
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure
-from tokenwire_workers.upstream.link import Link, News
 from tokenwire_workers.upstream.server import Output
 
 # How long a step waits for a token: the longest that an arrival or a stop goes unnoticed.
@@ -26,7 +26,7 @@ _WAIT_SECONDS = 0.02
 _TOKENS_PER_TURN = 4
 _STEP_SECONDS = 0.02
 _MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
-_HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or drafted
+_HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or proposed
 
 log = logging.getLogger(__name__)
 
@@ -49,11 +49,11 @@ class _State:
 class UpstreamDecoder:
     """Keeps a call open on the server for each generation, and passes on the tokens that come."""
 
-    def __init__(self, link: Link, defaults: dict[str, Any]) -> None:
-        self.name = link.server.name
-        self.tokens_computed = self.drafts_run = self.drafts_accepted = 0
+    def __init__(self, client: UpstreamClient, defaults: dict[str, Any]) -> None:
+        self.name = client.server.name
+        self.tokens_computed = self.proposals_run = self.proposals_accepted = 0
         self.in_step: list[Generation] = []
-        self._link = link
+        self._client = client
         self._defaults = defaults
         self._states: dict[Generation, _State] = {}
         self._masks = MaskThreads()
@@ -64,14 +64,14 @@ class UpstreamDecoder:
 
     @property
     def available(self) -> bool:
-        return self._link.available
+        return self._client.available
 
     @property
     def page_use(self) -> tuple[int, int]:
         return 0, 0  # the cache is the server's
 
     def check(self, request: Request) -> None:
-        self._link.server.check(request)
+        self._client.server.check(request)
 
     def restore_counters(self, generation: Generation) -> None:
         """It keeps none."""
@@ -153,13 +153,13 @@ class UpstreamDecoder:
         return not choices or choices.done()
 
     def _call(self, state: _State) -> None:
-        generation, server = state.continuation.generation, self._link.server
+        generation, server = state.continuation.generation, self._client.server
         choices = state.choices
         forced = choices.result().forced if choices and not choices.exception() else []
         if call := state.continuation.next_call(forced):
             ask = server.score_prompt if generation.needs_prompt_scores else server.stream
             number, state.progress_at_call = state.calls, state.continuation.progress
-            state.call = self._link.start(
+            state.call = self._client.start(
                 ask(call), lambda news: self._news.put((state, number, news))
             )
 
@@ -173,7 +173,7 @@ class UpstreamDecoder:
     def _settle(self, state: _State, news: News) -> None:
         """End a call, and count it as failed if it was of no use."""
         self._end_call(state)
-        if isinstance(news, EngineFailure) and self.available:  # else the link has logged why
+        if isinstance(news, EngineFailure) and self.available:  # else the client has logged why
             self._note_failure(state, news)
         if isinstance(news, TokenwireError):
             state.continuation.generation.fail(news)
@@ -185,7 +185,7 @@ class UpstreamDecoder:
     def _note_failure(self, state: _State, failure: EngineFailure) -> None:
         """A further call hides it from the client, so only the log can tell why a reply is slow."""
         if isinstance(failure, ContextFull):
-            self._room = self._link.description.context
+            self._room = self._client.description.context
         if str(failure) != self._failure:
             self._failure = str(failure)
             id = state.continuation.generation.id

@@ -19,7 +19,7 @@ from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.fragments import Fragments
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure, Http
-from tokenwire_workers.upstream.server import Call, Description, Output
+from tokenwire_workers.upstream.server import Description, Output, UpstreamCall
 from tokenwire_workers.upstream.slots import Slot, Slots
 
 _FORCE = 1000  # a bias that no difference between logits outweighs, at a temperature of 1
@@ -58,10 +58,10 @@ class LlamaServer:
         if request.echo and request.wants_logprobs:
             raise invalid("echo: llama-server gives no logprobs for a prompt", "echo")
 
-    def score_prompt(self, call: Call) -> AsyncGenerator[Output]:
+    def score_prompt(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         raise AssertionError("`check` refuses what would need this")
 
-    async def stream(self, call: Call) -> AsyncGenerator[Output]:
+    async def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         try:
             with self._slots.take(call) as (slot, placed):
                 async with aclosing(self._stream(placed, slot)) as outputs:
@@ -75,7 +75,7 @@ class LlamaServer:
                 "give llama-server --parallel and a larger --ctx-size, and restart this worker"
             ) from None
 
-    async def _stream(self, call: Call, slot: Slot) -> AsyncGenerator[Output]:
+    async def _stream(self, call: UpstreamCall, slot: Slot) -> AsyncGenerator[Output]:
         context = list(call.token_ids)
         body = _body(call) | {"stream": True, "return_progress": True}
         try:
@@ -110,7 +110,7 @@ class LlamaServer:
             yield Output([*await self._choose(call, context, spellings), *tokens])
         elif context == call.token_ids:
             # The call has ended inside a character, so that not even the bytes are known. Only a
-            # first token is sure to be such: after it the count may be a draft's, so call again.
+            # first token is sure to be such: a later count may be a proposal's, so call again.
             yield Output([await self._likeliest(call, context, self._fragments.ids.__contains__)])
 
     def _spellings(self, event: dict[str, Any], withheld: int) -> list[list[int]]:
@@ -119,13 +119,13 @@ class LlamaServer:
             return []
         own = self._vocabulary.own_bytes(event["tokens"][0])
         before = event["content"].encode().removesuffix(own)
-        # Older versions count all of a draft's tokens at its first, and have withheld none.
+        # Older versions count all of a proposal's tokens at its first, and have withheld none.
         if not withheld or (withheld > 0 and not before):
             return [[]]
         return self._fragments.spellings(before, withheld)
 
     async def _choose(
-        self, call: Call, context: list[int], spellings: list[list[int]]
+        self, call: UpstreamCall, context: list[int], spellings: list[list[int]]
     ) -> list[SampledToken]:
         """The likeliest of some spellings of one text, with its logprobs."""
         chosen, context = [], list(context)
@@ -138,7 +138,7 @@ class LlamaServer:
         return chosen
 
     async def _likeliest(
-        self, call: Call, context: list[int], is_candidate: Callable[[int], bool]
+        self, call: UpstreamCall, context: list[int], is_candidate: Callable[[int], bool]
     ) -> SampledToken:
         # The server is made to write a plain letter, and lists what it would rather have written.
         question = replace(
@@ -164,16 +164,16 @@ class LlamaServer:
         raise EngineFailure("wrote a token that it doesn't list")
 
 
-def _cached(call: Call, count: int) -> int:
+def _cached(call: UpstreamCall, count: int) -> int:
     """Some versions fill even a named slot from the prompts that they have put aside in RAM."""
     return count if call.reusable is None else min(count, call.reusable)
 
 
-def _permits(call: Call, token: int) -> bool:
+def _permits(call: UpstreamCall, token: int) -> bool:
     return token in call.allowed if call.allowed else token not in call.banned
 
 
-def _body(call: Call) -> dict[str, Any]:
+def _body(call: UpstreamCall) -> dict[str, Any]:
     sampling = dict(call.sampling)
     if call.allowed:
         # The penalty divides a logit with its bias, which would rule out every token seen before.

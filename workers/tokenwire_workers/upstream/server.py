@@ -20,7 +20,7 @@ class Description(NamedTuple):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Call:
+class UpstreamCall:
     """One request to the server: continue these ids."""
 
     token_ids: list[int]
@@ -62,8 +62,8 @@ class Server(Protocol):
     def check(self, request: Request) -> None:
         """Raise a `TokenwireError` that names an option which the server can't honour."""
 
-    def stream(self, call: Call) -> AsyncGenerator[Output]:
+    def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         """The call's tokens. It may end early after any of them: the decoder then calls again."""
 
-    def score_prompt(self, call: Call) -> AsyncGenerator[Output]:
+    def score_prompt(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         """The scores of the call's own ids, from the second on."""

@@ -11,7 +11,7 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 
 from tokenwire.bus import keys
-from tokenwire_workers.upstream.server import Call
+from tokenwire_workers.upstream.server import UpstreamCall
 
 _NO_KEY = ("", keys.tenant_of(keys.address("", "")))  # the worker's own, and an open gateway's
 
@@ -27,7 +27,7 @@ class Slot:
     calls: int = 0
     used_at: float = 0
 
-    def shared_with(self, call: Call) -> int:
+    def shared_with(self, call: UpstreamCall) -> int:
         """How many of a call's first tokens it holds from the same key."""
         if call.tenant != self.tenant:
             return 0
@@ -35,7 +35,7 @@ class Slot:
         same = np.equal(self.token_ids[:count], call.token_ids[:count])
         return count if same.all() else int(same.argmin())
 
-    def holds(self, call: Call, token_ids: list[int]) -> None:
+    def holds(self, call: UpstreamCall, token_ids: list[int]) -> None:
         """The server has said so. A call that is merely sent may be dropped before it runs."""
         if call.tenant == self.tenant:
             self.token_ids = token_ids
@@ -53,7 +53,7 @@ class Slots:
             self._slots = [Slot(id) for id in range(count)]
 
     @contextmanager
-    def take(self, call: Call) -> Iterator[tuple[Slot, Call]]:
+    def take(self, call: UpstreamCall) -> Iterator[tuple[Slot, UpstreamCall]]:
         """A slot, and the call as it is to be made there."""
         self._has_keys |= call.tenant not in _NO_KEY
         if not self._has_keys:  # the server then chooses, among more prompts than its slots hold
@@ -70,7 +70,7 @@ class Slots:
             slot.calls -= 1
             slot.used_at = time.monotonic()
 
-    def _choose(self, call: Call) -> Slot:
+    def _choose(self, call: UpstreamCall) -> Slot:
         for slot in self._slots:
             if slot.reply == call.reply:  # even if the reply's last call is still being closed
                 return slot

@@ -10,7 +10,7 @@ from tokenwire.errors import invalid
 from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.upstream.http import EngineFailure, Http
-from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Call, Description, Output
+from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Description, Output, UpstreamCall
 
 _SLOTS = 128  # it doesn't tell its --max-num-seqs, and no default of that is lower
 _MOST_BIASES = MOST_LISTED_TOKENS - 24  # the rest is room for a repair's bans
@@ -45,7 +45,7 @@ class Vllm:
             message = f"logit_bias: may have at most {_MOST_BIASES} tokens with vLLM, got {count}"
             raise invalid(message, "logit_bias")
 
-    async def stream(self, call: Call) -> AsyncGenerator[Output]:
+    async def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         body = self._body(call) | {"stream": True, "stream_options": {"include_usage": True}}
         last: list[SampledToken] = []  # kept for the usage, which comes after them
         async with aclosing(self._http.events("/v1/completions", body)) as events:
@@ -62,7 +62,7 @@ class Vllm:
                     yield Output(tokens)
         raise EngineFailure("ended a stream before its usage")
 
-    async def score_prompt(self, call: Call) -> AsyncGenerator[Output]:
+    async def score_prompt(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         body = self._body(call) | {"max_tokens": 1, "prompt_logprobs": call.top_logprobs}
         scores = await self._http.json("/v1/completions", body, partial(_prompt_scores, call))
         for start in range(0, len(scores) or 1, _SCORES_AT_ONCE):
@@ -70,7 +70,7 @@ class Vllm:
             yield Output([], prompt_scores=piece, scores_before=start)
             await asyncio.sleep(0)  # for the other calls
 
-    def _body(self, call: Call) -> dict[str, Any]:
+    def _body(self, call: UpstreamCall) -> dict[str, Any]:
         biases = call.logit_bias | dict.fromkeys(call.banned, _BAN)
         return call.sampling | {
             "model": self._model,
@@ -88,7 +88,7 @@ class Vllm:
         }
 
 
-def _prompt_scores(call: Call, answer: dict[str, Any]) -> list[SampledToken]:
+def _prompt_scores(call: UpstreamCall, answer: dict[str, Any]) -> list[SampledToken]:
     (choice,) = answer["choices"]
     scores = []
     for token, row in zip(call.token_ids[1:], choice["prompt_logprobs"][1:], strict=True):

@@ -7,8 +7,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import BeforeValidator, Field, model_validator
 
-from tokenwire.request import Lenient
-from tokenwire_gateway.api.answer import Event
+from tokenwire.content import Content, Text, joined
+from tokenwire.request import Lenient, Message, Role, ToolCall
 
 # Claude Code opens its system prompt with this line. It changes, so no prefix would cache.
 _BILLING = "x-anthropic-billing-header:"
@@ -59,9 +59,8 @@ class ToolUseBlock(Lenient):
     name: str
     input: dict[str, Any]
 
-    def call(self) -> Event:
-        arguments = json.dumps(self.input, ensure_ascii=False)
-        return {"id": self.id, "function": {"name": self.name, "arguments": arguments}}
+    def call(self) -> ToolCall:
+        return ToolCall.of(self.id, self.name, json.dumps(self.input, ensure_ascii=False))
 
 
 TextBlocks = Annotated[
@@ -76,9 +75,9 @@ class ToolResultBlock(Lenient):
     content: TextBlocks = Field([])
     is_error: bool = False
 
-    def message(self) -> Event:
-        text = ("Error: " if self.is_error else "") + _text(self.content)
-        return {"role": "tool", "tool_call_id": self.tool_use_id, "content": text}
+    def message(self) -> Message:
+        parts = joined([Text("Error: " * self.is_error), *_parts(self.content)], "")
+        return Message(role="tool", tool_call_id=self.tool_use_id, content=parts)
 
 
 Block = Annotated[
@@ -103,27 +102,28 @@ class MessageParam(Lenient):
         return self
 
 
-def as_messages(system: TextBlocks, messages: list[MessageParam]) -> list[Event]:
-    prompt = "\n".join(filter(None, (_unbilled(block.text) for block in system)))
-    chat: list[Event] = [{"role": "system", "content": prompt}] if prompt else []
+def as_messages(system: TextBlocks, messages: list[MessageParam]) -> list[Message]:
+    prompt = joined((Text(text) for block in system if (text := _unbilled(block.text))), "\n")
+    chat = [Message(role="system", content=prompt)] if prompt else []
     # Messages in a row of one role are one turn.
     for role, turn in groupby(messages, lambda message: message.role):
         chat += _turn(role, [block for message in turn for block in message.content])
     return chat
 
 
-def _turn(role: str, blocks: list[Block]) -> Iterator[Event]:
+def _turn(role: Role, blocks: list[Block]) -> Iterator[Message]:
     results = [block.message() for block in blocks if isinstance(block, ToolResultBlock)]
     yield from results
-    thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
-    calls = [block.call() for block in blocks if isinstance(block, ToolUseBlock)]
-    optional = {"reasoning_content": "\n".join(filter(None, thoughts)), "tool_calls": calls}
-    if (text := _text(blocks)) or not results:
-        yield {"role": role, "content": text} | {k: v for k, v in optional.items() if v}
+    if (parts := _parts(blocks)) or not results:
+        thoughts = [block.thinking for block in blocks if isinstance(block, ThinkingBlock)]
+        calls = [block.call() for block in blocks if isinstance(block, ToolUseBlock)]
+        thought = "\n".join(filter(None, thoughts)) or None
+        yield Message(role=role, content=parts, reasoning_content=thought, tool_calls=calls or None)
 
 
-def _text(blocks: Iterable[Block]) -> str:
-    return "\n".join(each.text for each in blocks if isinstance(each, TextBlock | DocumentBlock))
+def _parts(blocks: Iterable[Block]) -> Content:
+    texts = [Text(each.text) for each in blocks if isinstance(each, (TextBlock, DocumentBlock))]
+    return joined(texts, "\n")
 
 
 def _unbilled(text: str) -> str:

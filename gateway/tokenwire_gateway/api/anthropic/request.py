@@ -8,6 +8,7 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import (
     ChatId,
+    Function,
     GrammarText,
     Lenient,
     Metadata,
@@ -15,16 +16,15 @@ from tokenwire.request import (
     Refused,
     Request,
     Schema,
+    Tool,
     ToolName,
     Truncation,
 )
 from tokenwire.validation import validate
-from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.anthropic.content import MessageParam, TextBlocks, as_messages
 
 # The route's names for the options that a worker may find fault with.
 FIELD_NAMES = {"json_schema": "output_config.format", "stop": "stop_sequences"}
-_MODES = {"auto": "auto", "any": "required", "none": "none"}
 
 
 def _clients_own(tool: Any) -> Any:
@@ -39,8 +39,9 @@ class MessageTool(Lenient):
     input_schema: Schema
     strict: bool | None = None
 
-    def function(self) -> Event:
-        return self.model_dump(exclude={"input_schema"}) | {"parameters": self.input_schema}
+    def tool(self) -> Tool:
+        fields = self.model_dump(exclude={"input_schema"})
+        return Tool(function=Function(parameters=self.input_schema, **fields))
 
 
 class MessageToolChoice(Lenient):
@@ -48,10 +49,12 @@ class MessageToolChoice(Lenient):
     name: ToolName | None = None
     disable_parallel_tool_use: bool = False
 
-    def for_chat(self) -> str | Event:
-        if self.type == "tool" and not self.name:
+    def for_chat(self) -> str | Tool:
+        if self.type != "tool":
+            return "required" if self.type == "any" else self.type
+        if not self.name:
             raise invalid("tool_choice.name: required", "tool_choice.name")
-        return _MODES.get(self.type) or {"function": {"name": self.name}}
+        return Tool(function=Function(name=self.name))
 
 
 class Thinking(Lenient):
@@ -106,13 +109,13 @@ class CountRequest(Options):
         alike = {*Options.model_fields, "metadata", "chat", "truncation", "chat_template_kwargs"}
         alike |= {"regex", "grammar"}
         messages = as_messages(self.system, self.messages)
-        last = messages[-1] if messages else {}
+        goes_on = messages[-1].role == "assistant" and not messages[-1].tool_calls
         format = self.output_config.format or self.output_format
         translated = {
             "messages": messages,
-            "continue_final_message": last.get("role") == "assistant" and "tool_calls" not in last,
+            "continue_final_message": goes_on,
             "stop": self.stop + self.stop_sequences,
-            "tools": [{"function": tool.function()} for tool in self.tools],
+            "tools": [tool.tool() for tool in self.tools],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "json_schema": format.schema_ if format else None,

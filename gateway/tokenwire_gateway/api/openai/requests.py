@@ -34,7 +34,7 @@ class StreamOptions(Lenient):
     include_usage: bool = False
 
 
-class Call(Options, Constraints):
+class OpenAiCall(Options, Constraints):
     """The options that every OpenAI route takes."""
 
     unsupported: ClassVar = foreign.UNSUPPORTED
@@ -63,7 +63,7 @@ class Call(Options, Constraints):
         return {constraint.option: constraint.source} if constraint else {}
 
 
-class ChoicesCall(Call):
+class ChoicesCall(OpenAiCall):
     """What completions and chat have in common."""
 
     n: int = Field(1, ge=1, le=limits.CHOICES)

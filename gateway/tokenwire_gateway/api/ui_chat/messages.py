@@ -7,7 +7,8 @@ from typing import Any, Literal, Self
 from pydantic import Field, model_validator
 from pydantic_core import to_json
 
-from tokenwire.request import Lenient
+from tokenwire.content import Text, joined
+from tokenwire.request import Lenient, Message, ToolCall
 
 # These are for the page: the AI SDK doesn't show them to a model either.
 _FOR_THE_PAGE = ("step-start", "data-", "source-", "custom")
@@ -20,8 +21,8 @@ class Part(Lenient):
     text: str | None = None
     id: str | None = None
     data: Any = None
-    toolCallId: str | None = None
-    toolName: str | None = None
+    toolCallId: str = ""
+    toolName: str = ""
     state: str | None = None
     input: Any = None
     output: Any = None
@@ -44,7 +45,7 @@ class Part(Lenient):
         return self.type == "dynamic-tool" or self.type.startswith("tool-")
 
     @property
-    def tool_name(self) -> str | None:
+    def tool_name(self) -> str:
         return self.toolName if self.type == "dynamic-tool" else self.type.removeprefix("tool-")
 
     @property
@@ -64,34 +65,34 @@ class UiMessage(Lenient):
     role: Literal["system", "user", "assistant"]
     parts: list[Part]
 
-    def chat_messages(self) -> Iterator[dict[str, Any]]:
+    def chat_messages(self) -> Iterator[Message]:
         if self.role != "assistant":
-            yield {"role": self.role, "content": _joined(self.parts, "text", "\n")}
+            yield Message(role=self.role, content=joined(_texts(self.parts, "text"), "\n"))
             return
         for is_boundary, step in groupby(self.parts, lambda part: part.type == "step-start"):
             if not is_boundary:
                 yield from _step_messages(list(step))
 
 
-def _step_messages(parts: list[Part]) -> Iterator[dict[str, Any]]:
+def _step_messages(parts: list[Part]) -> Iterator[Message]:
     # A call with no result is left out, since chat templates expect one for each.
-    answered = [part for part in parts if part.is_tool and part.result is not None]
-    text = _joined(parts, "text")
-    if text or answered:
-        yield {
-            "role": "assistant",
-            "content": text,
-            "reasoning_content": _joined(parts, "reasoning") or None,
-            "tool_calls": [_tool_call(part) for part in answered] or None,
-        }
-    for part in answered:
-        yield {"role": "tool", "tool_call_id": part.toolCallId, "content": part.result}
+    answered = [
+        (part, text) for part in parts if part.is_tool and (text := part.result) is not None
+    ]
+    if (content := joined(_texts(parts, "text"), "")) or answered:
+        thought = "".join(each.text for each in _texts(parts, "reasoning")) or None
+        calls = [_tool_call(part) for part, _ in answered] or None
+        yield Message(
+            role="assistant", content=content, reasoning_content=thought, tool_calls=calls
+        )
+    for part, text in answered:
+        yield Message(role="tool", tool_call_id=part.toolCallId, content=joined([Text(text)], ""))
 
 
-def _tool_call(part: Part) -> dict[str, Any]:
+def _tool_call(part: Part) -> ToolCall:
     arguments = to_json(part.input).decode() if isinstance(part.input, dict) else "{}"
-    return {"id": part.toolCallId, "function": {"name": part.tool_name, "arguments": arguments}}
+    return ToolCall.of(part.toolCallId, part.tool_name, arguments)
 
 
-def _joined(parts: list[Part], kind: str, separator: str = "") -> str:
-    return separator.join(part.text for part in parts if part.type == kind and part.text)
+def _texts(parts: list[Part], kind: str) -> list[Text]:
+    return [Text(part.text) for part in parts if part.type == kind and part.text]

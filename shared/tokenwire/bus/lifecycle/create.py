@@ -56,8 +56,14 @@ class Creator:
         texts = [to_json(stored.body), *stored.texts]
         size = sum(map(len, texts)) + (count - 1) * sum(map(len, fields.values()))
         arguments = {
-            "address": address, "count": count, "bytes": size, "cuts": stored.cuts,
-            "model": model, "job": job, "lane": lane_of(model, job), "digest": digest,
+            "address": address,
+            "count": count,
+            "bytes": size,
+            "cuts": stored.cuts,
+            "model": model,
+            "job": job,
+            "lane": lane_of(model, job),
+            "digest": digest,
             "limits": limits.arguments(settings, account, address),
             "account": account.record_fields(),
             "group": group or False,

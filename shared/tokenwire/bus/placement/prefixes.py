@@ -5,6 +5,7 @@ from itertools import pairwise
 
 from pydantic_core import to_json
 
+from tokenwire.content import stored
 from tokenwire.request import Request
 
 _BLOCK_CHARACTERS, _BLOCK_TOKENS = 128, 32  # about a page of the KV cache
@@ -24,7 +25,7 @@ def hints(request: Request, salt: str) -> list[str]:
 
 def _pieces(request: Request) -> list[bytes]:
     if request.messages:
-        return [to_json([message.role, message.content]) for message in request.messages]
+        return [to_json([message.role, stored(message.parts)]) for message in request.messages]
     prompt = request.prompt or ""
     size = _BLOCK_CHARACTERS if isinstance(prompt, str) else _BLOCK_TOKENS
     ends = range(size, len(prompt) + 1, size)[-_LINKS:]

@@ -9,7 +9,7 @@ from typing import Any
 from numba.core import cgutils
 
 from tokenwire_workers.kernels.cpu.compiler import PANEL
-from tokenwire_workers.kernels.cpu.operands import CACHE_LINE, Cursor, Operands, emit_pinned
+from tokenwire_workers.kernels.cpu.operands import CACHE_LINE, MovingAddress, Operands, emit_pinned
 from tokenwire_workers.kernels.cpu.vectors import (
     FLOATS,
     emit_load,
@@ -22,7 +22,7 @@ _UNROLL = 8
 
 
 def _emit_steps(
-    builder: Any, tile: Operands, x: list[Cursor], sums: list[list[Any]], count: int
+    builder: Any, tile: Operands, x: list[MovingAddress], sums: list[list[Any]], count: int
 ) -> None:
     line = CACHE_LINE * 8 // tile.dtype.bitwidth  # in weights
     for step in range(count):
@@ -42,7 +42,7 @@ def _emit_steps(
 
 
 def emit_float_tile(builder: Any, tile: Operands) -> None:
-    x, zeros = [Cursor(builder, row) for row in tile.x[:-1]], FLOATS([0.0] * PANEL)
+    x, zeros = [MovingAddress(builder, row) for row in tile.x[:-1]], FLOATS([0.0] * PANEL)
     sums = [[cgutils.alloca_once_value(builder, zeros) for _ in x] for _ in tile.panels]
     outputs = [
         each

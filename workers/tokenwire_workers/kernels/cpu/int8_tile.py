@@ -11,7 +11,7 @@ from numba.core import cgutils
 
 from tokenwire_workers.kernels.cpu.compiler import FEATURES, PANEL
 from tokenwire_workers.kernels.cpu.int8 import BLOCK, BLOCK_BYTES
-from tokenwire_workers.kernels.cpu.operands import CACHE_LINE, Cursor, Operands, emit_pinned
+from tokenwire_workers.kernels.cpu.operands import CACHE_LINE, MovingAddress, Operands, emit_pinned
 from tokenwire_workers.kernels.cpu.vectors import (
     FLOATS,
     I32,
@@ -51,7 +51,7 @@ def _emit_dot(builder: Any, a: Any, b: Any, sums: Any) -> Any:
     return dots if sums is None else builder.add(sums, dots)
 
 
-def _emit_block(builder: Any, tile: Operands, x: list[Cursor]) -> list[list[list[Any]]]:
+def _emit_block(builder: Any, tile: Operands, x: list[MovingAddress]) -> list[list[list[Any]]]:
     """The sums of one block, by panel, row and half."""
     sums = [[[None, None] for _ in x] for _ in tile.panels]
     for pair in range(BLOCK // 2):
@@ -72,7 +72,7 @@ def _emit_block(builder: Any, tile: Operands, x: list[Cursor]) -> list[list[list
 
 
 def emit_int8_tile(builder: Any, tile: Operands) -> None:
-    x, zeros = [Cursor(builder, row) for row in tile.x[:-1]], FLOATS([0.0] * PANEL)
+    x, zeros = [MovingAddress(builder, row) for row in tile.x[:-1]], FLOATS([0.0] * PANEL)
     totals = [[cgutils.alloca_once_value(builder, zeros) for _ in x] for _ in tile.panels]
     with cgutils.for_range(builder, tile.depth):
         block = _emit_block(builder, tile, x)

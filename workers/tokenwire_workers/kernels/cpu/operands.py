@@ -37,7 +37,7 @@ def emit_pinned(builder: Any, sums: Any) -> Any:
     return _emit_opaque(builder, sums, "v")
 
 
-class Cursor:
+class MovingAddress:
     """An address that a loop moves on. LLVM would keep one for each offset that is read from it."""
 
     def __init__(self, builder: Any, address: Any) -> None:
@@ -72,11 +72,13 @@ class Panel:
 
     def __init__(self, builder: Any, weights: Any, out: list[Any], later: Any = None) -> None:
         """`later` is other memory to fetch meanwhile: bytes from `weights`, and bytes at a time."""
-        self.weights, self.out = Cursor(builder, weights), out
+        self.weights, self.out = MovingAddress(builder, weights), out
         self._builder, self._later = builder, None
         if later:
             ahead, self._pace = later
-            self._later = Cursor(builder, builder.gep(builder.bitcast(weights, _BYTES), [ahead]))
+            self._later = MovingAddress(
+                builder, builder.gep(builder.bitcast(weights, _BYTES), [ahead])
+            )
 
     def emit_fetch(self, offset: int) -> None:
         """For the cache line at `offset` from the cursor, ask for one that is needed later."""

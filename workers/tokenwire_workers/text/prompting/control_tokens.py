@@ -14,7 +14,7 @@ _PIECE = 2**16  # characters that are searched at once, which holds the GIL
 _TRAILING_SPACES = 8
 
 
-class Defuser:
+class Escaper:
     """Puts a `BREAK` inside each of some tokens, wherever a text spells one."""
 
     def __init__(self, tokens: Collection[str]) -> None:
@@ -27,15 +27,15 @@ class Defuser:
             for initial, group in by_initial
         }
 
-    def defuse(self, value: Any) -> Any:
+    def escape(self, value: Any) -> Any:
         if isinstance(value, str):
             for initial in self._patterns:
                 starts = range(0, len(value) if initial in value else 0, _PIECE)
                 value = "".join([self._piece(initial, value, at) for at in starts]) or value
             return value
         if isinstance(value, dict):
-            return {self.defuse(key): self.defuse(member) for key, member in value.items()}
-        return list(map(self.defuse, value)) if isinstance(value, list) else value
+            return {self.escape(key): self.escape(member) for key, member in value.items()}
+        return list(map(self.escape, value)) if isinstance(value, list) else value
 
     def _piece(self, initial: str, text: str, start: int) -> str:
         """It is searched together with what follows it, since a token may lie across its end."""

@@ -8,8 +8,8 @@ from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import FunctionCall, Message, Request
 from tokenwire.validation import parse_object, validate
 from tokenwire_workers.text.forms import CallForm, ThinkingForm
-from tokenwire_workers.text.prompting.control_tokens import Defuser
-from tokenwire_workers.text.prompting.history import History
+from tokenwire_workers.text.prompting.control_tokens import Escaper
+from tokenwire_workers.text.prompting.fitting import ConversationFitter
 from tokenwire_workers.text.prompting.template import REFUSALS, ChatTemplate, said
 from tokenwire_workers.text.prompting.tool_schemas import with_nothing_dropped, with_schemas_as_text
 from tokenwire_workers.text.schemas import Json
@@ -34,7 +34,7 @@ class Renderer:
         self.is_transcript = template.is_transcript
         self._template = template
         self._thinking = thinking
-        self._history = History(template, written_calls)
+        self._fitter = ConversationFitter(template, written_calls)
         self._efforts = [
             effort
             for effort in thinking.efforts or _EFFORTS
@@ -44,20 +44,20 @@ class Renderer:
         special = {token.content for token in added if token.special}
         written = template.source + (written_calls.write([("", {})]) if written_calls else "")
         control = special | {t.content for t in added if t.content.strip() and t.content in written}
-        self._defuser = Defuser(control)
+        self._escaper = Escaper(control)
         # A template looks for these in an answer's text, whether or not they are tokens.
         tags = {tag for tag in (thinking.opener, thinking.closer) if tag in template.source}
         self._by_role = {
-            "system": Defuser(special),  # an application may teach its model the markers
-            "assistant": Defuser(control | tags),
+            "system": Escaper(special),  # an application may teach its model the markers
+            "assistant": Escaper(control | tags),
         }
 
     def render(self, request: Request, messages: list[Message]) -> str:
         offered = request.tools if request.tool_choice != "none" else []
         tools = [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in offered]
         begun = messages[-1] if request.continue_final_message else None
-        fitted, tools = self._history.fit(
-            [self._fields(each, each is begun) for each in messages], self._defuser.defuse(tools)
+        fitted, tools = self._fitter.fit(
+            [self._fields(each, each is begun) for each in messages], self._escaper.escape(tools)
         )
         options = self._options(request)
         whole = with_nothing_dropped(tools, self._template)
@@ -73,7 +73,7 @@ class Renderer:
         return plainer
 
     def _fields(self, message: Message, goes_on: bool) -> Json:
-        fields = message.model_dump(exclude_none=True)
+        fields = message.model_dump(exclude_none=True, exclude={"parts"})
         if message.role == "developer":
             fields["role"] = "system"
         # Some templates ask only whether the field is there.
@@ -86,27 +86,27 @@ class Renderer:
                 with suppress(TokenwireError):
                     parsed = {"arguments": parse_object(function["arguments"] or "{}")}
                     function["arguments"] = validate(FunctionCall, function | parsed).arguments
-        content = self._content(fields["role"], fields.pop("content"), goes_on)
-        defused: Json = self._defuser.defuse(fields)
-        return defused | {"content": content}
+        content = self._content(fields["role"], message.content, goes_on)
+        escaped: Json = self._escaper.escape(fields)
+        return escaped | {"content": content}
 
     def _content(self, role: str, text: str, goes_on: bool) -> str:
         """An assistant's turn may come back, or be begun, with its thinking written out first."""
-        defuse: Callable[[str], str] = self._by_role.get(role, self._defuser).defuse
+        escape: Callable[[str], str] = self._by_role.get(role, self._escaper).escape
         if role != "assistant" or self._thinking.turn:
-            return defuse(text)
+            return escape(text)
         before, opener, rest = text.partition(self._thinking.opener)
         thought, closer, answer = rest.partition(self._thinking.closer)
         if before.strip() or not (closer or goes_on):
-            return defuse(text)
-        return before + opener + defuse(thought) + closer + defuse(answer)
+            return escape(text)
+        return before + opener + escape(thought) + closer + escape(answer)
 
     def _options(self, request: Request) -> Json:
         variables = request.chat_template_kwargs
         if reserved := _RESERVED.intersection(variables):
             field = "chat_template_kwargs"
             raise invalid(f"{field}: can't set {', '.join(sorted(reserved))}", field)
-        options: Json = self._effort(request.reasoning_effort) | self._defuser.defuse(variables)
+        options: Json = self._effort(request.reasoning_effort) | self._escaper.escape(variables)
         return options | {"continue_final_message": request.continue_final_message}
 
     def _effort(self, asked: str | None) -> Json:

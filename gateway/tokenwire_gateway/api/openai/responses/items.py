@@ -1,13 +1,14 @@
 """The items of a Response's `input`, and the chat messages that they amount to."""
 
 import json
+from collections import defaultdict
 from collections.abc import Iterable
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Tag
 
-from tokenwire.request import Content, Lenient
-from tokenwire_gateway.api.answer import Event
+from tokenwire.content import Content, Part, joined
+from tokenwire.request import Lenient, Message, ToolCall
 from tokenwire_gateway.api.openai.requests import NEVER_REFUSED
 from tokenwire_gateway.api.openai.responses.tools import function_name
 
@@ -17,17 +18,17 @@ class InputMessage(Lenient):
     content: Content
 
 
-class _Call(Lenient):
+class _InputToolCall(Lenient):
     call_id: str
     name: str
     namespace: str | None = None
 
 
-class InputCall(_Call):
+class InputCall(_InputToolCall):
     arguments: str
 
 
-class InputCustomCall(_Call):
+class InputCustomCall(_InputToolCall):
     input: str
 
     @property
@@ -91,31 +92,34 @@ InputItem = Annotated[
 ]
 
 
-def as_messages(items: Iterable[InputItem]) -> list[Event]:
-    """A turn's thinking, text and calls are items of their own, but one message."""
-    messages: list[Event] = []
+def as_messages(items: Iterable[InputItem]) -> list[Any]:
+    """A turn's thinking, text and calls are items of their own, but one message.
+
+    Each is a `Message`, except that the last is in its stored form, to which a reply may be added.
+    """
+    messages: list[Message] = []
     thoughts: list[str] = []
+    after_calls: dict[int, list[Part]] = defaultdict(list)  # by the index of their message
     for item in items:
         if isinstance(item, InputReasoning):
             thoughts += [each.text for each in item.content or item.summary or ()]
             continue
-        last = messages[-1] if messages else {}
         if isinstance(item, InputCallOutput):
-            messages.append(
-                {"role": "tool", "tool_call_id": item.call_id, "content": [item.output]}
-            )
+            messages.append(Message(role="tool", tool_call_id=item.call_id, content=item.output))
         elif isinstance(item, InputMessage):
-            if item.role == "assistant" and "tool_calls" in last:  # results must follow their calls
-                last["content"].append(item.content)
+            if item.role == "assistant" and messages and messages[-1].tool_calls:
+                after_calls[len(messages) - 1] += item.content  # results must follow their calls
             else:
-                messages.append({"role": item.role, "content": [item.content]})
+                messages.append(Message(role=item.role, content=item.content))
         elif isinstance(item, InputCall | InputCustomCall):
-            if last.get("role") != "assistant":
-                messages.append({"role": "assistant", "content": []})
+            if not messages or messages[-1].role != "assistant":
+                messages.append(Message(role="assistant", content=()))
             name = function_name(item.name, item.namespace)
-            call = {"id": item.call_id, "function": {"name": name, "arguments": item.arguments}}
-            messages[-1].setdefault("tool_calls", []).append(call)
-        if thoughts and messages[-1]["role"] == "assistant":
-            messages[-1].setdefault("reasoning_content", "\n".join(thoughts))
+            calls = messages[-1].tool_calls = messages[-1].tool_calls or []
+            calls.append(ToolCall.of(item.call_id, name, item.arguments))
+        if thoughts and messages[-1].role == "assistant" and messages[-1].reasoning_content is None:
+            messages[-1].reasoning_content = "\n".join(thoughts)
         thoughts = []
-    return [message | {"content": "".join(message["content"])} for message in messages]
+    for index, parts in after_calls.items():
+        messages[index].parts = joined([*messages[index].parts, *parts], "")
+    return [*messages[:-1], *(last.model_dump(exclude_unset=True) for last in messages[-1:])]

@@ -1,20 +1,21 @@
 """What a call for a Response holds, and the chat request that it amounts to."""
 
 import time
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field, field_validator
 from pydantic_core import to_json
 
 from tokenwire import limits
-from tokenwire.request import METADATA_BYTES, Lenient, Refused, Request
+from tokenwire.content import Text
+from tokenwire.request import METADATA_BYTES, Lenient, Message, Refused, Request
 from tokenwire.validation import without_nulls
-from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.openai.constraints import Constraint, Format
-from tokenwire_gateway.api.openai.requests import NEVER_REFUSED, Call, Effort
+from tokenwire_gateway.api.openai.requests import NEVER_REFUSED, Effort, OpenAiCall
 from tokenwire_gateway.api.openai.responses.items import InputItem
 from tokenwire_gateway.api.openai.responses.tools import (
+    Json,
     ResponseToolChoice,
     ResponseTools,
     chat_options,
@@ -47,7 +48,7 @@ class TextFormat(Format):
     name: str = "response"
     description: Annotated[str | None, NEVER_REFUSED] = None
 
-    def listed(self) -> Event:
+    def listed(self) -> Json:
         if self.type != "json_schema":
             return {"type": self.type}
         schema = self.constraint("text.format").value
@@ -64,7 +65,7 @@ class Reasoning(Lenient):
     summary: Annotated[Literal["auto", "concise", "detailed"] | None, NEVER_REFUSED] = None
 
 
-class ResponseRequest(Call):
+class ResponseRequest(OpenAiCall):
     """A call to create a response."""
 
     input: list[InputItem] = Field([], max_length=limits.MESSAGES)
@@ -99,8 +100,9 @@ class ResponseRequest(Call):
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"messages": "input"}
 
-    def chat_request(self, conversation: list[Event]) -> Request:
-        system = [{"role": "system", "content": self.instructions}] if self.instructions else []
+    def chat_request(self, conversation: Sequence[Message | Json]) -> Request:
+        instructions = self.instructions
+        system = [Message(role="system", content=(Text(instructions),))] if instructions else []
         # The Response repeats metadata of any size; the generation takes it only if it is small.
         small = len(to_json(self.metadata)) <= METADATA_BYTES
         return self.request(
@@ -116,7 +118,7 @@ class ResponseRequest(Call):
             metadata=self.metadata if self.metadata and small else None,
         )
 
-    def description(self, model_defaults: Mapping[str, float]) -> Event:
+    def description(self, model_defaults: Mapping[str, float]) -> Json:
         """What the response object repeats of this call."""
         asked = self.model_dump(include={"temperature", "top_p"})
         choice, reasoning = self.tool_choice, self.reasoning or Reasoning()
@@ -133,5 +135,5 @@ class ResponseRequest(Call):
             "service_tier": "default",
         }
 
-    def _listed_tools(self) -> list[Event]:
+    def _listed_tools(self) -> list[Json]:
         return [listed(tool) for tool in self.tools]

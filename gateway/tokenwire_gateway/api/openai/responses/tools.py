@@ -8,8 +8,9 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import GrammarText, Lenient, ToolMode, ToolName
-from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.openai.chat import ChatFunction
+
+Json = dict[str, Any]
 
 # Only OpenAI's servers run these, or only its models know them. A dated name has one as its stem.
 _BUILT_IN = (
@@ -120,19 +121,19 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def listed(tool: FunctionTool | CustomTool | Namespace) -> Event:
+def listed(tool: FunctionTool | CustomTool | Namespace) -> Json:
     """A tool as a Response repeats it. A function has all its fields, null or not."""
     if isinstance(tool, Namespace):
         return tool.model_dump(exclude={"tools"}) | {"tools": list(map(listed, tool.tools))}
     return tool.model_dump(exclude_none=isinstance(tool, CustomTool))
 
 
-def by_function_name(tools: list[Event]) -> dict[str, Event]:
+def by_function_name(tools: list[Json]) -> dict[str, Json]:
     """The listed tools, with those of a namespace brought out of it."""
     return {function_name(tool["name"], tool.get("namespace")): tool for tool in _flat(tools)}
 
 
-def _flat(tools: list[Event]) -> Iterator[Event]:
+def _flat(tools: list[Json]) -> Iterator[Json]:
     for tool in tools:
         if tool["type"] != "namespace":
             yield tool
@@ -144,7 +145,7 @@ def _flat(tools: list[Event]) -> Iterator[Event]:
             yield member | {"namespace": tool["name"], "description": description}
 
 
-def chat_options(tools: list[Event], choice: ToolMode | NamedTool | AllowedResponseTools) -> Event:
+def chat_options(tools: list[Json], choice: ToolMode | NamedTool | AllowedResponseTools) -> Json:
     """`tools` and `tool_choice` as a chat request has them."""
     offered = by_function_name(tools)
     if len(offered) > limits.TOOLS:
@@ -152,7 +153,7 @@ def chat_options(tools: list[Event], choice: ToolMode | NamedTool | AllowedRespo
             f"tools: may be at most {limits.TOOLS} with those of namespaces, got {len(offered)}"
         )
         raise invalid(message, "tools")
-    mode: str | Event
+    mode: str | Json
     if isinstance(choice, str):
         names, mode = set(offered), choice
     elif isinstance(choice, AllowedResponseTools):
@@ -165,7 +166,7 @@ def chat_options(tools: list[Event], choice: ToolMode | NamedTool | AllowedRespo
     return {"tools": [{"function": each} for each in functions], "tool_choice": mode}
 
 
-def _meant(named: NamedTool, offered: dict[str, Event]) -> list[str]:
+def _meant(named: NamedTool, offered: dict[str, Json]) -> list[str]:
     exact = function_name(named.name, named.namespace)
     if named.type != "namespace" and exact in offered:
         return [exact]
@@ -175,11 +176,11 @@ def _meant(named: NamedTool, offered: dict[str, Event]) -> list[str]:
     raise invalid(f"tool_choice: needs the tool {exact[:128]!r} in tools", "tool_choice")
 
 
-def _function(name: str, tool: Event) -> Event:
+def _function(name: str, tool: Json) -> Json:
     function = {"name": name, "description": tool.get("description")}
     if tool["type"] == "function":
         return function | {"parameters": tool["parameters"], "strict": tool["strict"]}
-    text: Event = {"type": "string"}
+    text: Json = {"type": "string"}
     form = tool.get("format", {})
     if "definition" in form and form.get("syntax") == "regex":
         text["pattern"] = f"^(?:{form['definition']})$"

@@ -22,7 +22,7 @@ from tokenwire_workers.upstream.discovery import (
     sample_of,
 )
 from tokenwire_workers.upstream.http import EngineFailure, Http
-from tokenwire_workers.upstream.server import Call, Description, Output
+from tokenwire_workers.upstream.server import Description, Output, UpstreamCall
 
 Result = TypeVar("Result")
 # What a call gives: outputs, and then None, a refusal of its request, or the engine's failure.
@@ -35,7 +35,7 @@ _GREEDY = {"temperature": 0, "repetition_penalty": 1}
 log = logging.getLogger(__name__)
 
 
-class Link:
+class UpstreamClient:
     """Runs calls to one server, and knows whether that server can decode."""
 
     def __init__(self, settings: WorkerSettings, metadata: ModelMetadata) -> None:
@@ -54,7 +54,7 @@ class Link:
         self._vocab_size = size = metadata.vocab_size
         template = ChatTemplate(metadata.tokenizer, settings.chat_template).source
         self._sample = sample_of(vocabulary, metadata, template)
-        self._trial = Call(
+        self._trial = UpstreamCall(
             token_ids=[vocabulary.neutral_id], max_tokens=1, sampling=_GREEDY, seed=0
         )
         http = Http(self._url, settings.upstream_api_key)

@@ -25,7 +25,7 @@ _GUIDE = "You can call these tools:\n{}\n\nTo call one, reply in this form:\n{}"
 _FILLERS = {"user": "(no message)", "assistant": "(no reply)"}
 
 
-class History:
+class ConversationFitter:
     """Probes a template once for what it can show, and rewords what it can't."""
 
     def __init__(self, template: ChatTemplate, written_calls: CallForm | None) -> None:

@@ -1,4 +1,4 @@
-"""How many rows the batched back end lets drafts fill a step to."""
+"""How many rows the batched back end lets proposals fill a step to."""
 
 import pytest
 
@@ -14,10 +14,10 @@ def batched(architecture, device="cpu"):
     return Batched(random_model(architecture, 300), hardware, 64)
 
 
-def test_a_model_with_experts_takes_fewer_drafts():
-    assert batched("qwen3_moe").rules.draft_rows < batched("qwen3").rules.draft_rows
+def test_a_model_with_experts_takes_fewer_proposals():
+    assert batched("qwen3_moe").rules.proposal_rows < batched("qwen3").rules.proposal_rows
 
 
 @pytest.mark.gpu
-def test_drafts_never_outgrow_a_graph_s_logits():
-    assert Graphed(batched("llama", "cuda"), max_batch=3, context=64).rules.draft_rows == 3
+def test_proposals_never_outgrow_a_graph_s_logits():
+    assert Graphed(batched("llama", "cuda"), max_batch=3, context=64).rules.proposal_rows == 3

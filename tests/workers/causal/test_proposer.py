@@ -1,10 +1,10 @@
 """What is guessed, and how far it is trusted."""
 
-from tokenwire_workers.causal.drafter import Drafter
+from tokenwire_workers.causal.proposer import Proposer
 
 
 def guessed(tokens, forced=()):
-    return [token for token, _ in Drafter().guess(tokens, list(forced))]
+    return [token for token, _ in Proposer().guess(tokens, list(forced))]
 
 
 def test_the_longest_match_wins_and_then_the_latest():
@@ -23,12 +23,12 @@ def test_what_a_grammar_forces_comes_before_the_context():
 
 
 def test_it_backs_off_after_wrong_guesses_and_comes_back_after_right_ones():
-    drafter, tokens = Drafter(), [1, 2, 3, 1, 2]
-    first = drafter.guess(tokens, [])[0][1]
+    proposer, tokens = Proposer(), [1, 2, 3, 1, 2]
+    first = proposer.guess(tokens, [])[0][1]
     for novel in range(5, 30):
         tokens += [novel, 1, 2]
-        wary = drafter.guess(tokens, [])[0][1]
+        wary = proposer.guess(tokens, [])[0][1]
     for novel in range(30, 50):
         tokens += [29, novel, 1, 2]
-        trusting = drafter.guess(tokens, [])[0][1]
+        trusting = proposer.guess(tokens, [])[0][1]
     assert wary < first / 10 and trusting > 2 * first

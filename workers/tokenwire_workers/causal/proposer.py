@@ -11,8 +11,8 @@ _LENGTHS = sorted(_FIRST_CHANCES)
 _LEARNING_RATE = 0.1
 
 
-class Drafter:
-    """Drafts what a grammar forces, or else what followed the sequence's last tokens before."""
+class Proposer:
+    """Proposes what a grammar forces, or else what followed the sequence's last tokens before."""
 
     def __init__(self) -> None:
         self._text = ""  # a character for each token, so that the search is `str.rfind`
