@@ -1,5 +1,6 @@
 """Joins the deltas of a generation's events into a whole message."""
 
+from collections.abc import Mapping
 from typing import Any
 
 
@@ -11,7 +12,7 @@ class Parts:
         self._reasoning: list[str] = []
         self._calls: list[tuple[str, str, list[str]]] = []
 
-    def add(self, event: dict[str, Any]) -> None:
+    def add(self, event: Mapping[str, Any]) -> None:
         self._text.append(event.get("text", ""))
         if "reasoning" in event:
             self._reasoning.append(event["reasoning"])

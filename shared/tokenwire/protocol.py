@@ -1,7 +1,7 @@
 """The frames of /v1/ws. docs/protocol.md describes them."""
 
 import json
-from typing import Annotated, Any, Literal, NotRequired
+from typing import Annotated, Any, Literal, NotRequired, get_args
 
 from pydantic import BaseModel, ConfigDict, Field
 from pydantic_core import to_json
@@ -14,16 +14,14 @@ from tokenwire.validation import validate
 ID_PATTERN = r"^[A-Za-z0-9_-]{1,64}$"
 Id = Annotated[str, Field(pattern=ID_PATTERN)]
 State = Literal["queued", "running", "paused", "done"]
-FinishReason = Literal[
-    "eos_token",
-    "stop_sequence",
-    "user_stopped",
-    "max_length",
-    "max_nfe",
-    "repetition",
-    "constraint_violation",
-    "error",
-]
+
+# A finish reason is listed under its outcome, which is all that a dialect needs to know of it.
+Outcome = Literal["completed", "cancelled", "incomplete", "failed"]
+_Completed = Literal["eos_token", "stop_sequence"]
+_Cancelled = Literal["user_stopped"]
+_Incomplete = Literal["max_length", "max_nfe", "repetition"]  # a limit ended it, not the model
+_Failed = Literal["constraint_violation", "error"]  # these come with an `error`
+FinishReason = Literal[_Completed, _Cancelled, _Incomplete, _Failed]
 
 MASK_TEXT = "<|MASK|>"  # how a draft shows a position that is still open
 
@@ -96,6 +94,38 @@ class Score(TypedDict):
     logprob: float | None
     special: NotRequired[bool]  # it adds no text
     top_logprobs: NotRequired[list["Score"]]
+
+
+class Event(TypedDict, total=False):
+    """A generation's event, parsed. docs/protocol.md says which types have which fields."""
+
+    type: Literal["accepted", "queued", "started", "prompt_scores", "token", "draft", "done"]
+    id: str
+    seq: int
+    model: str
+    position: int
+    prompt_tokens: int
+    prompt: str
+    scores: list[Score]
+    token_id: int
+    text: str
+    reasoning: str
+    tool_calls: list[dict[str, Any]]
+    nfe: int
+    finish_reason: str
+    stop_sequence: str
+    usage: Usage
+    timings: dict[str, int]
+    error: dict[str, str]
+
+
+def outcome_of(finish_reason: str) -> Outcome:
+    """A reason that only a newer worker knows counts as incomplete."""
+    if finish_reason in get_args(_Completed):
+        return "completed"
+    if finish_reason in get_args(_Cancelled):
+        return "cancelled"
+    return "failed" if finish_reason in get_args(_Failed) else "incomplete"
 
 
 class Frame(str):

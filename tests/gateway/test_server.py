@@ -13,13 +13,6 @@ async def loop(self):
         await asyncio.sleep(0.01)
     raise KeyError("a scripted fault")
 
-async def stubborn(self):
-    try:
-        await asyncio.Event().wait()
-    except asyncio.CancelledError:  # swallowed once, as Python 3.11's wait_for can
-        await asyncio.Event().wait()
-
-Relay.listen_forever = stubborn
 assert {loop}
 {loop} = loop
 runpy.run_module("tokenwire_gateway", run_name="__main__")

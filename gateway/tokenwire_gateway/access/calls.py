@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 
 @dataclass
-class Call:
+class ServedCall:
     """An HTTP request, a socket, or one generation's command on a socket."""
 
     request_id: str
@@ -21,7 +21,7 @@ class Call:
     routine: bool = False  # a probe or a static file, which is logged only for debugging
 
 
-current_call: ContextVar[Call | None] = ContextVar("current_call", default=None)
+current_call: ContextVar[ServedCall | None] = ContextVar("current_call", default=None)
 
 
 def note_error(code: str) -> None:

@@ -1,9 +1,11 @@
 """The HTTP answer to a call: follows its generations, and sends what a translator makes of them."""
 
 import asyncio
-from collections.abc import AsyncIterator, Collection, Mapping
+import json
+from collections.abc import Collection, Sequence
 from contextlib import ExitStack, suppress
-from typing import Protocol, cast
+from enum import Enum, auto
+from typing import Any, NamedTuple, cast
 
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
@@ -14,45 +16,67 @@ from tokenwire.protocol import Frame
 from tokenwire_gateway.access.caller import Caller, key_removed
 from tokenwire_gateway.access.calls import note_error
 from tokenwire_gateway.api import sse
-from tokenwire_gateway.streams import events
+from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.generations import Generations, member_ids
+from tokenwire_gateway.streams.reply import ReplyReader, failure_of
 from tokenwire_gateway.streams.viewer import Viewer
+from tokenwire_gateway.web import errors
 from tokenwire_gateway.web.bodies import json_response
 
 KEEP_ALIVE_SECONDS = 5
 
-Event = events.Event
+Json = dict[str, Any]  # an object in a dialect's own form
 
 
-class Translator(Protocol):
-    """Turns the events of one call into its dialect's answer."""
+class Translator(ReplyReader):
+    """Turns a call's events into its dialect's answer: a stream in `unsent`, or else `body`."""
 
-    streamed: bool
+    headers: Sequence[tuple[bytes, bytes]] = sse.HEADERS
+    keep_alive = sse.KEEP_ALIVE
+    # Its client comes back if the connection breaks, so that is how a gateway gives a stream up.
+    # It also gets its status as soon as there is a place in the queue to show.
+    resumable = False
 
-    @property
-    def field_names(self) -> Mapping[str, str]:
-        """The route's own names for fields, where the protocol's differ."""
+    def __init__(self, streamed: bool = True) -> None:
+        super().__init__()
+        self.streamed = streamed
+        self.unsent: list[bytes] = []
+        self.body: Json = {}
 
-    def add(self, index: int, event: Event) -> bytes:
-        """Take an event of one generation. Returns what to stream for it, or raises a failure."""
+    async def take(self, index: int, frames: list[Frame]) -> None:
+        """Translate frames of the call's generation at `index`, or raise its failure."""
+        async for event in parsed(frames):
+            self.read(event)
 
-    def body(self) -> Event:
-        """The whole answer, if it is not streamed."""
+    def whole(self) -> Json:
+        """The finished answer, if it is not streamed."""
+        return self.body
 
     def error_frame(self, error: TokenwireError) -> bytes:
         """What ends a stream that fails after its status was sent."""
+        return sse.json_frame(errors.error_body(error))
 
     def error_response(self, error: TokenwireError) -> Response:
         """The answer to a call that fails before its status was sent."""
+        return errors.error_response(error)
 
 
-def failure_of(done: Event, field_names: Mapping[str, str]) -> TokenwireError:
-    """The error in a `done` event, with the field at fault named as the route names it."""
-    message, param = done["error"]["message"], done["error"].get("param")
-    if param in field_names:
-        message = field_names[param] + message.removeprefix(param)
-        param = field_names[param]
-    return TokenwireError(done["error"]["code"], message, param=param)
+class HangUp(Enum):
+    """What becomes of a call's generations when its answer ends early."""
+
+    LEAVE = auto()  # they pause or run on, for a reader to come back to
+    STOP = auto()
+    ERASE = auto()  # as they are after a whole answer, too
+
+
+class Followed(NamedTuple):
+    """The generations that an answer follows."""
+
+    caller: Caller
+    id: str
+    choices: int = 1
+    hang_up: HangUp = HangUp.LEAVE
+    after: Entry | None = None  # the last entry that the reader has
 
 
 class _ClientGone(Exception):
@@ -69,35 +93,14 @@ class Answer(Response):
     def __init__(
         self,
         generations: Generations,
-        caller: Caller,
-        id: str,
+        followed: Followed,
         translator: Translator,
-        count: int = 1,
-        await_start: Collection[int] = (0,),
-        stop_on_exit: bool = True,
-        *,
-        erase_on_exit: bool = False,
-        headers: Mapping[str, str] | None = None,
-        keep_alive: bytes = sse.KEEP_ALIVE,
-        resumable: bool = False,
-        after: Entry | None = None,
+        await_start: Collection[int] = (),
     ) -> None:
-        """The status waits for the generations at the indices `await_start`, so it can be a 400.
-
-        With `stop_on_exit`, an answer that ends early ends its generations. The client of a
-        `resumable` stream comes back if its connection breaks, so that is how this gateway gives
-        one up; it also gets its status as soon as there is a place in the queue to show.
-        """
+        """The status waits for the generations at the indices `await_start`, so it can be a 400."""
         super().__init__()
-        self._generations = generations
-        self._caller, self._id, self._count, self._after = caller, id, count, after
-        self._translator = translator
+        self._generations, self._followed, self._translator = generations, followed, translator
         self._not_started = set(await_start)
-        self._stop_on_exit, self._erase_on_exit = stop_on_exit, erase_on_exit
-        self._keep_alive_frame, self._resumable = keep_alive, resumable
-        extra = [(name.encode(), value.encode()) for name, value in (headers or {}).items()]
-        self._stream_headers = [*sse.HEADERS, *extra]
-        self._buffer: list[bytes] = []
         self._translating = asyncio.Lock()  # all of a call's generations share one turn
         self._sending = asyncio.Lock()
         self._status_sent = False
@@ -106,13 +109,14 @@ class Answer(Response):
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         self._send = send
+        caller, id, _, hang_up, _ = self._followed
         # This error stands if an unforeseen exception passes through.
         error: TokenwireError | None = unavailable("the gateway could not finish this answer")
         whole, left, stalled = None, False, False
         try:
             await self._follow(receive)
             if not self._translator.streamed:
-                whole = await json_response(self._translator.body())
+                whole = await json_response(self._translator.whole())
             error = None
         except* TokenwireError as failures:
             error = cast(TokenwireError, failures.exceptions[0])  # no group is nested in it
@@ -123,21 +127,17 @@ class Answer(Response):
         finally:
             if error and not left:
                 note_error(error.code)
-            if error and self._stop_on_exit:
-                await self._end_generations(None if left else error)
+            if error and hang_up is not HangUp.LEAVE:
+                with suppress(TokenwireError):  # then the lack of a viewer ends them
+                    if left:  # which is how a client asks for a stop
+                        await self._generations.stop(caller, id)
+                    else:
+                        await self._generations.abandon(caller, id, error)
             if not (left or stalled):
                 with suppress(_ClientGone, _ClientStalled):
                     await self._end(whole, error, scope, receive)
-            if self._erase_on_exit:
-                await self._generations.discard(self._caller, self._id)
-
-    async def _end_generations(self, error: TokenwireError | None) -> None:
-        """To hang up is how a client asks for a stop. Any other early end is a failure."""
-        with suppress(TokenwireError):  # then the lack of a viewer ends them
-            if error:
-                await self._generations.abandon(self._caller, self._id, error)
-            else:
-                await self._generations.stop(self._caller, self._id)
+            if hang_up is HangUp.ERASE:
+                await self._generations.discard(caller, id)
 
     @property
     def _streaming(self) -> bool:
@@ -145,6 +145,7 @@ class Answer(Response):
         return self._translator.streamed and (self._status_sent or not self._not_started)
 
     async def _follow(self, receive: Receive) -> None:
+        caller, id, choices, _, after = self._followed
         if self._streaming:
             await self._flush()
         with ExitStack() as views:
@@ -157,53 +158,47 @@ class Answer(Response):
                 if self._translator.streamed:
                     background.append(group.create_task(self._keep_alive()))
                 relays = []
-                for index, id in enumerate(member_ids(self._id, self._count)):
-                    view = self._generations.view(self._caller, id, self._after)
+                for index, member in enumerate(member_ids(id, choices)):
+                    view = self._generations.view(caller, member, after)
                     relays.append(group.create_task(self._relay(index, views.enter_context(view))))
                 await asyncio.wait(relays)
                 for task in background:
                     task.cancel()
 
     async def _relay(self, index: int, viewer: Viewer) -> None:
-        while not viewer.finished:
-            frames = await viewer.read()
-            async with self._translating:
-                async for event in self._events(frames):
-                    self._translate(index, event)
+        async for frames in viewer:
+            try:
+                async with self._translating:
+                    if index in self._not_started and self._has_started(frames):
+                        self._not_started.remove(index)
+                    await self._translator.take(index, frames)
+            except TokenwireError:
+                self._reply_failed = True
+                raise
             if self._streaming:
                 await self._flush()
 
-    def _events(self, frames: list[Frame]) -> AsyncIterator[Event]:
-        return events.parsed(frames)
-
-    def _translate(self, index: int, event: Event) -> None:
-        kind = event["type"]
-        try:
-            if index in self._not_started and (
-                kind in ("started", "done") or (kind == "queued" and self._resumable)
-            ):
-                if "error" in event and not self._status_sent:
-                    raise failure_of(event, self._translator.field_names)
-                self._not_started.discard(index)
-            if piece := self._translator.add(index, event):
-                self._buffer.append(piece)
-        except TokenwireError:
-            self._reply_failed = True
-            raise
+    def _has_started(self, frames: list[Frame]) -> bool:
+        """Raises the failure of a generation that never began, while that can be the status."""
+        signs = ("started", "done", "queued") if self._translator.resumable else ("started", "done")
+        first = next((frame for frame in frames if frame.type in signs), None)
+        if first and not self._status_sent and "error" in (event := json.loads(first)):
+            raise failure_of(event, self._translator.field_names)
+        return first is not None
 
     async def _wait_for_shutdown(self) -> None:
         await self._generations.drain_expired.wait()
         raise unavailable("the gateway is shutting down")
 
     async def _wait_for_revocation(self) -> None:
-        await self._caller.revoked.wait()
+        await self._followed.caller.revoked.wait()
         raise key_removed()
 
     async def _keep_alive(self) -> None:
         while True:
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._idle:
-                self._buffer.append(self._keep_alive_frame)
+                self._translator.unsent.append(self._translator.keep_alive)
                 await self._flush()
             self._idle = True
 
@@ -212,11 +207,11 @@ class Answer(Response):
             async with asyncio.timeout(self._generations.settings.send_timeout):
                 if not self._status_sent:
                     self._status_sent = True
-                    start = {"status": 200, "headers": self._stream_headers}
+                    start = {"status": 200, "headers": list(self._translator.headers)}
                     await self._send({"type": "http.response.start", **start})
                 async with self._sending:  # several generations write, and must not overtake
-                    body = b"".join(self._buffer)
-                    self._buffer.clear()
+                    body = b"".join(self._translator.unsent)
+                    self._translator.unsent.clear()
                     if body or not more:
                         self._idle = False
                         message = {"body": body, "more_body": more}
@@ -233,11 +228,11 @@ class Answer(Response):
             await whole(scope, receive, self._send)
         elif error and not self._streaming:
             await self._translator.error_response(error)(scope, receive, self._send)
-        elif error and self._resumable and not self._reply_failed:
+        elif error and self._translator.resumable and not self._reply_failed:
             await self._flush()  # the server closes the connection of an unfinished response
         else:
             if error:
-                self._buffer.append(self._translator.error_frame(error))
+                self._translator.unsent.append(self._translator.error_frame(error))
             await self._flush(more=False)
 
 

@@ -2,7 +2,7 @@
 
 import hashlib
 import secrets
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Sequence
 from typing import Annotated
 
 from fastapi import Depends, Header
@@ -13,8 +13,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.request import Lenient, Request
 from tokenwire.validation import Model, validate
 from tokenwire_gateway.access.caller import Caller
-from tokenwire_gateway.api import sse
-from tokenwire_gateway.api.answer import Answer, Translator
+from tokenwire_gateway.api.answer import Answer, Followed, HangUp, Translator
 from tokenwire_gateway.streams.generations import Accepted, Generations, RouteOptions, member_ids
 from tokenwire_gateway.web.bodies import read_fields, validate_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
@@ -37,8 +36,7 @@ class HttpCall:
         self._name = secrets.token_hex(16)
         if idempotency_key:
             self._name = hashlib.sha256(idempotency_key.encode()).hexdigest()[:32]
-        self._count = 1
-        self._stop_on_exit = self._erase_on_exit = False
+        self._choices, self._hang_up = 1, HangUp.LEAVE
 
     async def read(self, model: type[Model], optional: bool = False) -> Model:
         """The body without its `subject`, whom the call acts as from then on."""
@@ -60,11 +58,11 @@ class HttpCall:
         options: RouteOptions = RouteOptions(),
     ) -> Accepted | None:
         """As `Generations.start`, except that what a retry may come back for only pauses."""
-        if self._retriable and unwatched == "stop":
+        if unwatched == "stop" and self._retriable:
             unwatched = "pause"
-        self._count = len(requests)
-        self._stop_on_exit = unwatched == "stop"
-        self._erase_on_exit = not options.store and not self._retriable
+        elif unwatched == "stop":
+            self._hang_up = HangUp.STOP if options.store else HangUp.ERASE
+        self._choices = len(requests)
         arguments = (self.caller, id, requests, unwatched, options)
         if not (self._retriable and id.endswith(self._name)):
             return await self.generations.start(*arguments)
@@ -79,28 +77,11 @@ class HttpCall:
         raise TokenwireError("conflict", "Idempotency-Key: was used for a different request")
 
     def answer(
-        self,
-        id: str,
-        translator: Translator,
-        await_start: Collection[int] = (0,),
-        headers: Mapping[str, str] | None = None,
-        keep_alive: bytes = sse.KEEP_ALIVE,
-        resumable: bool = False,
+        self, id: str, translator: Translator, await_start: Collection[int] = (0,)
     ) -> Answer:
         """The answer for what `start` began or, without that, one that only watches `id`."""
-        return Answer(
-            self.generations,
-            self.caller,
-            id,
-            translator,
-            self._count,
-            await_start,
-            self._stop_on_exit,
-            erase_on_exit=self._erase_on_exit,
-            headers=headers,
-            keep_alive=keep_alive,
-            resumable=resumable,
-        )
+        followed = Followed(self.caller, id, self._choices, self._hang_up)
+        return Answer(self.generations, followed, translator, await_start)
 
 
 async def _call(

@@ -12,8 +12,9 @@ from tokenwire.errors import TokenwireError
 from tokenwire.protocol import Generate, State, Usage
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.api.answer import Answer, Followed
 from tokenwire_gateway.api.call import CallDep
-from tokenwire_gateway.api.event_stream import Cursor, EventStream, come_back_later
+from tokenwire_gateway.api.event_stream import EventId, EventStream, come_back_later
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web.bodies import json_response, request_body
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep, only_parameters
@@ -120,16 +121,16 @@ async def watch_generation(
     accept: Annotated[str, Header(include_in_schema=False)] = "",
 ) -> Response:
     """The protocol's events as SSE, from the start or after `Last-Event-ID`."""
-    cursor = Cursor.parse(last_event_id) if last_event_id else Cursor()
+    place = EventId.parse(last_event_id) if last_event_id else EventId()
     try:
-        _, after = await generations.attach(caller, id, cursor.seq, cursor.crc)
+        _, after = await generations.attach(caller, id, place.seq, place.crc)
     except TokenwireError as error:
         if error.retry_after and accept == "text/event-stream":
             return come_back_later(error)
         raise
     if after and after.event.type == "done":
         return Response(status_code=204)
-    return EventStream(generations, caller, id, after, cursor.crc)
+    return Answer(generations, Followed(caller, id, after=after), EventStream(place.crc))
 
 
 @router.post("/{id}/stop")

@@ -10,6 +10,7 @@ HEADERS = (
     (b"x-accel-buffering", b"no"),  # or nginx holds tokens back
 )
 KEEP_ALIVE = b": keep-alive\n\n"
+DONE = b"data: [DONE]\n\n"
 
 
 def frame(line: bytes, name: str | None = None) -> bytes:

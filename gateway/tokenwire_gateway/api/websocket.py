@@ -129,24 +129,14 @@ class Connection(Socket):
         relay = asyncio.create_task(self._relay(self.caller.acting_as(subject), id, after, ref))
         self._watches[id] = _Watch(relay, subject)
 
-    def _is_relaying(self, id: str) -> bool:
-        """Whether this task is still the id's one relay.
-
-        A cancellation alone won't do: on Python 3.11, `wait_for` swallows one that comes just as
-        its result does, and libraries below us use it.
-        """
-        return id in self._watches and self._watches[id].relay is asyncio.current_task()
-
     async def _relay(self, caller: Caller, id: str, after: Entry | None, ref: str | None) -> None:
         with suppress(SocketClosed):
             try:
                 with self.generations.view(caller, id, after) as viewer:
-                    while not viewer.finished and self._is_relaying(id):
-                        frames = await viewer.read()
-                        if ref:  # only the first frame answers the command
-                            frames[0] = _with_ref(frames[0], ref)
-                            ref = None
-                        await self.send(frame for frame in frames if self._is_relaying(id))
+                    async for frames in viewer:
+                        # Only the first frame answers the command.
+                        await self.send([_with_ref(frames[0], ref), *frames[1:]] if ref else frames)
+                        ref = None
             except TokenwireError as error:
                 await self.close(CLOSE_TRY_AGAIN, error.message)
             except SocketClosed:
@@ -156,7 +146,7 @@ class Connection(Socket):
                 failure = TokenwireError("internal_error", "the gateway failed to relay this reply")
                 await self.send([self.error_frame(failure, {"id": id})])
             finally:
-                if self._is_relaying(id):
+                if id in self._watches and self._watches[id].relay is asyncio.current_task():
                     del self._watches[id]
 
 

@@ -21,9 +21,9 @@ from tokenwire.bus.accounts.webhooks import PendingWebhook
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.server.failures import carrying_on
 from tokenwire.logs import about
+from tokenwire.protocol import outcome_of
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.policy import Webhook
-from tokenwire_gateway.streams.endings import response_status
 
 _POLL_INTERVAL = 0.25
 _AT_ONCE = 16  # for each key, so that a receiver that hangs holds up only its own
@@ -88,7 +88,7 @@ def _event(hook: PendingWebhook) -> dict[str, Any]:
     end = json.loads(hook.about)
     data = {"id": end["id"], "subject": end.get("subject")}
     if end["kind"] == "response":
-        kind = f"response.{response_status(end['finish_reason'])}"
+        kind = f"response.{outcome_of(end['finish_reason'])}"
     else:
         kind = "generation.finished"
         data |= {

@@ -4,14 +4,12 @@ import asyncio
 import json
 import time
 from collections.abc import AsyncIterator, Callable, Iterable, Iterator
-from typing import Any, TypeVar, TypeVarTuple
+from typing import TypeVar, TypeVarTuple, cast
 
-# Their users here need not know where they are defined.
-from tokenwire.protocol import SCORES_START, Frame
-from tokenwire.protocol import scores_head as scores_head
+from pydantic_core import from_json
+
+from tokenwire.protocol import SCORES_START, Event, Frame, scores_head
 from tokenwire_gateway.streams.fairness import take_turn
-
-Event = dict[str, Any]
 
 _TURN_SECONDS = 0.002
 _ROUNDS_PER_TOKEN = 6  # of the loop, which take a waiting token from Redis to its client
@@ -50,7 +48,7 @@ async def parsed(frames: Iterable[Frame]) -> AsyncIterator[Event]:
     """
     turns = Turns()
     for frame in frames:
-        for event in _pieces(frame) if frame.type == "prompt_scores" else (json.loads(frame),):
+        for event in _pieces(frame) if frame.type == "prompt_scores" else (from_json(frame),):
             yield event
             await turns.yield_if_due()
 
@@ -62,5 +60,5 @@ def _pieces(frame: str) -> Iterator[Event]:
         score, end = _decoder.raw_decode(frame, end + 1)
         scores.append(score)
         if len(scores) == _SCORES_AT_ONCE or frame[end] == "]":
-            yield head | {"scores": scores}
+            yield cast(Event, head | {"scores": scores})
             scores = []

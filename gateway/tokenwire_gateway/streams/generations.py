@@ -20,15 +20,16 @@ from tokenwire.bus.messages import Job, Unwatched
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.errors import TokenwireError
 from tokenwire.parts import Parts
-from tokenwire.protocol import ID_PATTERN, Usage
+from tokenwire.protocol import ID_PATTERN, Event, Usage
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams.digest import digest_of
-from tokenwire_gateway.streams.events import Event, parsed
+from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.fairness import place_for
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.relay import Relay
+from tokenwire_gateway.streams.reply import failure_of
 from tokenwire_gateway.streams.resume import find_place
 from tokenwire_gateway.streams.stops import Stops
 from tokenwire_gateway.streams.viewer import Viewer
@@ -79,8 +80,6 @@ class Generations:
         )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
-            for task in tasks:
-                task.add_done_callback(lambda _: _cancel_until_done(tasks))
             yield
             for task in tasks:
                 task.cancel()
@@ -131,14 +130,13 @@ class Generations:
         await self.start(caller, id, [counting], "stop", RouteOptions(store=False), "count")
         try:
             with self.view(caller, id) as viewer:
-                while not viewer.finished:
-                    frames = await viewer.read()
+                frames = [frame async for ready in viewer for frame in ready]
         finally:
             await self.discard(caller, id)
-        done = json.loads(frames[-1])
-        if error := done.get("error"):
-            raise TokenwireError(error["code"], error["message"], param=error.get("param"))
-        return int(done["usage"]["prompt_tokens"])
+        done: Event = json.loads(frames[-1])
+        if "error" in done:
+            raise failure_of(done, {})
+        return done["usage"]["prompt_tokens"]
 
     async def stop(self, caller: Caller, id: str) -> str:
         state = await self._stops.apply(self._bus.stop, _address(caller, id))
@@ -266,9 +264,3 @@ def _record_fields(request: Request, options: RouteOptions) -> dict[str, str]:
         "unstored": None if options.store else "1",
     }
     return {name: value for name, value in fields.items() if value is not None}
-
-
-def _cancel_until_done(tasks: Sequence[asyncio.Task[None]]) -> None:
-    """On Python 3.11 `wait_for` can swallow a cancellation, and its loop would then never end."""
-    if running := [task for task in tasks if task.cancel()]:
-        asyncio.get_running_loop().call_later(0.5, _cancel_until_done, running)

@@ -111,7 +111,8 @@ class Relay:
         self._subscribed, self._changed = set(), set(self._viewers)
         try:
             with self._connecting:
-                await asyncio.wait_for(self._connect(connection), 2 * TIMEOUT)
+                async with asyncio.timeout(2 * TIMEOUT):
+                    await self._connect(connection)
             if not self._connecting.error:
                 await self._listen(connection)
         finally:
@@ -165,9 +166,11 @@ class Relay:
             if pinged_at - alive_at > 2 * TIMEOUT or not connection.is_connected:
                 raise ConnectionError("the pub/sub connection has gone silent")
             for command in commands:
-                await asyncio.wait_for(connection.send_command(*command), TIMEOUT)
+                async with asyncio.timeout(TIMEOUT):
+                    await connection.send_command(*command)
             with suppress(TimeoutError):
-                await asyncio.wait_for(self._wake.wait(), _PING_INTERVAL)
+                async with asyncio.timeout(_PING_INTERVAL):
+                    await self._wake.wait()
 
     def _take_changes(self) -> list[tuple[str, ...]]:
         """The commands that bring the subscriptions up to date. They count as sent."""

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import deque
+from typing import Self
 
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus
@@ -26,7 +27,7 @@ class Viewer:
     ) -> None:
         """`after` is the reader's last entry. A read waits `outage_timeout` seconds for Redis."""
         self.address = address
-        self.finished = after is not None and after.event.type == "done"
+        self._finished = after is not None and after.event.type == "done"
         self._bus = bus
         self._last = after
         self._outage_timeout = outage_timeout
@@ -90,15 +91,18 @@ class Viewer:
             self._failure = failure
             self._wake.set()
 
-    async def read(self) -> list[Frame]:
-        """The next frames: at least one, each event once and in order."""
-        while True:
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> list[Frame]:
+        """All the frames that are ready, and at least one. The last of all is `done`."""
+        while not self._finished:
             self._wake.clear()
             frames = await self._read_log() if self._stale else self._read_inbox()
             queued = self._queued_frame
             self._queued_frame = None
             if frames:
-                self.finished = frames[-1].type == "done"
+                self._finished = frames[-1].type == "done"
                 return frames
             if queued:
                 return [queued]
@@ -106,6 +110,7 @@ class Viewer:
                 raise self._failure
             if not self._stale and not self._draft_is_due():
                 await self._wake.wait()
+        raise StopAsyncIteration
 
     def _read_inbox(self) -> list[Frame]:
         frames = self._read_draft()

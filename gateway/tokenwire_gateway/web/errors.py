@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Mapping
-from types import MappingProxyType
 from typing import Any
 
 from fastapi import FastAPI, Request
@@ -33,8 +32,8 @@ _TYPE = {401: "authentication_error", 403: "permission_error", 429: "rate_limit_
 _NO_RETRY = {"x-should-retry": "false"}
 _LONGEST_RETRY_SECONDS = 60
 
-# The dialects with an error body of their own, made from an error and its status, by path prefix.
-Shapes = Mapping[str, Callable[[TokenwireError, int], dict[str, Any]]]
+Shape = Callable[[TokenwireError, int], dict[str, Any]]  # of an error's body, given its status
+Shapes = Mapping[str, Shape]  # of the dialects that have their own, by path prefix
 
 
 def status_of(error: TokenwireError) -> int:
@@ -62,8 +61,12 @@ def error_body(error: TokenwireError) -> dict[str, Any]:
     }
 
 
-def error_response(error: TokenwireError, status: int | None = None) -> JSONResponse:
-    return JSONResponse(error_body(error), status or status_of(error), headers_of(error))
+def error_response(
+    error: TokenwireError, status: int | None = None, shape: Shape | None = None
+) -> JSONResponse:
+    status = status or status_of(error)
+    body = shape(error, status) if shape else error_body(error)
+    return JSONResponse(body, status, headers_of(error))
 
 
 def refusal(
@@ -71,14 +74,11 @@ def refusal(
 ) -> JSONResponse:
     """An error in the shape of the dialect that `path` belongs to."""
     note_error(error.code)
-    status = status or status_of(error)
-    for prefix, shape in shapes.items():
-        if path.startswith(prefix):
-            return JSONResponse(shape(error, status), status, headers_of(error))
-    return error_response(error, status)
+    own = (shape for prefix, shape in shapes.items() if path.startswith(prefix))
+    return error_response(error, status, next(own, None))
 
 
-def add_handlers(api: FastAPI, shapes: Shapes = MappingProxyType({})) -> None:
+def add_handlers(api: FastAPI, shapes: Shapes) -> None:
     @api.exception_handler(TokenwireError)
     async def refused(request: Request, error: TokenwireError) -> JSONResponse:
         return refusal(request.scope["path"], shapes, error)

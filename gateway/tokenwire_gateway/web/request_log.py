@@ -15,7 +15,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire.tracing import end_span, start_span, traceparent_of
 from tokenwire_gateway.access.caller import Caller
-from tokenwire_gateway.access.calls import Call, current_call
+from tokenwire_gateway.access.calls import ServedCall, current_call
 from tokenwire_gateway.web.errors import status_of
 
 _PROBES = ("/health", "/ready", "/metrics")
@@ -34,7 +34,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
             return await app(scope, receive, send)
         headers, path = Headers(scope=scope), scope["path"]
         given = headers.get("x-request-id", "")
-        call = Call(
+        call = ServedCall(
             request_id=given if re.fullmatch(r"[ -~]{1,200}", given) else secrets.token_hex(12),
             method=scope.get("method", "GET"),
             route=path if path in socket_routes else None,
@@ -43,7 +43,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
         )
 
         # No coroutine of its own, since every token passes through here.
-        def note(message: Message) -> Awaitable[None]:
+        def send_and_record(message: Message) -> Awaitable[None]:
             if message["type"] in _STARTS:
                 call.status = message.get("status", 101)
                 echoes = [(name, call.request_id.encode()) for name in _ID_HEADERS]
@@ -55,7 +55,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
         is_api = path.startswith("/v1/")
         with _serving(call, traced=is_api and scope["type"] == "http"):
             try:
-                await app(scope, receive, note)
+                await app(scope, receive, send_and_record)
             finally:
                 call.route = getattr(scope.get("route"), "path_format", call.route)
                 if scope["type"] == "websocket":  # each of its commands may be about another
@@ -82,7 +82,7 @@ def logged_command(name: str, caller: Caller) -> Iterator[None]:
 
 
 @contextmanager
-def _serving(call: Call, traced: bool) -> Iterator[None]:
+def _serving(call: ServedCall, traced: bool) -> Iterator[None]:
     began = time.monotonic()
     span = start_span(call.traceparent, "SERVER", call.method) if traced else None
     if traced:

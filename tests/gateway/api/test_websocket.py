@@ -2,7 +2,7 @@
 
 import asyncio
 import json
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 from starlette.websockets import WebSocket
@@ -13,20 +13,14 @@ from tokenwire_gateway.access.caller import ApiKey, Caller
 from tokenwire_gateway.api.websocket import Connection
 
 
-class DeafViewer:
-    """Loses a cancellation, as `wait_for` in Redis's client can on Python 3.11."""
-
-    finished = False
-
+class ScriptedViewer:
     def __init__(self):
         self.frames = asyncio.Queue()
 
-    async def read(self):
-        with suppress(asyncio.CancelledError):
-            if isinstance(frame := await self.frames.get(), Exception):
-                raise frame
-            return [frame]
-        return ['{"type":"token","from":"a relay that was cancelled"}']
+    async def __aiter__(self):
+        while not isinstance(frame := await self.frames.get(), Exception):
+            yield [frame]
+        raise frame
 
 
 class Rig:
@@ -50,7 +44,7 @@ class Rig:
     @contextmanager
     def view(self, *arguments):
         self.watching += 1
-        self.viewers.put_nowait(viewer := DeafViewer())
+        self.viewers.put_nowait(viewer := ScriptedViewer())
         try:
             yield viewer
         finally:
@@ -71,11 +65,11 @@ class Rig:
         return await self.viewers.get()
 
 
-def test_a_relay_that_misses_its_cancellation_sends_nothing_more():
+def test_a_relay_that_is_replaced_or_detached_sends_nothing_more():
     async def scenario():
         rig = Rig()
-        await rig.watch()
-        second = await rig.watch()
+        first, second = await rig.watch(), await rig.watch()
+        first.frames.put_nowait('{"type":"token","from":"a relay that was replaced"}')
         second.frames.put_nowait('{"type":"token"}')
         assert (await rig.receive(), rig.watching) == ({"type": "token"}, 1)
         rig.send("detach")

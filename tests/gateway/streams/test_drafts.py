@@ -18,7 +18,7 @@ def relayed(*entries):
     viewer = Viewer(None, "owner.id", token(2), outage_timeout=1)
     for entry in entries:
         viewer.offer(entry)
-    return asyncio.run(viewer.read())
+    return asyncio.run(anext(viewer))
 
 
 def test_a_viewer_gets_only_the_newest_draft_and_in_its_place():

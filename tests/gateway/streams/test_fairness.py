@@ -3,7 +3,7 @@
 import asyncio
 import time
 
-from tokenwire_gateway.access.calls import Call, current_call
+from tokenwire_gateway.access.calls import ServedCall, current_call
 from tokenwire_gateway.streams.fairness import (
     PLACES_PER_KEY,
     PLACES_PER_USER,
@@ -13,7 +13,7 @@ from tokenwire_gateway.streams.fairness import (
 
 
 def spawn(work, key, subject=None):
-    current_call.set(Call("id", "POST", key=key, subject=subject))
+    current_call.set(ServedCall("id", "POST", key=key, subject=subject))
     return asyncio.create_task(work(subject or key))
 
 

@@ -49,7 +49,7 @@ def test_each_event_comes_once_and_in_order(cluster, mischief):
         viewer, frames = Viewer(bus, "a.b", None, 1), []
         mischief(viewer)
         while len(frames) < len(ENTRIES):
-            frames += await asyncio.wait_for(viewer.read(), 30)
+            frames += await asyncio.wait_for(anext(viewer), 30)
         await bus.close()
         return frames
 
@@ -78,7 +78,7 @@ def test_a_live_event_is_taken_only_onto_the_same_past(cluster, rewritten, last)
         viewer = Viewer(bus, "a.b", seen[-1], 1)
         for entry in log[2:]:
             viewer.offer(entry)
-        frames = await asyncio.wait_for(viewer.read(), 30)
+        frames = await asyncio.wait_for(anext(viewer), 30)
         await bus.close()
         return frames
 

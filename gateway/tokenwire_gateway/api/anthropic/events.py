@@ -1,159 +1,117 @@
-"""A generation's events as a Message and its events."""
+"""A reply as a Message and its events."""
 
-from starlette.responses import JSONResponse, Response
+from starlette.responses import Response
 
 from tokenwire.errors import TokenwireError
+from tokenwire.protocol import Event, Outcome, Usage
 from tokenwire_gateway.api import sse
-from tokenwire_gateway.api.answer import Event, failure_of
+from tokenwire_gateway.api.answer import Json, Translator
 from tokenwire_gateway.api.anthropic.errors import error_body
 from tokenwire_gateway.api.anthropic.request import FIELD_NAMES, MessageRequest
 from tokenwire_gateway.api.anthropic.tool_input import ToolInput
-from tokenwire_gateway.streams.endings import CUT_SHORT, response_status
-from tokenwire_gateway.web.errors import headers_of, status_of
-
-PING = sse.json_frame({"type": "ping"}, name="ping")
+from tokenwire_gateway.streams.reply import Block
+from tokenwire_gateway.web.errors import error_response, status_of
 
 
-class MessageEvents:
+class MessageEvents(Translator):
     """Translates one generation for the Messages API, and builds up its message."""
 
     field_names = FIELD_NAMES
+    keep_alive = sse.json_frame({"type": "ping"}, name="ping")
 
     def __init__(self, id: str, call: MessageRequest) -> None:
-        self.streamed = call.stream
+        super().__init__(call.stream)
         self._call = call
-        self._message: Event = {"id": id, "type": "message", "role": "assistant", "content": []}
-        self._message |= {"stop_reason": None, "stop_sequence": None}
-        self._frames: list[bytes] = []
-        self._block: Event = {}  # the open one
-        self._pieces: list[str] = []  # of its text or thinking
-        self._input: ToolInput | None = None  # if it is a call
+        self._hides_thinking = call.thinking and call.thinking.display == "omitted"
+        self._content: list[Json] = []
+        self.body = {"id": id, "type": "message", "role": "assistant", "content": self._content}
+        self.body |= {"stop_reason": None, "stop_sequence": None}
 
-    def add(self, index: int, event: Event) -> bytes:
-        if event["type"] == "accepted":
-            self._message["model"] = event["model"]
-        elif event["type"] == "started":
-            self._start(event["prompt_tokens"])
-        elif event["type"] == "token":
-            self._add_deltas(event)
-        elif event["type"] == "done":
-            self._finish(event)
-        return self._take_frames()
+    def on_accepted(self, id: str, model: str) -> None:
+        self.body["model"] = model
 
-    def body(self) -> Event:
-        return self._message
+    def on_started(self, prompt_tokens: int) -> None:
+        # What the cache held is known only later: `message_delta` corrects these.
+        so_far = Usage(prompt_tokens=prompt_tokens, cached_tokens=0, completion_tokens=0)
+        self.body["usage"] = _usage(so_far)
+        self._emit("message_start", message=self.body)
+
+    def on_block_start(self, block: Block) -> None:
+        content: Json = {"type": "text", "text": ""}
+        if block.kind == "reasoning":
+            content = {"type": "thinking", "thinking": "", "signature": ""}
+        elif block.kind == "tool_call":
+            content = {"type": "tool_use", "id": block.call_id, "name": block.tool, "input": {}}
+            self._input = ToolInput(block.tool)
+        self._emit("content_block_start", index=len(self._content), content_block=content)
+        self._content.append(content)
+
+    def on_delta(self, block: Block, piece: str) -> None:
+        if block.kind == "text":
+            self._emit_delta("text_delta", "text", piece)
+        elif block.kind == "tool_call":
+            self._emit_delta("input_json_delta", "partial_json", self._input.add(piece))
+        elif not self._hides_thinking:
+            self._emit_delta("thinking_delta", "thinking", piece)
+
+    def on_block_end(self, block: Block, cut_short: bool) -> None:
+        content = self._content[-1]
+        if block.kind == "text":
+            content["text"] = "".join(block.pieces)
+        elif block.kind == "tool_call":
+            self._emit_delta("input_json_delta", "partial_json", self._input.take())
+            content["input"] = self._input.value(cut_short)
+        else:
+            content["thinking"] = "" if self._hides_thinking else "".join(block.pieces)
+            # Clients drop thinking that has no signature. Nothing checks it.
+            content["signature"] = self.body["id"]
+            self._emit_delta("signature_delta", "signature", content["signature"])
+        self._emit("content_block_stop", index=len(self._content) - 1)
+
+    def on_end(self, done: Event, outcome: Outcome) -> None:
+        if "usage" not in self.body:  # it was stopped in the queue
+            self.on_started(done["usage"]["prompt_tokens"])
+        reason, usage = self._stop_reason(done, outcome), _usage(done["usage"])
+        matched = done["stop_sequence"] if reason == "stop_sequence" else None
+        ending = {"stop_reason": reason, "stop_sequence": matched}
+        self.body |= ending | {"usage": usage}
+        self._emit("message_delta", delta=ending, usage=usage)
+        self._emit("message_stop")
 
     def error_frame(self, error: TokenwireError) -> bytes:
-        body = error_body(error, status_of(error))
-        return self._take_frames() + sse.json_frame(body, name="error")
+        return sse.json_frame(error_body(error, status_of(error)), name="error")
 
     def error_response(self, error: TokenwireError) -> Response:
-        status = status_of(error)
-        return JSONResponse(error_body(error, status), status, headers_of(error))
+        return error_response(error, shape=error_body)
 
     def _emit(self, kind: str, **fields: object) -> None:
         if self.streamed:
-            self._frames.append(sse.json_frame({"type": kind, **fields}, name=kind))
-
-    def _take_frames(self) -> bytes:
-        frames = b"".join(self._frames)
-        self._frames.clear()
-        return frames
-
-    def _start(self, prompt_tokens: int) -> None:
-        # What the cache held is known only later: `message_delta` corrects these.
-        self._message["usage"] = _usage(prompt_tokens, 0, 0)
-        self._emit("message_start", message=self._message)
-
-    def _add_deltas(self, event: Event) -> None:
-        if event.get("reasoning"):
-            self._add_text("thinking", event["reasoning"])
-        calls = event.get("tool_calls", [])
-        # The rest of an open call comes before any text, and a new call after it.
-        if calls and "id" not in calls[0]:
-            self._add_input(calls[0]["function"]["arguments"])
-            calls = calls[1:]
-        if event["text"]:
-            self._add_text("text", event["text"])
-        for call in calls:
-            name = call["function"]["name"]
-            self._begin_block({"type": "tool_use", "id": call["id"], "name": name, "input": {}})
-            self._input = ToolInput(name)
-            self._add_input(call["function"]["arguments"])
-
-    def _add_text(self, kind: str, text: str) -> None:
-        if self._block.get("type") != kind:
-            unsigned = {"signature": ""} if kind == "thinking" else {}
-            self._begin_block({"type": kind, kind: "", **unsigned})
-        thinking = self._call.thinking
-        if kind == "text" or not thinking or thinking.display != "omitted":
-            self._pieces.append(text)
-            self._emit_delta(f"{kind}_delta", kind, text)
-
-    def _add_input(self, arguments: str) -> None:
-        if self._input:
-            self._emit_delta("input_json_delta", "partial_json", self._input.add(arguments))
+            self.unsent.append(sse.json_frame({"type": kind, **fields}, name=kind))
 
     def _emit_delta(self, kind: str, field: str, piece: str) -> None:
         if piece:
-            index = len(self._message["content"]) - 1
-            self._emit("content_block_delta", index=index, delta={"type": kind, field: piece})
+            delta = {"type": kind, field: piece}
+            self._emit("content_block_delta", index=len(self._content) - 1, delta=delta)
 
-    def _begin_block(self, block: Event) -> None:
-        self._end_block()
-        self._emit("content_block_start", index=len(self._message["content"]), content_block=block)
-        self._message["content"].append(block)
-        self._block = block
-
-    def _end_block(self, cut_short: bool = False) -> None:
-        if not (block := self._block):
-            return
-        if self._input:
-            self._emit_delta("input_json_delta", "partial_json", self._input.take())
-            block["input"] = self._input.value(cut_short)
-        else:
-            block[block["type"]] = "".join(self._pieces)
-        if block["type"] == "thinking":  # clients drop thinking that has none; nothing checks it
-            block["signature"] = self._message["id"]
-            self._emit_delta("signature_delta", "signature", block["signature"])
-        self._emit("content_block_stop", index=len(self._message["content"]) - 1)
-        self._block, self._pieces, self._input = {}, [], None
-
-    def _finish(self, done: Event) -> None:
-        if "error" in done:
-            raise failure_of(done, self.field_names)
-        usage = done["usage"]
-        if "usage" not in self._message:  # it was stopped in the queue
-            self._start(usage["prompt_tokens"])
-        self._add_deltas(done)
-        self._end_block(cut_short=response_status(done["finish_reason"]) != "completed")
-        reason = self._stop_reason(done)
-        matched = done["stop_sequence"] if reason == "stop_sequence" else None
-        ending = {"stop_reason": reason, "stop_sequence": matched}
-        counts = _usage(usage["prompt_tokens"], usage["cached_tokens"], usage["completion_tokens"])
-        self._message |= ending | {"usage": counts}
-        self._emit("message_delta", delta=ending, usage=counts)
-        self._emit("message_stop")
-
-    def _stop_reason(self, done: Event) -> str:
-        reason: str = done["finish_reason"]
+    def _stop_reason(self, done: Event, outcome: Outcome) -> str:
+        reason = done["finish_reason"]
         if reason == "max_length" and done["usage"]["completion_tokens"] < self._call.max_tokens:
             return "model_context_window_exceeded"
-        if reason in CUT_SHORT:
+        if outcome == "incomplete":
             return "max_tokens"
         # The API has no word for a stop. On its nearest, `pause_turn`, clients carry on unasked.
-        if reason == "user_stopped":
+        if outcome == "cancelled":
             return reason
-        if any(block["type"] == "tool_use" for block in self._message["content"]):
+        if self.tool_calls:
             return "tool_use"
         asked = self._call.stop + self._call.stop_sequences
         return "stop_sequence" if done.get("stop_sequence") in asked else "end_turn"
 
 
-def _usage(prompt_tokens: int, cached_tokens: int, output_tokens: int) -> Event:
+def _usage(usage: Usage) -> Json:
     return {
-        "input_tokens": prompt_tokens - cached_tokens,
+        "input_tokens": usage["prompt_tokens"] - usage["cached_tokens"],
         "cache_creation_input_tokens": 0,
-        "cache_read_input_tokens": cached_tokens,
-        "output_tokens": output_tokens,
+        "cache_read_input_tokens": usage["cached_tokens"],
+        "output_tokens": usage["completion_tokens"],
     }

@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire_gateway.api.answer import Answer
-from tokenwire_gateway.api.anthropic.events import PING, MessageEvents
+from tokenwire_gateway.api.anthropic.events import MessageEvents
 from tokenwire_gateway.api.anthropic.request import CountRequest, MessageRequest
 from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.web.bodies import request_body
@@ -22,7 +22,7 @@ async def create_message(http: CallDep) -> Answer:
     call = await http.read(MessageRequest)
     id = http.name("msg_")
     await http.start(id, [call.chat_request()])
-    return http.answer(id, MessageEvents(id, call), keep_alive=PING)
+    return http.answer(id, MessageEvents(id, call))
 
 
 @router.post("/count_tokens", openapi_extra=request_body(CountRequest))

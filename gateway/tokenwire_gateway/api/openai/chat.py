@@ -1,6 +1,6 @@
 """POST /v1/chat/completions."""
 
-from typing import Annotated, Any, ClassVar, Literal
+from typing import Annotated, Any, ClassVar, Literal, cast
 
 from fastapi import APIRouter
 from pydantic import Discriminator, Field, Tag
@@ -8,7 +8,7 @@ from pydantic import Discriminator, Field, Tag
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.parts import Parts
-from tokenwire.protocol import Score
+from tokenwire.protocol import Event, Score
 from tokenwire.request import (
     ChatOptions,
     Function,
@@ -19,7 +19,7 @@ from tokenwire.request import (
     Tool,
     ToolMode,
 )
-from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.answer import Answer, Json
 from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.choices import Choices, token_name
@@ -98,7 +98,7 @@ class ChatRequest(ChoicesCall):
             fields["tool_choice"] = choice if isinstance(choice, str) else choice.model_dump()
         return self.request(**fields, max_tokens=self.max_completion_tokens or self.max_tokens)
 
-    def _only(self, allowed: Allowed) -> Event:
+    def _only(self, allowed: Allowed) -> Json:
         names = {tool.function.name for tool in allowed.tools}
         if missing := names - {tool.function.name for tool in self.tools}:
             raise invalid(f"tool_choice: needs the tool {min(missing)!r} in tools", "tool_choice")
@@ -106,24 +106,17 @@ class ChatRequest(ChoicesCall):
         return {"tools": tools, "tool_choice": allowed.mode}
 
 
-def chat_score(score: Score) -> Event:
+def chat_score(score: Score) -> Json:
     return {"token": token_name(score), "logprob": score["logprob"], "bytes": score["bytes"]}
 
 
-def chat_scores(event: Event) -> list[Event]:
+def chat_scores(event: Event) -> list[Json]:
     """None for a special token, so that the scores' bytes join to the text."""
     if "logprob" not in event or event.get("special"):
         return []
-    alternatives = [chat_score(other) for other in event.get("top_logprobs", ())]
-    return [chat_score(event) | {"top_logprobs": alternatives}]  # type: ignore[arg-type]
-
-
-class _Choice:
-    """What one choice has said so far."""
-
-    def __init__(self) -> None:
-        self.parts = Parts()
-        self.scores: list[Event] = []
+    score = cast(Score, event)
+    alternatives = [chat_score(other) for other in score.get("top_logprobs", ())]
+    return [chat_score(score) | {"top_logprobs": alternatives}]
 
 
 class _Chat(Choices):
@@ -135,37 +128,35 @@ class _Chat(Choices):
 
     def __init__(self, call: ChatRequest) -> None:
         super().__init__(call, [call.chat_request()])
-        self._choices = [_Choice() for _ in self.requests]
+        self._parts = [Parts() for _ in self.requests]
+        self._scores: list[list[Json]] = [[] for _ in self.requests]
         self._opened = False
 
-    def deltas(self, index: int, event: Event) -> list[Event]:
-        choice = self._choices[index]
-        chunks: list[Event] = []
+    def deltas(self, index: int, event: Event) -> list[Json]:
+        chunks: list[Json] = []
         if not self._opened:
             # All at once: the SDK's stream helper needs the choices to first appear in order.
             self._opened = True
             opening = {"delta": {"role": "assistant", "content": ""}}
-            chunks += [opening | {"index": each} for each in range(len(self._choices))]
+            chunks += [opening | {"index": each} for each in range(len(self.requests))]
         if event["type"] not in ("token", "done"):
             return chunks
         scores = chat_scores(event)
         if not self.streamed:
-            choice.parts.add(event)
-            choice.scores += scores
+            self._parts[index].add(event)
+            self._scores[index] += scores
             return []
-        delta = {name: event[field] for field, name in _DELTA_NAMES.items() if event.get(field)}
+        delta = {name: value for field, name in _DELTA_NAMES.items() if (value := event.get(field))}
         if delta or scores:
             chunks.append({"delta": delta, "logprobs": {"content": scores} if scores else None})
         if event["type"] == "done":
             chunks.append({"delta": {}} | self.ending(index, event))
         return chunks
 
-    def whole(self, index: int, done: Event) -> Event:
-        choice = self._choices[index]
-        return {
-            "message": choice.parts.message(),
-            "logprobs": {"content": choice.scores} if self.requests[0].wants_logprobs else None,
-        } | self.ending(index, done)
+    def choice(self, index: int, done: Event) -> Json:
+        logprobs = {"content": self._scores[index]} if self.requests[0].wants_logprobs else None
+        whole = {"message": self._parts[index].message(), "logprobs": logprobs}
+        return whole | self.ending(index, done)
 
 
 @router.post(

@@ -5,18 +5,15 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tokenwire.protocol import Score
+from tokenwire.protocol import Event, Frame, Score, outcome_of
 from tokenwire.request import Request
 from tokenwire_gateway.api import sse
-from tokenwire_gateway.api.answer import Answer, Event, failure_of
+from tokenwire_gateway.api.answer import Answer, Json, Translator
 from tokenwire_gateway.api.call import HttpCall
-from tokenwire_gateway.api.openai.errors import OpenAIErrors
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.api.openai.snapshots import Snapshots
-from tokenwire_gateway.streams.endings import CUT_SHORT, response_status
-
-# The API has no word for these ends, so they go under their own name too.
-_UNNAMED = {"user_stopped", "max_nfe", "repetition"}
+from tokenwire_gateway.streams.events import parsed
+from tokenwire_gateway.streams.reply import failure_of
 
 
 def token_name(score: Score) -> str:
@@ -27,12 +24,14 @@ def token_name(score: Score) -> str:
         return "bytes:" + "".join(f"\\x{byte:02x}" for byte in raw)
 
 
-def native_reason(done: Event) -> Event:
+def native_reason(done: Event) -> Json:
+    """An end that the API has no word for goes under its own name too."""
     reason = done["finish_reason"]
-    return {"native_finish_reason": reason} if reason in _UNNAMED else {}
+    has_word = reason == "max_length" or outcome_of(reason) == "completed"
+    return {} if has_word else {"native_finish_reason": reason}
 
 
-class Choices(OpenAIErrors, ABC):
+class Choices(Translator, ABC):
     """Translates a call with several choices. A subclass says what one choice looks like."""
 
     prefix: ClassVar[str]
@@ -41,11 +40,11 @@ class Choices(OpenAIErrors, ABC):
 
     def __init__(self, call: ChoicesCall, requests: Sequence[Request]) -> None:
         """`requests` has one for each prompt."""
-        self.streamed = call.stream
+        super().__init__(call.stream)
         self.requests = [request for request in requests for _ in range(call.n)]
         self.field_names = call.field_names()
         self._call = call
-        self._head: Event = {
+        self._head: Json = {
             "id": None,
             "object": self.chunk_object if call.stream else self.whole_object,
             "created": int(time.time()),
@@ -61,21 +60,27 @@ class Choices(OpenAIErrors, ABC):
         return http.answer(id, self, await_start=first_of_each_prompt)
 
     @abstractmethod
-    def deltas(self, index: int, event: Event) -> list[Event]:
+    def deltas(self, index: int, event: Event) -> list[Json]:
         """Take an event. Returns the choice objects to stream for it; `index` is implied."""
 
     @abstractmethod
-    def whole(self, index: int, done: Event) -> Event:
+    def choice(self, index: int, done: Event) -> Json:
         """A finished choice, without its index."""
 
-    def ending(self, index: int, done: Event) -> Event:
+    def ending(self, index: int, done: Event) -> Json:
         """The fields that say why a choice ended."""
-        reason = "length" if done["finish_reason"] in CUT_SHORT else "stop"
-        if index in self._with_calls and response_status(done["finish_reason"]) == "completed":
+        outcome = outcome_of(done["finish_reason"])
+        reason = "length" if outcome == "incomplete" else "stop"
+        if index in self._with_calls and outcome == "completed":
             reason = "tool_calls"
         return {"finish_reason": reason} | native_reason(done)
 
-    def add(self, index: int, event: Event) -> bytes:
+    async def take(self, index: int, frames: list[Frame]) -> None:
+        # A chunk is one token with its scores, whatever it holds, so there are no blocks to read.
+        async for event in parsed(frames):
+            self._add(index, event)
+
+    def _add(self, index: int, event: Event) -> None:
         if "tool_calls" in event:
             self._with_calls.add(index)
         if event["type"] == "accepted":
@@ -86,32 +91,31 @@ class Choices(OpenAIErrors, ABC):
             self._ends[index] = event
         payloads = self._denoised(index, event) if self._snapshots else self._chunked(index, event)
         if not self.streamed:
-            return b""
+            return
         with_usage = self._call.stream_options.include_usage
         head = self._head | {"usage": None} if with_usage else self._head
-        chunks = [sse.json_frame(head | payload) for payload in payloads]
+        self.unsent += [sse.json_frame(head | payload) for payload in payloads]
         if event["type"] == "done" and len(self._ends) == len(self.requests):
             if with_usage:
-                chunks.append(sse.json_frame(head | {"choices": [], "usage": self._usage()}))
-            chunks.append(sse.frame(b"[DONE]"))
-        return b"".join(chunks)
+                self.unsent.append(sse.json_frame(head | {"choices": [], "usage": self._usage()}))
+            self.unsent.append(sse.DONE)
 
-    def _chunked(self, index: int, event: Event) -> list[Event]:
+    def _chunked(self, index: int, event: Event) -> list[Json]:
         blank = {"index": index, "logprobs": None, "finish_reason": None}
         return [{"choices": [blank | delta]} for delta in self.deltas(index, event)]
 
-    def _denoised(self, index: int, event: Event) -> list[Event]:
+    def _denoised(self, index: int, event: Event) -> list[Json]:
         payloads = self._snapshots[index].add(event)
         if event["type"] == "done":
             payloads.append(self._snapshots[index].final() | self.ending(index, event))
         return [payload | {"index": index} for payload in payloads]
 
-    def body(self) -> Event:
+    def whole(self) -> Json:
         ends = sorted(self._ends.items())
-        choices = [{"index": index} | self.whole(index, done) for index, done in ends]
+        choices = [{"index": index} | self.choice(index, done) for index, done in ends]
         return self._head | {"choices": choices, "usage": self._usage()}
 
-    def _usage(self) -> Event:
+    def _usage(self) -> Json:
         usages = [done["usage"] for _, done in sorted(self._ends.items())]
         prompts = usages[:: self._call.n]  # a prompt counts once, however many choices it has
         prompt_tokens = sum(usage["prompt_tokens"] for usage in prompts)

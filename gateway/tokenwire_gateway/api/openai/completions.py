@@ -8,10 +8,10 @@ from pydantic import Field, field_validator
 
 from tokenwire import limits
 from tokenwire.errors import invalid
-from tokenwire.protocol import Score
+from tokenwire.protocol import Event, Score
 from tokenwire.request import Refused, Request
 from tokenwire.validation import validate
-from tokenwire_gateway.api.answer import Answer, Event
+from tokenwire_gateway.api.answer import Answer, Json
 from tokenwire_gateway.api.call import CallDep
 from tokenwire_gateway.api.openai import foreign, shapes
 from tokenwire_gateway.api.openai.choices import Choices, token_name
@@ -76,7 +76,7 @@ class _Choice:
         self.logprobs["top_logprobs"].append(_alternatives(score))
         self.logprobs["text_offset"].append(self._advance(score))
 
-    def take(self) -> Event:
+    def take(self) -> Json:
         """All since the last call."""
         taken = {"text": "".join(self.text), "logprobs": self.logprobs if self._scored else None}
         self.text, self.logprobs = [], _no_logprobs()
@@ -113,21 +113,21 @@ class _Completions(Choices):
         super().__init__(call, prompts)
         self._choices = [_Choice(request) for request in self.requests]
 
-    def deltas(self, index: int, event: Event) -> list[Event]:
+    def deltas(self, index: int, event: Event) -> list[Json]:
         choice, kind = self._choices[index], event["type"]
         if kind == "prompt_scores":
             for score in event["scores"]:
                 choice.add_score(score)
         elif "logprob" in event:
             choice.add_score(event)  # type: ignore[arg-type]
-        if text := event.get("prompt" if kind == "started" else "text"):
+        if text := event.get("prompt") or event.get("text"):
             choice.text.append(text)
         if self.streamed and kind == "done":
-            return [self.whole(index, event)]
+            return [self.choice(index, event)]
         has_news = choice.text or choice.logprobs["tokens"]
         return [choice.take()] if self.streamed and has_news else []
 
-    def whole(self, index: int, done: Event) -> Event:
+    def choice(self, index: int, done: Event) -> Json:
         return self._choices[index].take() | self.ending(index, done)
 
 

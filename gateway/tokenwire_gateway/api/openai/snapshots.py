@@ -1,7 +1,8 @@
 """`stream_mode: denoise`: one reply as snapshots of ranges of its tokens, then as a whole."""
 
 from tokenwire.parts import Parts
-from tokenwire_gateway.api.answer import Event
+from tokenwire.protocol import Event
+from tokenwire_gateway.api.answer import Json
 
 # A left-to-right reply is cut into ranges too, or each token would resend all before it.
 _RANGE = 16
@@ -19,14 +20,14 @@ class Snapshots:
         self._start = 0  # of the final tokens that have not been sent for the last time
         self._text = ""  # theirs
         self._nfe = 0
-        self._sent: Event | None = None
+        self._sent: Json | None = None
 
-    def add(self, event: Event) -> list[Event]:
+    def add(self, event: Event) -> list[Json]:
         if event["type"] == "draft":
             settled = self._show_final()
             self._close_range()
             fields = ("text", "token_ids", "token_offset", "nfe")
-            return settled + self._show({name: event[name] for name in fields})
+            return settled + self._show({name: event.get(name) for name in fields})
         if event["type"] not in ("token", "done"):
             return []
         self._parts.add(event)
@@ -43,7 +44,7 @@ class Snapshots:
         # A block's tokens come together, and the draft before them has shown them already.
         return [] if by_blocks else self._show_final()
 
-    def final(self) -> Event:
+    def final(self) -> Json:
         more = {"reasoning_content": self._parts.reasoning, "tool_calls": self._parts.tool_calls}
         return {
             "event": "final",
@@ -55,12 +56,12 @@ class Snapshots:
     def _close_range(self) -> None:
         self._start, self._text = len(self._ids), ""
 
-    def _show_final(self) -> list[Event]:
+    def _show_final(self) -> list[Json]:
         ids = self._ids[self._start :]
         fields = {"text": self._text, "token_ids": ids, "token_offset": self._start}
         return self._show(fields | {"nfe": self._nfe}) if ids else []
 
-    def _show(self, fields: Event) -> list[Event]:
+    def _show(self, fields: Json) -> list[Json]:
         if fields == self._sent:
             return []
         self._sent = fields

@@ -14,10 +14,9 @@ from tokenwire.request import ChatId, Lenient
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.ui_chat.chunks import UiMessageStream
 from tokenwire_gateway.api.ui_chat.messages import Part, UiMessage
-from tokenwire_gateway.streams.generations import RouteOptions
+from tokenwire_gateway.streams.generations import ROUTE_DATA, RouteOptions
 from tokenwire_gateway.web.bodies import request_body, validate_body
 
-_HEADERS = {"x-vercel-ai-ui-message-stream": "v1"}
 _RECENT = 20  # how many of a chat's generations a stop looks at
 _MAKE_ROOM_SECONDS = 2
 _WITHOUT_A_CHUNK = ("logprobs", "top_logprobs", "echo", "drafts")
@@ -59,7 +58,7 @@ class UiChatStopped(BaseModel):
     state: str
 
 
-class _Note(BaseModel):
+class _RouteData(BaseModel):
     """A generation's place in the page's conversation, kept in its record."""
 
     ui_message_id: str
@@ -76,11 +75,11 @@ async def send_turn(call: CallDep) -> Response:
     request = await validate_body(Generate, options | {"messages": messages, "chat": turn.id})
     id, last = call.name("ui_"), turn.messages[-1]
     if last.role == "assistant" and last.id and turn.trigger == "submit-message":
-        note = _Note(ui_message_id=last.id, earlier=last.parts)  # a tool loop's next step
+        data = _RouteData(ui_message_id=last.id, earlier=last.parts)  # a tool loop's next step
     else:
-        note = _Note(ui_message_id=id, answers=last.id)
-    await _replace_reply(call, turn.id, id, request, note)
-    return call.answer(id, UiMessageStream(note.ui_message_id), headers=_HEADERS, resumable=True)
+        data = _RouteData(ui_message_id=id, answers=last.id)
+    await _replace_reply(call, turn.id, id, request, data)
+    return call.answer(id, UiMessageStream(data.ui_message_id))
 
 
 @router.get("/{chat:path}/stream", responses={204: {"description": "The chat has no reply"}})
@@ -90,10 +89,10 @@ async def resume_reply(chat: ChatInPath, call: CallDep) -> Response:
     if not latest:
         return Response(status_code=204)
     id = latest[0].id
-    note = await _read_note(call, id)
+    data = await _route_data(call, id)
     await call.generations.attach(call.caller, id)
-    stream = UiMessageStream(note.ui_message_id, note.earlier)
-    return call.answer(id, stream, await_start=(), headers=_HEADERS, resumable=True)
+    stream = UiMessageStream(data.ui_message_id, data.earlier)
+    return call.answer(id, stream, await_start=())
 
 
 @router.post("/{chat:path}/stop", openapi_extra=request_body(UiChatStop))
@@ -101,8 +100,8 @@ async def stop_reply(chat: ChatInPath, call: CallDep) -> UiChatStopped:
     """Stop the chat's latest reply for good, or that of `messageId` and no newer one."""
     wanted = (await call.read(UiChatStop, optional=True)).messageId
     for item in (await call.generations.list(call.caller, chat, limit=_RECENT)).items:
-        note = await _read_note(call, item.id)
-        if wanted is None or wanted in (note.ui_message_id, note.answers):
+        data = await _route_data(call, item.id)
+        if wanted is None or wanted in (data.ui_message_id, data.answers):
             state = await call.generations.stop(call.caller, item.id)
             return UiChatStopped(id=item.id, state=state)
     which = "" if wanted is None else f" with the messageId {wanted[:80]!r}"
@@ -110,11 +109,11 @@ async def stop_reply(chat: ChatInPath, call: CallDep) -> UiChatStopped:
 
 
 async def _replace_reply(
-    call: HttpCall, chat: str, id: str, request: Generate, note: _Note
+    call: HttpCall, chat: str, id: str, request: Generate, data: _RouteData
 ) -> None:
     """The new reply starts first, so that a refused turn costs the one before nothing."""
     unwatched: Literal["run", "pause"] = "run" if request.background else "pause"
-    stored = RouteOptions(note.model_dump_json(exclude_defaults=True))
+    stored = RouteOptions(data.model_dump_json(exclude_defaults=True))
     try:
         await call.start(id, [request], unwatched, stored)
     except TooManyOpen:
@@ -123,8 +122,8 @@ async def _replace_reply(
             raise
         with suppress(TimeoutError), call.generations.view(call.caller, stopped[0]) as viewer:
             async with asyncio.timeout(_MAKE_ROOM_SECONDS):
-                while not viewer.finished:
-                    await viewer.read()
+                async for _ in viewer:
+                    pass
         await call.start(id, [request], unwatched, stored)
     else:
         await _stop_before(call, chat, id)
@@ -140,9 +139,9 @@ async def _stop_before(call: HttpCall, chat: str, id: str) -> list[str]:
     return unfinished
 
 
-async def _read_note(call: HttpCall, id: str) -> _Note:
-    record = await call.generations.record(call.caller, id, "note")
+async def _route_data(call: HttpCall, id: str) -> _RouteData:
+    record = await call.generations.record(call.caller, id, ROUTE_DATA)
     try:
-        return _Note.model_validate_json(record.get("note", ""))
+        return _RouteData.model_validate_json(record.get(ROUTE_DATA, ""))
     except ValidationError:  # another route started it, and its id serves for the message's
-        return _Note(ui_message_id=id)
+        return _RouteData(ui_message_id=id)

@@ -12,13 +12,12 @@ from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
 from tokenwire_gateway.access.caller import Caller
-from tokenwire_gateway.api.answer import Event
+from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents
 from tokenwire_gateway.api.openai.responses.items import InputItem, ItemReference, as_messages
-from tokenwire_gateway.api.openai.responses.note import FIELD, Note
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
-from tokenwire_gateway.streams.events import parsed
-from tokenwire_gateway.streams.generations import Generations, RouteOptions
+from tokenwire_gateway.api.openai.responses.route_data import ResponseData
+from tokenwire_gateway.streams.generations import ROUTE_DATA, Generations, RouteOptions
 
 PREFIX = "resp_"
 VERSION_HEADER = "OpenResponses-Version"
@@ -28,38 +27,37 @@ _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 class Past(NamedTuple):
     """A response that has ended."""
 
-    conversation: list[Event]  # all that led to it, and the reply
-    output: list[Event]
+    conversation: list[Json]  # all that led to it, and the reply
+    output: list[Json]
 
 
 class Turn(NamedTuple):
     """A response that is about to start."""
 
     request: Request
-    note: Note
-    conversation: list[Event]
+    data: ResponseData
+    conversation: list[Json]
 
     def options(self, call: ResponseRequest) -> RouteOptions:
         webhook = "response" if call.background else None
-        return RouteOptions(self.note.dumps(), call.store, len(self.conversation), webhook)
+        return RouteOptions(self.data.dumps(), call.store, len(self.conversation), webhook)
 
 
-def note_of(id: str, record: Mapping[str, str], unstored: bool = False) -> Note:
-    if id.startswith(PREFIX) and FIELD in record:
-        note = Note.loads(record[FIELD])
-        if unstored or note.description["store"]:
-            return note
+def route_data_of(id: str, record: Mapping[str, str], unstored: bool = False) -> ResponseData:
+    if id.startswith(PREFIX) and ROUTE_DATA in record:
+        data = ResponseData.loads(record[ROUTE_DATA])
+        if unstored or data.description["store"]:
+            return data
     raise TokenwireError("not_found", f"{id} is no stored response")
 
 
-async def replay(id: str, note: Note, log: Sequence[Entry]) -> ResponseEvents:
-    events = ResponseEvents(id, note)
-    async for event in parsed(entry.event for entry in log):
-        events.add(event)
+async def replay(id: str, data: ResponseData, log: Sequence[Entry]) -> ResponseEvents:
+    events = ResponseEvents(id, data)
+    await events.take(0, [entry.event for entry in log])
     return events
 
 
-class History:
+class EarlierResponses:
     """One caller's earlier responses: those in Redis, and those that its socket has `kept`."""
 
     def __init__(
@@ -87,7 +85,7 @@ class History:
         description = call.description(await self._generations.pool.sampling_defaults(model))
         if open_responses and "schema" in (form := description["text"]["format"]):
             form["schema"] = None
-        note = Note(
+        data = ResponseData(
             description,
             len(conversation),
             generates,
@@ -95,14 +93,19 @@ class History:
             continues=call.continue_final_message,
             open_responses=open_responses,
         )
-        return Turn(request, note, conversation)
+        return Turn(request, data, conversation)
 
-    async def _conversation(self, id: str) -> list[Event]:
+    async def response(self, id: str) -> Json:
+        """A stored response as it stands."""
+        record, log = await self._generations.read(self._caller, id, ROUTE_DATA)
+        return (await replay(id, route_data_of(id, record), log)).as_it_stands()
+
+    async def _conversation(self, id: str) -> list[Json]:
         if id in self._kept:
             return self._kept[id].conversation
         try:
-            reply = await self._generations.reply(self._caller, id, FIELD, "request")
-            note = note_of(id, reply.record)
+            reply = await self._generations.reply(self._caller, id, ROUTE_DATA, "request")
+            data = route_data_of(id, reply.record)
         except TokenwireError as error:
             error.param = "previous_response_id"
             raise
@@ -110,8 +113,8 @@ class History:
             raise invalid(f"previous_response_id: {id} has not ended", "previous_response_id")
         if "request" not in reply.record:
             raise invalid(f"previous_response_id: {id} never began", "previous_response_id")
-        messages = note.conversation(json.loads(reply.record["request"])["messages"])
-        return note.followed_by(messages, reply.parts)
+        messages = data.conversation(json.loads(reply.record["request"])["messages"])
+        return data.followed_by(messages, reply.parts)
 
     async def _spelt_out(self, items: list[InputItem]) -> list[InputItem]:
         spelt: list[InputItem] = []
@@ -128,7 +131,7 @@ class History:
             spelt.append(_ITEM.validate_python(found))
         return spelt
 
-    async def _item(self, id: str) -> Event:
+    async def _item(self, id: str) -> Json:
         """An item's id is its kind, its response's id and its index."""
         response_id = PREFIX + id.partition("_")[2].rpartition("_")[0]
         if response_id not in self._outputs:
@@ -144,10 +147,9 @@ class History:
         )
         raise TokenwireError("not_found", message, param="input")
 
-    async def _output(self, id: str) -> list[Event]:
+    async def _output(self, id: str) -> list[Json]:
         try:
-            record, log = await self._generations.read(self._caller, id, FIELD)
-            items: list[Event] = (await replay(id, note_of(id, record), log)).response["output"]
+            items: list[Json] = (await self.response(id))["output"]
         except TokenwireError as error:
             if error.code != "not_found":
                 raise

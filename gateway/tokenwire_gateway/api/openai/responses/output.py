@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import ClassVar
 
-from tokenwire_gateway.api.answer import Event
+from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.custom_input import CustomInput
 
 
@@ -15,12 +15,12 @@ class Item:
     text_event: ClassVar[str]  # the stem of its `.delta` and `.done` events
     text_field: ClassVar[str] = "text"
 
-    def __init__(self, response: Event, emit: Callable[..., None], **fields: object) -> None:
+    def __init__(self, response: Json, emit: Callable[..., None], **fields: object) -> None:
         index = len(response["output"])
         id = f"{self.prefix}_{response['id'].removeprefix('resp_')}_{index}"
-        self._item: Event = {"id": id, "type": self.type, "status": "in_progress", **fields}
+        self._item: Json = {"id": id, "type": self.type, "status": "in_progress", **fields}
         self._holder = self._item  # of the text
-        self._position: Event = {"item_id": id, "output_index": index}
+        self._position: Json = {"item_id": id, "output_index": index}
         self._pieces: list[str] = []
         self._emit = emit
         response["output"].append(self._item)
@@ -31,7 +31,7 @@ class Item:
             self._pieces.append(text)
             self._emit(f"{self.text_event}.delta", **self._position, delta=text, **fields)
 
-    def fill(self) -> Event:
+    def fill(self) -> Json:
         """Put the text so far into the item. Returns the fields of its `.done` event."""
         fields = {self.text_field: "".join(self._pieces)}
         self._holder |= fields
@@ -68,15 +68,15 @@ class Message(_WithPart):
 
     type, prefix, text_event = "message", "msg", "output_text"
 
-    def __init__(self, response: Event, emit: Callable[..., None]) -> None:
+    def __init__(self, response: Json, emit: Callable[..., None]) -> None:
         super().__init__(response, emit, role="assistant", content=[])
         self._add_part(type="output_text", annotations=[], logprobs=[])
 
-    def add_scored(self, text: str, scores: list[Event]) -> None:
+    def add_scored(self, text: str, scores: list[Json]) -> None:
         self._holder["logprobs"] += scores
         self.add(text, logprobs=scores)
 
-    def fill(self) -> Event:
+    def fill(self) -> Json:
         return super().fill() | {"logprobs": self._holder["logprobs"]}
 
 
@@ -86,7 +86,7 @@ class Reasoning(_WithPart):
     type, prefix, text_event = "reasoning", "rs", "reasoning_text"
     part_type: ClassVar[str] = "reasoning_text"
 
-    def __init__(self, response: Event, emit: Callable[..., None]) -> None:
+    def __init__(self, response: Json, emit: Callable[..., None]) -> None:
         super().__init__(response, emit, content=[], summary=[])
         self._add_part(type=self.part_type)
 
@@ -103,7 +103,7 @@ class Summary(Reasoning):
     text_event, part_type = "reasoning_summary_text", "summary_text"
     part_list, part_event = "summary", "reasoning_summary_part"
 
-    def fill(self) -> Event:
+    def fill(self) -> Json:
         fields = super().fill()
         self._item["content"] = [{"type": Reasoning.part_type, **fields}]
         return fields
@@ -115,7 +115,7 @@ class FunctionCall(Item):
     type, prefix = "function_call", "fc"
     text_event, text_field = "function_call_arguments", "arguments"
 
-    def fill(self) -> Event:
+    def fill(self) -> Json:
         return {"name": self._item["name"]} | super().fill()
 
 
@@ -125,7 +125,7 @@ class CustomCall(Item):
     type, prefix = "custom_tool_call", "ctc"
     text_event, text_field = "custom_tool_call_input", "input"
 
-    def __init__(self, response: Event, emit: Callable[..., None], **fields: object) -> None:
+    def __init__(self, response: Json, emit: Callable[..., None], **fields: object) -> None:
         super().__init__(response, emit, **fields)
         self._input = CustomInput()
 

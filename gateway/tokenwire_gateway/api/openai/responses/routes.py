@@ -1,7 +1,6 @@
 """The Responses API over HTTP: create, count, retrieve, resume, cancel and delete."""
 
 import asyncio
-import json
 from contextlib import suppress
 from typing import Annotated
 
@@ -11,19 +10,19 @@ from fastapi.responses import JSONResponse, Response
 from tokenwire.bus.messages import Unwatched
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Lenient
-from tokenwire_gateway.api.answer import Event
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.openai import shapes
-from tokenwire_gateway.api.openai.responses.events import ResponseEvents, ResponseTranslator
+from tokenwire_gateway.api.openai.responses.events import ResponseEvents
 from tokenwire_gateway.api.openai.responses.history import (
     PREFIX,
     VERSION_HEADER,
-    History,
-    note_of,
+    EarlierResponses,
     replay,
+    route_data_of,
 )
-from tokenwire_gateway.api.openai.responses.note import FIELD, Note
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
+from tokenwire_gateway.api.openai.responses.route_data import ResponseData
+from tokenwire_gateway.streams.generations import ROUTE_DATA
 from tokenwire_gateway.web.bodies import request_body
 
 router = APIRouter(prefix="/v1/responses")
@@ -38,24 +37,24 @@ async def create_response(
 ) -> Response:
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await http.read(ResponseRequest)
-    history = History(http.generations, http.caller)
+    history = EarlierResponses(http.generations, http.caller)
     turn = await history.turn(call, open_responses=version is not None)
-    request, note, _ = turn
+    request, data, _ = turn
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
     new = await http.start(id, [request], unwatched, turn.options(call))
     if call.background and not call.stream:
         if not new:
-            return JSONResponse(await _as_it_stands(http, id))
+            return JSONResponse(await history.response(id))
         # Redis is not asked again: after a failure it would run under an id that nobody has.
-        events = ResponseEvents(id, note)
-        events.add({"type": "accepted", "model": new.model})
-        return JSONResponse(events.response)
+        events = ResponseEvents(id, data)
+        events.on_accepted(id, new.model)
+        return JSONResponse(events.body)
     if not new and call.store:  # a retry gets the very same object
-        note = await _note(http, id)
+        data = await _route_data(http, id)
     # A background response's id is wanted at once, to resume and to cancel by.
     await_start = () if call.background else (0,)
-    return http.answer(id, ResponseTranslator(id, note, call.stream), await_start=await_start)
+    return http.answer(id, ResponseEvents(id, data, call.stream), await_start=await_start)
 
 
 @router.post(
@@ -66,7 +65,7 @@ async def create_response(
 async def count_input_tokens(http: CallDep) -> shapes.InputTokens:
     """The `input_tokens` that a response to this call would have."""
     call = await http.read(ResponseRequest)
-    turn = await History(http.generations, http.caller).turn(call)
+    turn = await EarlierResponses(http.generations, http.caller).turn(call)
     count = await http.generations.count_tokens(http.caller, turn.request)
     return shapes.InputTokens(input_tokens=count)
 
@@ -77,10 +76,10 @@ async def retrieve_response(
 ) -> Response:
     """A response as it stands or, with `stream`, its events after `starting_after`."""
     if stream:
-        translator = ResponseTranslator(id, await _note(http, id), True, starting_after)
+        translator = ResponseEvents(id, await _route_data(http, id), True, starting_after)
         await http.generations.attach(http.caller, id)
         return http.answer(id, translator, await_start=())
-    return JSONResponse(await _as_it_stands(http, id))
+    return JSONResponse(await EarlierResponses(http.generations, http.caller).response(id))
 
 
 @router.post("/{id}/cancel", responses=shapes.responses(shapes.Response))
@@ -88,9 +87,9 @@ async def cancel_response(id: str, http: CallDep) -> Response:
     """Stop a response. One that has ended stays as it is."""
     await http.read(Lenient, optional=True)
     generations, caller = http.generations, http.caller
-    record, log = await generations.read(caller, id, FIELD)
+    record, log = await generations.read(caller, id, ROUTE_DATA)
     running = record["state"] != "done"
-    events = await replay(id, note_of(id, record, unstored=running), log)
+    events = await replay(id, route_data_of(id, record, unstored=running), log)
     if running:
         await generations.stop(caller, id)
         # Its last token is worth a short wait. One that is not stored may be erased meanwhile.
@@ -99,26 +98,20 @@ async def cancel_response(id: str, http: CallDep) -> Response:
             generations.view(caller, id, log[-1]) as viewer,
         ):
             async with asyncio.timeout(_CANCEL_WAIT):
-                while not viewer.finished:
-                    for event in await viewer.read():
-                        events.add(json.loads(event))
-    pending = {"status": "cancelled"} if events.response["usage"] is None else {}
-    return JSONResponse(events.response | pending)
+                async for frames in viewer:
+                    await events.take(0, frames)
+    pending = {"status": "cancelled"} if events.body["usage"] is None else {}
+    return JSONResponse(events.as_it_stands() | pending)
 
 
 @router.delete("/{id}", responses=shapes.responses(shapes.DeletedResponse))
 async def delete_response(id: str, http: CallDep) -> shapes.DeletedResponse:
     """Stop a response, and erase it."""
     await http.read(Lenient, optional=True)
-    await _note(http, id)
+    await _route_data(http, id)
     await http.generations.delete(http.caller, id)
     return shapes.DeletedResponse(id=id)
 
 
-async def _note(http: HttpCall, id: str) -> Note:
-    return note_of(id, await http.generations.record(http.caller, id, FIELD))
-
-
-async def _as_it_stands(http: HttpCall, id: str) -> Event:
-    record, log = await http.generations.read(http.caller, id, FIELD)
-    return (await replay(id, note_of(id, record), log)).response
+async def _route_data(http: HttpCall, id: str) -> ResponseData:
+    return route_data_of(id, await http.generations.record(http.caller, id, ROUTE_DATA))

@@ -19,12 +19,12 @@ from tokenwire.request import Lenient
 from tokenwire.validation import validate
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
-from tokenwire_gateway.api.answer import Event, failure_of
+from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents, error_event
 from tokenwire_gateway.api.openai.responses.history import (
     PREFIX,
     VERSION_HEADER,
-    History,
+    EarlierResponses,
     Past,
     Turn,
 )
@@ -32,6 +32,7 @@ from tokenwire_gateway.api.openai.responses.request import ResponseRequest
 from tokenwire_gateway.api.sockets import Socket, SocketClosed
 from tokenwire_gateway.streams.events import in_a_turn, parsed
 from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.streams.reply import failure_of
 from tokenwire_gateway.web.errors import headers_of, status_of
 from tokenwire_gateway.web.request_log import logged_command
 
@@ -72,6 +73,22 @@ class Kept:
             self._bytes -= freed
         self._responses[caller.owner, id] = past, size
         self._bytes += size
+
+
+class _SocketEvents(ResponseEvents):
+    """A response's events as the frames of its lane."""
+
+    def __init__(self, id: str, turn: Turn, lane: str | None) -> None:
+        super().__init__(id, turn.data)
+        self.frames: list[str] = []
+        self._lane = lane
+
+    def send(self, event: Json) -> None:
+        if event["type"] == "error" and self.failure:
+            event = event | _socket_error(self.failure)
+        # Clients end a turn at its error, and would take a second ending for the next turn's.
+        if event["type"] != "response.failed":
+            self.frames.append(_encode(event, self._lane))
 
 
 class ResponseSocket(Socket):
@@ -147,7 +164,7 @@ class ResponseSocket(Socket):
                 await self.generations.discard(caller, id)
 
     async def _start(self, caller: Caller, id: str, call: _Create) -> Turn:
-        history = History(self.generations, caller, self._kept.of(caller))
+        history = EarlierResponses(self.generations, caller, self._kept.of(caller))
         try:
             turn = await history.turn(call, call.generate, self._names_a_version)
         except TokenwireError as error:
@@ -160,41 +177,33 @@ class ResponseSocket(Socket):
         return turn
 
     async def _relay(self, caller: Caller, id: str, turn: Turn, lane: str | None) -> None:
-        frames: list[str] = []
-
-        def keep(event: Event) -> None:
-            if event["type"] == "error" and events.failure:
-                event = event | _socket_error(events.failure)
-            # Clients end a turn at its error, and would take a second ending for the next turn's.
-            if event["type"] != "response.failed":
-                frames.append(_encode(event, lane))
-
-        events, reply = ResponseEvents(id, turn.note, keep), Parts()
+        events, reply = _SocketEvents(id, turn, lane), Parts()
+        stored = turn.data.description["store"]
         # As over HTTP, a prompt that its worker refuses at once gets the error alone.
         announced = False
         try:
             with self.generations.view(caller, id) as viewer:
-                while not viewer.finished:
-                    async for event in parsed(await viewer.read()):
+                async for frames in viewer:
+                    async for event in parsed(frames):
                         if "error" in event and not announced:
-                            raise failure_of(event, turn.note.field_names)
+                            raise failure_of(event, turn.data.field_names)
                         announced |= event["type"] != "accepted"
-                        events.add(event)
+                        events.read(event)
                         reply.add(event)
-                    if viewer.finished and not turn.note.description["store"]:
-                        conversation = turn.note.followed_by(turn.conversation, reply)
-                        self._kept.add(caller, id, Past(conversation, events.response["output"]))
+                    if frames[-1].type == "done" and not stored:
+                        conversation = turn.data.followed_by(turn.conversation, reply)
+                        self._kept.add(caller, id, Past(conversation, events.body["output"]))
                     if announced:
-                        await self.send(frames)
-                        frames.clear()
+                        await self.send(events.frames)
+                        events.frames.clear()
         except TokenwireError as error:
-            if not turn.note.description["store"]:
+            if not stored:
                 with suppress(TokenwireError):  # then the lack of a viewer ends it
                     await self.generations.abandon(caller, id, error)
             if not announced:
                 raise
             # It has no number: a resume over HTTP after that would skip an event.
-            await self.send([*frames, _encode(_socket_error(error), lane)])
+            await self.send([*events.frames, _encode(_socket_error(error), lane)])
 
 
 def _lane_of(frame: dict[str, Any]) -> str | None:
@@ -203,11 +212,11 @@ def _lane_of(frame: dict[str, Any]) -> str | None:
     return None
 
 
-def _encode(event: Event, lane: str | None) -> str:
+def _encode(event: Json, lane: str | None) -> str:
     return to_json(event if lane is None else event | {"stream_id": lane}).decode()
 
 
-def _socket_error(error: TokenwireError) -> Event:
+def _socket_error(error: TokenwireError) -> Json:
     event = error_event(error)
     event["status"] = status_of(error)
     if headers := headers_of(error):

@@ -1,20 +1,19 @@
-"""What is stored beside a Response's generation."""
+"""A Response's route data: what is stored beside its generation."""
 
 import json
 from dataclasses import dataclass, field
 
 from tokenwire.parts import Parts
-from tokenwire_gateway.api.answer import Event
+from tokenwire_gateway.api.answer import Json
 
-FIELD = "note"  # of the record
 _OWN = "_tokenwire"
 
 
 @dataclass(frozen=True)
-class Note:
+class ResponseData:
     """All that a gateway needs, beside the log, to give a Response or to go on from it."""
 
-    description: Event  # what the response object repeats of its call
+    description: Json  # what the response object repeats of its call
     # How many of the request's last messages are the conversation. Those before them, the
     # instructions and a token's system prompt, don't carry over. None: all but the instructions.
     messages: int | None = None
@@ -28,17 +27,17 @@ class Note:
         return json.dumps(self.description | {_OWN: own})
 
     @classmethod
-    def loads(cls, text: str) -> "Note":
+    def loads(cls, text: str) -> "ResponseData":
         description = json.loads(text)
         own = description.pop(_OWN, {})
         return cls(description, **own)
 
-    def conversation(self, messages: list[Event]) -> list[Event]:
+    def conversation(self, messages: list[Json]) -> list[Json]:
         if self.messages is None:
             return messages[1:] if self.description["instructions"] else messages
         return messages[len(messages) - self.messages :]
 
-    def followed_by(self, conversation: list[Event], reply: Parts) -> list[Event]:
+    def followed_by(self, conversation: list[Json], reply: Parts) -> list[Json]:
         if not self.generates:
             return conversation
         message = reply.message()
