@@ -11,11 +11,11 @@ from pydantic import BaseModel
 
 from tests.support.families import FAMILIES, each_family, each_form, prepare, read, summary
 from tests.support.http import ask
+from tokenwire_workers.text.constraints.normalising import closed
 from tokenwire_workers.text.format_choice import named
 from tokenwire_workers.text.forms import FIRST_RELEASE
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.prompting.template import ChatTemplate
-from tokenwire_workers.text.schemas import closed
 
 STRING, INTEGER = {"type": "string"}, {"type": "integer"}
 AS_TEXT = "Its arguments, as a JSON schema"

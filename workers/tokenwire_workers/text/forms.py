@@ -39,7 +39,7 @@ class CallForm:
     bare_pattern: str = ""  # a call that begins the reply, with no opener
     head_pattern: str  # from the opener to the arguments
     is_object: bool = False  # the whole call is JSON, so its keys may come in any order
-    litter: str = ""  # characters that may stand between the arguments and the closer
+    stray_characters: str = ""  # which may stand between the arguments and the closer
     id_pattern: str = ""  # and so may this
     closer: str = ""
     trims: bool = True  # line breaks before the opener are layout
@@ -112,7 +112,7 @@ HERMES = CallForm(
     opener="<tool_call>",
     head_pattern=rf'\s*{_NAME_KEY}\s*,\s*"arguments"\s*:\s*(?=\{{)',
     is_object=True,
-    litter="},",
+    stray_characters="},",
     closer="</tool_call>",
     heads=('<tool_call>\n{"name": "{name}", "arguments": ',),
     tails=("}\n</tool_call>",),
@@ -127,7 +127,7 @@ _LLAMA = CallForm(
         r'\s*,\s*"(?:parameters|arguments)"\s*:'
     ),
     is_object=True,
-    litter="},;",
+    stray_characters="},;",
     heads=(
         '{"name": "{name}", "parameters": ',
         '<|python_tag|>{"name": "{name}", "parameters": ',
@@ -174,7 +174,7 @@ _MISTRAL_LIST = CallForm(
     opener="[TOOL_CALLS]",
     head_pattern=rf'\s*\[?\s*{_NAME_KEY}\s*,\s*"arguments"\s*:',
     is_object=True,
-    litter="}],",
+    stray_characters="}],",
     id_pattern=r'"id"\s*:\s*"[^"]*"',
     before="[TOOL_CALLS][",
     heads=('{"name": "{name}", "arguments": ',),

@@ -15,8 +15,19 @@ from tokenwire_workers.text.constraints.lark import (
     literal,
     one_of,
 )
+from tokenwire_workers.text.constraints.strings import FORMATS, whole_match
 from tokenwire_workers.text.forms import Pairs, Quoted
-from tokenwire_workers.text.schemas import ANNOTATIONS, Json, listed, resolve, rewritten, type_of
+from tokenwire_workers.text.schemas import (
+    ANNOTATIONS,
+    SAME_VALUE,
+    Json,
+    allowed_values,
+    copied,
+    listed,
+    resolve,
+    type_of,
+    walk,
+)
 
 _SPARE_STEPS = 1000
 _CONSTANTS: dict[str, tuple[bool | None, ...]] = {"boolean": (True, False), "null": (None,)}
@@ -25,19 +36,6 @@ _BEYOND_US = {"not", "if", "allOf", "patternProperties", "propertyNames", "minPr
 _BEYOND_US |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
 _BEYOND_US |= {"unevaluatedProperties", "unevaluatedItems", "prefixItems", "contains"}
 _BEYOND_US |= {"uniqueItems"}
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_DATE = rf"({_DATE}|(\d\d(0[48]|[2468][048]|[13579][26])|2000)-02-29)"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_HOST = r"[a-zA-Z\d]+([.-][a-zA-Z\d]+)*"
-_FORMATS = {
-    "date": _DATE,
-    "time": _TIME,
-    "date-time": f"{_DATE}T{_TIME}",
-    "uuid": r"[\da-fA-F]{8}(-[\da-fA-F]{4}){3}-[\da-fA-F]{12}",
-    "hostname": _HOST,
-    "email": rf"[\w+-]+(\.[\w+-]+)*@{_HOST}",
-    "uri": r"[a-z][a-z\d+.-]*:([\w.~:/?#@!$&'()*+,;=-]|%[\da-fA-F]{2})+",
-}
 
 
 class ArgumentGrammar:
@@ -63,7 +61,7 @@ class ArgumentGrammar:
             raise InexpressibleError("too many alternatives")
         if not isinstance(schema, dict):
             return self._branches({}) if schema else []
-        for keyword in ("$ref", "anyOf", "oneOf", "allOf"):
+        for keyword in SAME_VALUE:
             if keyword not in schema or (keyword == "allOf" and len(schema[keyword]) != 1):
                 continue
             rest = {key: value for key, value in schema.items() if key != keyword}
@@ -86,7 +84,7 @@ class ArgumentGrammar:
 
     def _options(self, schema: Json) -> list[str]:
         form, kind = self._form, schema["type"]
-        values = [schema["const"]] if "const" in schema else schema.get("enum")
+        values = allowed_values(schema)
         if values is not None:
             kinds = (kind, "integer") if kind == "number" else (kind,)
             values = [value for value in values if type_of(value) in kinds]
@@ -108,7 +106,13 @@ class ArgumentGrammar:
     def _json(self, schema: Json) -> str:
         if '"$ref"' not in json.dumps(schema):
             return self._lark.json(schema)
-        return self._lark.json(rewritten(schema | {"$defs": {"root": self._root}}, _from_root))
+        moved = copied(schema | {"$defs": {"root": self._root}})
+        root = moved["$defs"]["root"]
+        for each in list(walk(root, moved)):
+            each.pop("$id", None)
+            if isinstance(each.get("$ref"), str):
+                each["$ref"] = each["$ref"].replace("#", "#/$defs/root", 1)
+        return self._lark.json(moved)
 
     def _string(self, schema: Json, values: list[str] | None) -> str:
         _check(schema)
@@ -116,13 +120,9 @@ class ArgumentGrammar:
         if "minLength" in schema or "maxLength" in schema:
             shapes.append(f"/(?s:.{{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}})/")
         if pattern := schema.get("pattern"):
-            start = "" if pattern.startswith("^") else ".*"
-            end = "" if pattern.endswith("$") else ".*"
-            shapes.append(_regex(f"{start}({pattern.removeprefix('^').removesuffix('$')}){end}"))
+            shapes.append(_regex(whole_match(pattern)))
         if "format" in schema:
-            if schema["format"] not in _FORMATS:
-                raise InexpressibleError(f"the format {schema['format']}")
-            shapes.append(_regex(_FORMATS[schema["format"]]))
+            shapes.append(_regex(FORMATS[schema["format"]]))
         shape, form = " & ".join(shapes), self._form
         if isinstance(form, Pairs):
             return self._lark.text_until(form.value_ends[0], shape)
@@ -182,19 +182,20 @@ def _merged(schema: Json, other: Any) -> Any:
         return schema if other else False
     if any(schema[key] != other[key] for key in (schema.keys() & other.keys()) - ANNOTATIONS):
         raise InexpressibleError("two schemas that set one keyword")
-    return schema | other
+    merged = schema | other
+    for one, another in ((schema, other), (other, schema)):
+        # What one says of the keys that it doesn't list also holds for those that the other lists.
+        if "additionalProperties" in one and "properties" in another and "properties" not in one:
+            merged["properties"] = {
+                key: _merged({"allOf": [each]}, one["additionalProperties"])
+                for key, each in another["properties"].items()
+            }
+    return merged
 
 
 def _check(schema: Json) -> None:
     if keywords := _BEYOND_US.intersection(schema):
         raise InexpressibleError(", ".join(sorted(keywords)))
-
-
-def _from_root(schema: Json) -> Json:
-    moved = {key: value for key, value in schema.items() if key != "$id"}
-    if isinstance(schema.get("$ref"), str):
-        moved["$ref"] = schema["$ref"].replace("#", "#/$defs/root", 1)
-    return moved
 
 
 def _regex(pattern: str) -> str:

@@ -14,13 +14,14 @@ from tokenwire.request import Function, Request, Tool
 from tokenwire_workers.text.constraints.constraint import Constraint, StrictCalls, explain
 from tokenwire_workers.text.constraints.gbnf import gbnf_to_lark, is_lark
 from tokenwire_workers.text.constraints.lark import laid_out, with_enforced_schemas
+from tokenwire_workers.text.constraints.normalising import closed
 from tokenwire_workers.text.constraints.reply_grammar import ReplyGrammar
 from tokenwire_workers.text.constraints.threads import call_with_deep_stack
 from tokenwire_workers.text.constraints.trie import build_trie
 from tokenwire_workers.text.forms import CALL_FORMS, HERMES, THINKING_FORMS, ReplyFormat
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.parsing.parser import Opening, Parser
-from tokenwire_workers.text.schemas import Json, closed, without_idle_keywords
+from tokenwire_workers.text.schemas import Json
 
 log = logging.getLogger(__name__)
 
@@ -147,8 +148,7 @@ class GrammarCompiler:
 
 def _answer(request: Request) -> str:
     if request.json_schema is not None:
-        schema = without_idle_keywords(request.json_schema)
-        return LLMatcher.grammar_from_json_schema(json.dumps(laid_out(schema)))
+        return LLMatcher.grammar_from_json_schema(json.dumps(laid_out(request.json_schema)))
     if request.regex is not None:
         return LLMatcher.grammar_from_regex(request.regex)
     grammar = request.grammar or ""
@@ -156,9 +156,7 @@ def _answer(request: Request) -> str:
 
 
 def _arguments(tool: Function) -> Json:
-    parameters = without_idle_keywords(tool.parameters or {"properties": {}})
-    schema: Json = closed(_ANY_OBJECT | parameters)
-    return schema
+    return closed(_ANY_OBJECT | (tool.parameters or {"properties": {}}))
 
 
 def _single(grammar: str) -> dict[str, Any]:

@@ -4,7 +4,8 @@ import json
 import re
 from collections.abc import Iterable, Mapping
 
-from tokenwire_workers.text.constraints.numbers import with_held_numbers
+from tokenwire_workers.text.constraints.normalising import normalised
+from tokenwire_workers.text.constraints.numbers import hold_numbers
 from tokenwire_workers.text.schemas import Json
 
 ANY_TEXT = "/(?s:.*)/"
@@ -95,8 +96,10 @@ def with_enforced_schemas(source: str) -> str:
 
 
 def _enforced(schema: Json) -> Json:
+    schema = normalised(schema)
+    hold_numbers(schema)
     options = schema.get("x-guidance")
     if isinstance(options, dict) and options.get("lenient"):
         # It would drop the keywords that can't be enforced. Its reading of `oneOf` is ours too.
         schema = schema | {"x-guidance": options | {"lenient": False, "coerce_one_of": True}}
-    return with_held_numbers(schema)
+    return schema

@@ -10,7 +10,7 @@ from typing import Any
 
 from llguidance import LLMatcher
 
-from tokenwire_workers.text.schemas import ANNOTATIONS, COMBINERS, SCHEMA_MAPS, Json, listed
+from tokenwire_workers.text.schemas import SAME_VALUE, Json, listed, walk
 
 _EXACT = 2**53  # a double holds every integer below this
 _LARGEST = 2**63 - 1
@@ -18,35 +18,20 @@ _NEEDS_BOTH_BOUNDS = 10**18  # llguidance overflows as it looks for the next pow
 _TINY = 1e-70  # each zero nests a bound's regex deeper, and not many more would compile
 # Each side's keywords, by the sign that makes them upper bounds.
 _SIDES = {1: ("maximum", "exclusiveMaximum"), -1: ("minimum", "exclusiveMinimum")}
-_VALUES = ANNOTATIONS | {"const", "enum"}
 
 
-def with_held_numbers(root: Json) -> Json:
+def hold_numbers(root: Json) -> None:
     """Raises `ValueError`, which names the keyword and the number that can't be held."""
     text = json.dumps(root)
     has_integers = '"integer"' in text
-    combines = any(f'"{keyword}"' in text for keyword in (*COMBINERS, "$ref"))
-
-    def held(schema: Any) -> Any:
-        if isinstance(schema, list):
-            return [held(member) for member in schema]
-        if not isinstance(schema, dict):
-            return schema
-        result = dict(schema)
-        for key, value in schema.items():
-            if key in SCHEMA_MAPS and isinstance(value, dict):
-                result[key] = {name: held(member) for name, member in value.items()}
-            elif key not in _VALUES:  # a `$ref` may lead under any key, such as `components`
-                result[key] = held(value)
+    combines = any(f'"{keyword}"' in text for keyword in SAME_VALUE)
+    for schema in walk(root):
         may_be_integer = has_integers and (combines or schema.get("type") != "number")
         for key in ("const", "enum"):
             _check_constant(key, schema.get(key), may_be_integer)
         if _is_number(schema.get("multipleOf")):
-            result["multipleOf"] = _step(schema["multipleOf"])
-        return result | _bounds(schema)
-
-    fitted: Json = held(root)
-    return fitted
+            schema["multipleOf"] = _step(schema["multipleOf"])
+        schema |= _bounds(schema)
 
 
 def _check_constant(keyword: str, value: Any, may_be_integer: bool) -> None:

@@ -10,14 +10,7 @@ from regex import escape
 from tokenwire_workers.text.forms import CallForm, Pairs, Quoted, fill
 from tokenwire_workers.text.parsing.cursor import Cursor, IncompleteError
 from tokenwire_workers.text.parsing.fit import Fit
-from tokenwire_workers.text.schemas import (
-    Json,
-    argument_schemas,
-    members,
-    named_types,
-    required,
-    within,
-)
+from tokenwire_workers.text.schemas import ArgumentSchemas, Json, members, required, walk
 
 _PYTHON_WORDS = {"True": "true", "False": "false", "None": "null"}  # as Jinja writes them
 _PLAIN_KEY = re.compile(r"[\w.-]+")
@@ -86,7 +79,7 @@ class PairsReader:
         self._form = form
         self._tails = ("\n" + tail, tail)
         self._tail_in_text = rf"\n?{escape(tail)}(?=(?s:..))"  # one line break may end the reply
-        self._parameters = parameters
+        self._arguments = ArgumentSchemas(parameters)
         self._lead = "{"
         self._schemas: list[Json] = []  # of the value that is being read
         self._types: set[str] | None = None  # that they name; None between values
@@ -128,8 +121,7 @@ class PairsReader:
             cursor.take(self._form.end_pattern)
             self.done = True
             return "{}" if self._lead == "{" else "}"
-        self._schemas = argument_schemas(self._parameters, key[1])
-        self._types = named_types(self._schemas, self._parameters)
+        self._schemas, self._types = self._arguments.of(key[1])
         lead, self._lead = self._lead, ", "
         return f'{lead}"{_escaped(key[1])}": '
 
@@ -141,7 +133,7 @@ class PairsReader:
         return self._typed(cursor.release()) if is_whole else ""
 
     def _typed(self, text: str) -> str:
-        return _typed(text, {"anyOf": self._schemas or [True]}, self._parameters)
+        return _typed(text, {"anyOf": self._schemas or [True]}, self._arguments.root)
 
 
 class QuotedReader:
@@ -155,7 +147,7 @@ class QuotedReader:
             rf"(?!\s*[,}}])(?:{_NO_MARKER}[^:])*(?::(?:{_NO_MARKER}[^:,])*)*?"
             rf'(?=:\s*(?:{escape(quote)}|[{{["]|{_SCALAR}))'
         )
-        keys = {k for s in within(parameters) for k in (*members(s, "properties"), *required(s))}
+        keys = {k for s in walk(parameters) for k in (*members(s, "properties"), *required(s))}
         self._odd_keys = sorted((k + ":" for k in keys if not _PLAIN_KEY.fullmatch(k)), key=len)
         self._open = ""  # the brackets that are yet to be closed
         self._in_string = self._at_key = False

@@ -5,7 +5,15 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any
 
-from tokenwire_workers.text.schemas import Json, listed, members, required, resolve, type_of
+from tokenwire_workers.text.schemas import (
+    Json,
+    allowed_values,
+    listed,
+    members,
+    required,
+    resolve,
+    type_of,
+)
 
 _NUMBER_LIMITS: dict[str, Callable[[Any, Any], bool]] = {
     "minimum": operator.ge,
@@ -71,9 +79,10 @@ class Fit:
 def _is_of_kind(value: Any, schema: Json) -> bool:
     kind = type_of(value)
     types = listed(schema.get("type", kind))
-    values = [schema["const"]] if "const" in schema else listed(schema.get("enum", [value]))
-    return (kind in types or (kind == "integer" and "number" in types)) and any(
-        each == value and isinstance(each, bool) == isinstance(value, bool) for each in values
+    values = allowed_values(schema)
+    return (kind in types or (kind == "integer" and "number" in types)) and (
+        values is None
+        or any(each == value and isinstance(each, bool) == (kind == "boolean") for each in values)
     )
 
 

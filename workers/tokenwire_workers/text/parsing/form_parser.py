@@ -170,7 +170,7 @@ class FormParser:
     def _close(self, delta: Delta) -> str:
         """The model may leave out the closer, or put another call before it."""
         cursor, form = self._cursor, self._form
-        cursor.text = cursor.text.lstrip(form.litter + " \t\r\n")
+        cursor.text = cursor.text.lstrip(form.stray_characters + " \t\r\n")
         if not cursor.text or (form.id_pattern and cursor.take(form.id_pattern)):
             return "close"
         if form.closer and cursor.take(escape(form.closer)):

@@ -6,7 +6,7 @@ from itertools import count
 from typing import Any
 
 from tokenwire_workers.text.prompting.template import PROBE, ChatTemplate, said
-from tokenwire_workers.text.schemas import COMBINERS, Json, members, rewritten
+from tokenwire_workers.text.schemas import COMBINERS, NESTING, Json, copied, members, walk
 
 NO_ARGUMENTS = {"type": "object", "properties": {}}
 _MARK = re.compile(rf"{PROBE}(\d+)_")
@@ -43,13 +43,14 @@ class _Marker:
 
     def tool(self, tool: Json) -> tuple[Json, set[str]]:
         function, self._marks = tool["function"], set()
-        schema = dict(members(function, "parameters"))
+        schema = copied(members(function, "parameters"))
         if schema.get("description") == function.get("description"):  # as from a docstring
             schema.pop("description", None)
-        marked = rewritten(schema, self._schema)
-        return _with(tool, parameters=marked) if self._marks else tool, self._marks
+        for each in reversed(list(walk(schema, through=NESTING))):
+            each |= self._marked(each)
+        return _with(tool, parameters=schema) if self._marks else tool, self._marks
 
-    def _schema(self, schema: Json) -> Json:
+    def _marked(self, schema: Json) -> Json:
         marked: Json = {k: self._mark(schema[k]) for k in ("description", "$ref") if schema.get(k)}
         if "const" in schema and "enum" not in schema:
             marked["const"] = self._mark(schema["const"])
@@ -60,7 +61,7 @@ class _Marker:
         for key in COMBINERS:
             if isinstance(parts := schema.get(key), list):
                 marked[key] = list(map(self._part, parts))
-        return schema | marked
+        return marked
 
     def _part(self, part: Any) -> Any:
         """It may hold no more than a type, which can't be marked."""
