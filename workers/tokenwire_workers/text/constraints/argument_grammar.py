@@ -93,10 +93,15 @@ class ArgumentGrammar:
         if kind == "string":
             return [self._string(schema, values)]
         if isinstance(form, Pairs):
-            # Some templates teach their model to write these as Python does.
-            words = [literal(str(each)) for each in values or _CONSTANTS.get(kind, ())]
-            spellings = [self._json(schema), *(words if kind in _CONSTANTS else ())]
-            return [f"{one_of(spellings)} {self._lark.written(form.value_ends[0])}"]
+            end = form.value_ends[0]
+            options = [f"{self._json(schema)} {self._lark.written(end)}"]
+            if kind in _CONSTANTS and "allOf" not in schema:
+                # Some templates teach their model to write these as Python does. Each is one
+                # terminal with its end, or the lexer would go on to read it as a string.
+                constants = values or _CONSTANTS[kind]
+                words = [literal(spell(each)) for each in constants for spell in (json.dumps, str)]
+                options.append(self._lark.written("{name}" + end, one_of(words)))
+            return options
         if kind not in ("object", "array"):
             return [self._json(schema)]
         if values:
