@@ -2,7 +2,6 @@
 
 import logging
 from collections.abc import Callable
-from queue import Empty
 from typing import Any
 
 from celery import Celery, bootsteps, signals
@@ -10,7 +9,7 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.server.failures import FAILURES, Outage
+from tokenwire.bus.server.failures import Outage
 from tokenwire.bus.tasks.queues import address_of
 from tokenwire.bus.worker import WorkerBus
 
@@ -25,31 +24,13 @@ class ThreadTaskPool(TaskPool):  # type: ignore[misc]
 
 
 class SteadyConsumer(Consumer):  # type: ignore[misc]
-    """Celery's consumer, which no message ends. It is back within 0.5 s of Redis's return."""
+    """Celery's consumer, which keeps its queue and is back within 0.5 s of Redis's return."""
 
     def ensure_connected(self, connection: Any) -> Any:
         """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
         steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
         connection.ensure_connection(callback=state.maybe_shutdown, **steps)
         return super().ensure_connected(connection)
-
-    def connect(self) -> Any:
-        """kombu lets whatever a malformed message raises end the worker, and has no hook for it."""
-        connection = super().connect()
-        poller = connection.transport.cycle
-        read = poller.on_readable
-        handled: tuple[type[Exception], ...] = (Empty, *FAILURES, *connection.connection_errors)
-
-        def read_or_drop(descriptor: int) -> None:
-            try:
-                read(descriptor)
-            except handled:
-                raise
-            except Exception as error:
-                log.error("dropped a message that Celery can't read (%s)", type(error).__name__)
-
-        poller.on_readable = read_or_drop
-        return connection
 
     def cancel_task_queue(self, queue: str) -> None:
         """The worker would stay in the pool, and take none of the work that it is given."""

@@ -1,10 +1,8 @@
 """The Celery side of the bus: one queue per worker, one task per attempt at a generation."""
 
-import json
 import logging
 import secrets
 from concurrent.futures import ThreadPoolExecutor
-from typing import Any
 
 from celery import Celery
 from kombu import Queue
@@ -13,11 +11,10 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Task
 from tokenwire.bus.server.connection import broker_settings
 from tokenwire.bus.server.failures import report
-from tokenwire.bus.tasks.transport import Transport
+from tokenwire.bus.tasks.transport import WorkerTransport
 from tokenwire.logs import about
 
 TASK_PREFIX = "tokenwire."  # + the kind of job
-_POP_AT_ONCE = 256
 _SENDERS = 8  # sending blocks for a round trip, and kombu's pool has ten connections
 
 log = logging.getLogger(__name__)
@@ -43,24 +40,9 @@ def celery_app(redis_url: str) -> Celery:
     return app
 
 
-class _BatchingChannel(Transport.Channel):  # type: ignore[misc, valid-type]
-    """kombu pops one task a round trip, while the slots that are kept for the others idle."""
-
-    def _brpop_read(self, **options: Any) -> None:
-        # Private, as is `_deliver`: kombu has no setting or hook for how much it pops.
-        super()._brpop_read(**options)
-        for queue in self.active_queues:
-            for message in self.client.rpop(queue, _POP_AT_ONCE) or ():
-                self.connection._deliver(json.loads(message), queue)
-
-
-class _BatchingTransport(Transport):
-    Channel = _BatchingChannel
-
-
 def consume_own_queue(app: Celery, worker_id: str) -> None:
     app.conf.task_queues = [_queue_of(worker_id)]
-    app.conf.broker_transport = f"{__name__}:{_BatchingTransport.__name__}"
+    app.conf.broker_transport = f"{WorkerTransport.__module__}:{WorkerTransport.__name__}"
 
 
 def _queue_of(worker_id: str) -> Queue:
