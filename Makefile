@@ -1,16 +1,24 @@
 PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
+# The tests share a few cores, on which OpenMP's idle threads must not spin.
+PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test lint redis
+.PHONY: run test test-quick pytest pytest-quick lint redis
 
 # Flags go in ARGS: make run ARGS="--model Qwen/Qwen3-0.6B"
 run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
-# The tests share a few cores, on which OpenMP's idle threads must not spin.
-test: lint redis tests/npm/node_modules/.package-lock.json
-	OMP_WAIT_POLICY=passive $(BIN)/pytest --numprocesses 3 --dist loadfile $(ARGS)
+# Lint runs beside the tests. `test-quick` runs those that start no process.
+test test-quick: .venv/has-dev
+	@$(MAKE) --no-print-directory --jobs 2 lint py$@
+
+pytest: .venv/has-dev redis tests/npm/node_modules/.package-lock.json
+	$(PYTEST) --numprocesses 3 $(ARGS)
+
+pytest-quick: .venv/has-dev
+	$(PYTEST) --numprocesses 2 --quick $(ARGS)
 
 lint: .venv/has-dev
 	$(BIN)/ruff check .

@@ -1,22 +1,32 @@
+import gc
 import os
 import random
 import signal
+import sys
 from functools import cache
 from pathlib import Path
 
 import pytest
-import torch
 
 from tests.support.cluster import Cluster
-from tests.support.diffusion import train_copier, train_counter
-from tests.support.models import save_model
 
-pytest_plugins = ["tests.support.tools"]
+pytest_plugins = ["tests.support.tools", "tests.support.quick"]
 
 
 def pytest_runtest_setup(item):
     random.seed(0)
-    torch.manual_seed(0)
+    if torch := sys.modules.get("torch"):  # it takes seconds to import, and many tests need none
+        torch.manual_seed(0)
+
+
+def pytest_collection_modifyitems(items):
+    """Files that need a tool or a real model are long. Begun last, they would run alone."""
+    long = {item.path for item in items if item.get_closest_marker("needs")}
+    items.sort(key=lambda item: item.path not in long)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or every full collection walks through all the libraries
 
 
 def pytest_configure(config):
@@ -25,6 +35,7 @@ def pytest_configure(config):
     settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
     settings.load_profile("seeded")
     os.environ["PYTHONPATH"] += os.pathsep + str(Path(__file__).parent / "support/startup")
+    Cluster.fork_path = os.environ["PYTHONPATH"]
     # A shell's background job ignores Ctrl-C, and so would every process that a test starts.
     signal.signal(signal.SIGINT, signal.default_int_handler)
 
@@ -32,6 +43,8 @@ def pytest_configure(config):
 @pytest.fixture(scope="session")
 def model_folder(tmp_path_factory):
     """Gives the folder of a tiny random model of an architecture."""
+    from tests.support.models import save_model
+
     return cache(
         lambda kind="llama", **more: save_model(tmp_path_factory.mktemp(kind), kind, **more)
     )
@@ -39,11 +52,15 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def copier(tmp_path_factory):
+    from tests.support.diffusion import train_copier
+
     return train_copier(tmp_path_factory.mktemp("copier"))
 
 
 @pytest.fixture(scope="session")
 def counter(tmp_path_factory):
+    from tests.support.diffusion import train_counter
+
     return train_counter(tmp_path_factory.mktemp("counter"))
 
 

@@ -3,8 +3,10 @@
 import json
 import multiprocessing
 import os
+import runpy
 import secrets
 import signal
+import ssl
 import subprocess
 import sys
 import time
@@ -15,7 +17,6 @@ import httpx
 import redis
 
 from tests.support.ports import free_port
-from tests.support.scripts import Script
 from tests.support.wire import Wire
 from tokenwire import Client
 from tokenwire.bus import keys
@@ -25,9 +26,9 @@ from tokenwire.cli.private_redis import find_server
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire"]
 
-# Importing torch and transformers takes seconds; a fork of a process that has done so doesn't.
+# A worker's or a gateway's imports take seconds; a fork of a process that has made them doesn't.
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(["tests.support.worker"])
+_forks.set_forkserver_preload(["tests.support.preload"])
 os.environ["PYTHONPATH"] = os.pathsep.join(
     filter(None, [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")])
 )
@@ -47,6 +48,18 @@ def environment(**settings):
     return clean | {f"TOKENWIRE_{name.upper()}": str(value) for name, value in settings.items()}
 
 
+class _Fork(_forks.Process):
+    def poll(self):
+        return self.exitcode
+
+
+def _logging_to(path, main, *arguments):
+    log = os.open(path, os.O_WRONLY | os.O_APPEND)
+    os.dup2(log, 1)
+    os.dup2(log, 2)
+    main(*arguments)
+
+
 class Process:
     """A command that can be signalled, and started again."""
 
@@ -64,6 +77,12 @@ class Process:
                 stdout=log,
                 stderr=log,
             )
+
+    def fork(self, main, *arguments):
+        """Start as a call of `main`, in place of a command."""
+        self.log.touch()
+        self._process = _Fork(target=_logging_to, args=(self.log, main, *arguments))
+        self._process.start()
 
     @property
     def pid(self):
@@ -116,12 +135,19 @@ class RedisServer(Process):
 
 
 class Gateway(Process):
-    def __init__(self, folder, **settings):
+    def __init__(self, folder, forked=False, **settings):
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
-        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False)
-        command = [*TOKENWIRE, "gateway", "--port", str(self.port)]
+        unused = ssl.SSLContext(ssl.PROTOCOL_TLS_CLIENT)  # the default one reads every root CA
+        self.http = httpx.Client(base_url=self.url, timeout=60, trust_env=False, verify=unused)
+        command = None if forked else [*TOKENWIRE, "gateway", "--port", str(self.port)]
         super().__init__(command, folder / f"gateway-{self.port}.log", environment(**settings))
+
+    def start(self):
+        if self.command:
+            super().start()
+        else:
+            self.fork(_gateway_main, self.log.parent, self.env | {"TOKENWIRE_PORT": str(self.port)})
 
     def wait_until_up(self):
         self.wait_until(lambda: self.http.get("/health").is_success)
@@ -137,20 +163,22 @@ class Gateway(Process):
         return self.http.get(f"/v1/generations/{id}", **options).json()
 
 
+def _gateway_main(folder, env):
+    """What `tokenwire gateway` turns into."""
+    os.chdir(folder)
+    os.environ.clear()
+    os.environ.update(env)
+    runpy.run_module("tokenwire_gateway", run_name="__main__")
+
+
 class Worker(Process):
     def __init__(self, folder, step_seconds=0, **settings):
         self.name = settings.setdefault("name", f"worker-{secrets.token_hex(3)}")
-        self._arguments = (settings, str(folder), str(folder / f"{self.name}.log"), step_seconds)
+        self._arguments = (settings, str(folder), step_seconds)
         super().__init__(None, folder / f"{self.name}.log")
 
     def start(self):
-        self.log.touch()
-        self._process = _forks.Process(target=_worker_main, args=self._arguments)
-        self._process.start()
-
-    @property
-    def exit_code(self):
-        return self._process.exitcode
+        self.fork(_worker_main, *self._arguments)
 
 
 def _worker_main(*arguments):
@@ -160,6 +188,10 @@ def _worker_main(*arguments):
 
 
 class Cluster:
+    # Gateways are forked while PYTHONPATH is this, the fork server's. Benchmarks leave it unset,
+    # so as not to count the fork server's memory as a gateway's.
+    fork_path = None
+
     def __init__(self, folder, model, *redis_options, redis=None):
         self.folder, self.model = Path(folder), model
         self.redis = redis or RedisServer(folder, *redis_options)
@@ -168,8 +200,10 @@ class Cluster:
         self._scripts = []
 
     def add_gateway(self, **settings):
-        self.processes.append(Gateway(self.folder, **{"redis_url": self.redis.url} | settings))
-        return self.processes[-1].wait_until_up()
+        forked = os.environ["PYTHONPATH"] == self.fork_path
+        gateway = Gateway(self.folder, forked, **{"redis_url": self.redis.url} | settings)
+        self.processes.append(gateway)
+        return gateway.wait_until_up()
 
     def add_worker(self, **settings):
         defaults = {"model": self.model, "served_name": "tiny", "device": "cpu", "threads": 1}
@@ -222,6 +256,8 @@ class Cluster:
         return seconds * 1000 + microseconds // 1000
 
     def script(self, *pieces, **options):
+        from tests.support.scripts import Script  # which imports torch
+
         self._scripts.append(Script(self.folder, pieces, **options))
         return self._scripts[-1]
 

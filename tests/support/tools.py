@@ -18,6 +18,7 @@ import pytest
 
 from tokenwire.settings import DEFAULT_MODEL
 
+NEEDS_PROGRAM = "tests.needs_program"  # an audit event, for quick.py
 NPM = Path(__file__).parents[1] / "npm"
 TRITON = Path(sys.prefix, "triton")
 _CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
@@ -127,6 +128,8 @@ def lack(tool):
 
 def need(*names):
     for tool in (TOOLS[name] for name in names):
+        if not tool.is_there:
+            sys.audit(NEEDS_PROGRAM, tool.name)
         if reason := lack(tool):
             if tool.in_ci and os.environ.get("REQUIRE_TOOLS"):
                 pytest.fail(f"REQUIRE_TOOLS is set, and this test {reason}", pytrace=False)

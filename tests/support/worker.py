@@ -1,13 +1,5 @@
-"""The real worker with a scriptable model. Tests fork it from a process that has imported it."""
+"""The real worker with a scriptable model."""
 
-import os
-
-from transformers import AutoModelForCausalLM, LlamaForCausalLM  # noqa: F401  (slow to import)
-
-# A worker imports these when it needs them, which would be after the fork.
-import tokenwire_workers.backends.choice
-import tokenwire_workers.causal.decoder
-import tokenwire_workers.diffusion.decoder  # noqa: F401
 from tests.support.diffusion import Gate
 from tests.support.scripts import ScriptedBackend
 from tokenwire.logs import configure_logging
@@ -16,10 +8,7 @@ from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.service.worker import serve
 
 
-def main(options, scripts, log_path, step_seconds):
-    log = os.open(log_path, os.O_WRONLY | os.O_CREAT | os.O_APPEND)
-    os.dup2(log, 1)
-    os.dup2(log, 2)
+def main(options, scripts, step_seconds):
     settings = WorkerSettings(_env_file=None, **options)
     configure_logging(settings, "worker")
     model = ServedModel(settings)
