@@ -52,16 +52,16 @@ def model_folder(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def copier(tmp_path_factory):
-    from tests.support.diffusion import train_copier
+    from tests.support.diffusion import train_copier, trained
 
-    return train_copier(tmp_path_factory.mktemp("copier"))
+    return trained(train_copier, tmp_path_factory.mktemp("copier"))
 
 
 @pytest.fixture(scope="session")
 def counter(tmp_path_factory):
-    from tests.support.diffusion import train_counter
+    from tests.support.diffusion import train_counter, trained
 
-    return train_counter(tmp_path_factory.mktemp("counter"))
+    return trained(train_counter, tmp_path_factory.mktemp("counter"))
 
 
 @pytest.fixture

@@ -28,6 +28,7 @@ def later(monkeypatch):
 @pytest.mark.parametrize(
     "way", ["up", pytest.param("compose", marks=pytest.mark.needs("redis-cli"))]
 )
+@pytest.mark.process
 def test_only_what_is_still_stored_stays_on_the_disk(tmp_path, way, later):
     def on_disk():
         files = [file for file in tmp_path.rglob("*") if file.is_file()]
@@ -67,6 +68,7 @@ def test_only_what_is_still_stored_stays_on_the_disk(tmp_path, way, later):
         assert on_disk() == {"kept"}
 
 
+@pytest.mark.process
 def test_up_says_so_and_tries_again_while_redis_is_down(tmp_path, later, capsys):
     eraser = private_redis.Eraser(tmp_path, private_redis.configure(tmp_path)[1])
     complaints = []

@@ -1,15 +1,21 @@
 """Tiny diffusion models with known answers, and a gate that lets a worker's passes through."""
 
+import hashlib
 import json
 import random
+import shutil
+import tempfile
 import time
+from contextlib import suppress
 from pathlib import Path
 from string import ascii_lowercase
 
 import torch
+import transformers
 from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from tests.support.models import BOS, END, EOS, byte_tokenizer, random_model
+from tests.support.tools import CACHE
 from tokenwire_workers.diffusion.passes import passes_of
 
 BLOCK = 4
@@ -76,6 +82,21 @@ def _train(model, steps, rate, examples):
         schedule.step()
     torch.set_num_threads(threads)
     return model
+
+
+def trained(train, folder):
+    """Training takes seconds, so its result is kept for as long as its code and libraries are."""
+    code = [Path(__file__).with_name(name).read_text() for name in ("diffusion.py", "models.py")]
+    recipe = repr([train.__name__, code, torch.__version__, transformers.__version__])
+    kept = CACHE / "tokenwire/trained" / hashlib.sha256(recipe.encode()).hexdigest()[:16]
+    if not kept.exists():
+        kept.parent.mkdir(parents=True, exist_ok=True)
+        with tempfile.TemporaryDirectory(dir=kept.parent) as scratch:
+            (new := Path(scratch, "model")).mkdir()
+            train(new)
+            with suppress(OSError):  # another process was first
+                new.rename(kept)
+    return str(shutil.copytree(kept, folder, dirs_exist_ok=True))
 
 
 def train_copier(folder):

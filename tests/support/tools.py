@@ -21,8 +21,8 @@ from tokenwire.settings import DEFAULT_MODEL
 NEEDS_PROGRAM = "tests.needs_program"  # an audit event, for quick.py
 NPM = Path(__file__).parents[1] / "npm"
 TRITON = Path(sys.prefix, "triton")
-_CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
-TEMPLATES = Path(os.environ.get("LLAMA_CPP_TEMPLATES") or _CACHE / "tokenwire/llama-cpp-templates")
+CACHE = Path(os.environ.get("XDGCACHE_HOME") or Path.home() / ".cache")
+TEMPLATES = Path(os.environ.get("LLAMA_CPP_TEMPLATES") or CACHE / "tokenwire/llama-cpp-templates")
 
 
 @dataclass(frozen=True)
@@ -34,6 +34,7 @@ class Tool:
     # For what is not a program of that name.
     is_there: Callable[[], object] | None = None
     in_ci: bool = True
+    is_process: bool = True  # a test that uses it starts one
 
 
 def chromium():
@@ -59,7 +60,9 @@ def _model(name):
         except (OSError, httpx.HTTPError):
             return False
 
-    return Tool(name, "let this machine reach the Hugging Face hub", is_there=fetch)
+    return Tool(
+        name, "let this machine reach the Hugging Face hub", is_there=fetch, is_process=False
+    )
 
 
 _APT, _CONDA = "apt install", "conda install -c conda-forge"
@@ -88,6 +91,7 @@ _TABLE = [
         "chat templates",
         "set LLAMA_CPP_TEMPLATES to llama.cpp's models/templates",
         is_there=TEMPLATES.is_dir,
+        is_process=False,
     ),
     Tool("triton", "make test installs it, on Linux", is_there=TRITON.exists),
     _model(DEFAULT_MODEL),
@@ -100,7 +104,13 @@ _TABLE = [
         is_there=lambda: os.environ.get("VLLM_PYTHON"),
         in_ci=False,
     ),
-    Tool("a GPU", "run on a machine with a CUDA device", is_there=_has_gpu, in_ci=False),
+    Tool(
+        "a GPU",
+        "run on a machine with a CUDA device",
+        is_there=_has_gpu,
+        in_ci=False,
+        is_process=False,
+    ),
 ]
 TOOLS = {tool.name: tool for tool in _TABLE}
 
@@ -128,7 +138,7 @@ def lack(tool):
 
 def need(*names):
     for tool in (TOOLS[name] for name in names):
-        if not tool.is_there:
+        if tool.is_process:
             sys.audit(NEEDS_PROGRAM, tool.name)
         if reason := lack(tool):
             if tool.in_ci and os.environ.get("REQUIRE_TOOLS"):

@@ -1,5 +1,7 @@
 from contextlib import suppress
 
+import pytest
+
 from tests.support.chaos.clients import KINDS
 from tests.support.chaos.faults import FAULTS
 from tests.support.chaos.hogs import HOGS
@@ -8,6 +10,7 @@ from tests.support.cluster import wait_for
 from tokenwire.bus import keys
 
 
+@pytest.mark.process
 def test_every_stream_is_whole_or_says_so_through_every_kind_of_fault(tmp_path, model_folder):
     chaos = Chaos(seed=1, clients=15)
     verdict = chaos.run(tmp_path, model_folder(), faults=len(FAULTS + HOGS), streams=30, moved=5)

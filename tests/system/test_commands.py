@@ -55,6 +55,7 @@ def test_chat_sends_its_history(system):
 
 
 @pytest.mark.parametrize("command", ["gateway", "up"])
+@pytest.mark.process
 def test_a_port_in_use(command):
     with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
@@ -62,6 +63,7 @@ def test_a_port_in_use(command):
 
 
 @pytest.mark.parametrize("command", ["gateway", "worker", "up"])
+@pytest.mark.process
 def test_an_unreachable_redis(command):
     place = f"127.0.0.1:{free_port()}"
     result = tokenwire(command, "--redis-url", f"redis://:hunter2@{place}", port=free_port())
@@ -85,6 +87,7 @@ def test_wrong_values_and_refusals(system):
     assert_one_line(refused, "'gpt-9' is not served")
 
 
+@pytest.mark.process
 def test_up_serves_restarts_its_children_and_leaves_nothing_behind(tmp_path, model_folder):
     port = free_port()
     url = f"http://127.0.0.1:{port}"

@@ -63,6 +63,7 @@ def test_the_manuals_snippets_stream_and_stop(system, locked_gateway, capsys, he
     assert latest["finish_reason"] == "user_stopped"
 
 
+@pytest.mark.process
 def test_the_back_end_says_that_it_needs_a_key():
     command = [sys.executable, EXAMPLES / "browser/server.py"]
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)

@@ -132,6 +132,7 @@ esac
         (":env:.find-links='x'", "0", None, False),
     ],
 )
+@pytest.mark.process
 def test_make_picks_the_torch_for_the_machine(tmp_path, pip_config, uv_status, build, warns):
     if build == "cpu" and (shutil.which("nvidia-smi") or Path("/proc/driver/nvidia").exists()):
         pytest.skip("this machine has NVIDIA's driver")

@@ -241,6 +241,7 @@ def test_a_primary_that_turns_read_only_is_left_or_ends_its_streams(cluster, tmp
     assert worker.exit_code is None
 
 
+@pytest.mark.process
 def test_the_documented_acl_serves_every_role_over_a_socket(tmp_path, model_folder):
     docs = (Path(__file__).parents[2] / "docs" / "redis.md").read_text()
     rules = re.search(r"ACL SETUSER (.+?)```", docs, re.DOTALL)[1].split()
