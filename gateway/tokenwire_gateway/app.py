@@ -20,14 +20,14 @@ from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
 from tokenwire_gateway.api import generations as generation_routes
-from tokenwire_gateway.api import models, tokens
+from tokenwire_gateway.api import embeddings, models, tokens
 from tokenwire_gateway.api.anthropic import errors as anthropic_errors
 from tokenwire_gateway.api.anthropic import messages
 from tokenwire_gateway.api.openai import chat, completions, responses
 from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
-from tokenwire_gateway.operations import health, metrics, spans, status, usage
+from tokenwire_gateway.operations import admin, health, metrics, spans, status, usage
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
@@ -43,8 +43,10 @@ _ROUTERS = (
     responses.router,
     ui_chat.router,
     messages.router,
+    embeddings.router,
     status.router,
     usage.router,
+    admin.router,
     metrics.router,
     playground.router,
 )

@@ -1,9 +1,9 @@
 """What a message holds: a sequence of typed parts. A new kind of part is added here."""
 
 from collections.abc import Callable, Iterable
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass, field
 from itertools import groupby
-from typing import Annotated, Any
+from typing import Annotated, Any, ClassVar
 
 from pydantic import PlainSerializer, PlainValidator
 from pydantic_core import PydanticKnownError
@@ -12,15 +12,23 @@ from pydantic_core import PydanticKnownError
 @dataclass(slots=True)
 class Text:
     text: str
-    type: str = "text"
 
 
-Part = Text  # the union of all kinds. Each has the `text` that stands for it in a prompt
+@dataclass(slots=True)
+class Image:
+    """A picture. Its bytes are stored apart from the request, under its digest."""
+
+    digest: str  # the SHA-256 of its file, in hex
+    data: bytes | None = field(default=None, repr=False, compare=False)  # None once it is stored
+    text: ClassVar[str] = ""
 
 
-def _text_in(field: str) -> Callable[[dict[str, Any]], Part]:
+Part = Text | Image  # the union of all kinds. Each has the `text` that stands for it in a prompt
+
+
+def _text_in(name: str) -> Callable[[dict[str, Any]], Part]:
     def read(part: dict[str, Any]) -> Part:
-        if not isinstance(text := part.get(field), str):
+        if not isinstance(text := part.get(name), str):
             raise ValueError("a text part needs a string as its text")
         return Text(text)
 
@@ -30,6 +38,7 @@ def _text_in(field: str) -> Callable[[dict[str, Any]], Part]:
 # By a part's `type` in a chat message, in a Response's input, or in a stored request.
 _READERS = dict.fromkeys(("text", "input_text", "output_text"), _text_in("text"))
 _READERS["refusal"] = _text_in("refusal")
+_READERS["stored_image"] = lambda part: Image(part["digest"])
 
 
 def _read_part(part: Any) -> Part:
@@ -65,7 +74,13 @@ def stored(parts: tuple[Part, ...]) -> Any:
     """Text alone is stored as a string, which a call's digest depends on."""
     if len(parts) == 1 and isinstance(parts[0], Text):
         return parts[0].text
-    return list(map(asdict, parts)) or ""
+    return list(map(_stored_part, parts)) or ""
+
+
+def _stored_part(part: Part) -> dict[str, str]:
+    if isinstance(part, Image):
+        return {"type": "stored_image", "digest": part.digest}
+    return {"type": "text", "text": part.text}
 
 
 Content = Annotated[

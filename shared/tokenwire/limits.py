@@ -15,6 +15,7 @@ TOP_LOGPROBS = 20
 PROMPT_SCORES = 1_000_000  # an echoed prompt's tokens, and the alternatives to each
 FREE_TOP_LOGPROBS = 5  # with no more than these, a prompt of any length is scored
 CHOICES = 128
+CHOICE_IMAGES = 512  # a call's choices times its images
 PAGE = 100  # generations in one page of a list
 GENERATIONS_PER_SOCKET = 1024
 TIMEOUT_SECONDS = 7 * 24 * 3600

@@ -17,7 +17,7 @@ from pydantic import (
 from pydantic_core import to_json
 
 from tokenwire import limits
-from tokenwire.content import Content
+from tokenwire.content import Content, Image
 from tokenwire.validation import without_nulls
 
 Priority = Literal["high", "normal", "low"]
@@ -150,6 +150,15 @@ class ChatOptions(Lenient):
     )
 
 
+class ContinueFrom(Lenient):
+    """An earlier reply, and the last event of its log to take over."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    id: str = Field(max_length=64)
+    after: int | None = Field(None, ge=0, lt=2**53, description="A seq; all of it by default")
+
+
 class Options(Lenient):
     """What every route takes under the same name. A sampling option of None is the model's."""
 
@@ -172,6 +181,8 @@ class Options(Lenient):
     ignore_eos: bool = False
     max_nfe: int | None = Field(None, ge=1, lt=2**31)
     max_repetition_run: int | None = Field(None, ge=1, lt=2**31)
+    continue_from: ContinueFrom | None = None
+    thinking_budget: int | None = Field(None, ge=0, lt=2**31, description="In tokens")
     priority: Priority = "normal"
     timeout: float | None = Field(None, gt=0, le=limits.TIMEOUT_SECONDS)
 
@@ -241,6 +252,15 @@ class Request(Options, ChatOptions):
             wanted = f"the tool {named.function.name!r}" if isinstance(named, Tool) else "a tool"
             raise ValueError(f"tool_choice: needs {wanted} in tools")
         return self
+
+    @property
+    def images(self) -> dict[str, bytes | None]:
+        """By digest, with their bytes if any part still has them."""
+        parts = (part for message in self.messages or () for part in message.parts)
+        found: dict[str, bytes | None] = {}
+        for image in (part for part in parts if isinstance(part, Image)):
+            found[image.digest] = image.data or found.get(image.digest)
+        return found
 
     @property
     def must_call(self) -> bool:

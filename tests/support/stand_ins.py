@@ -111,7 +111,7 @@ class HandPool:
         """Returns the ids that were claimed, in order."""
         claimed = []
         while self.tasks:
-            address, worker, _ = self.tasks.popleft()
+            address, worker, *_ = self.tasks.popleft()
             if self.workers[worker].claim(address):
                 claimed.append(keys.id_of(address))
         return claimed

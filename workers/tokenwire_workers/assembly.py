@@ -53,6 +53,13 @@ class ServedModel:
             self._warm_up()
         _return_memory()
 
+    @property
+    def reads_images(self) -> bool:
+        return False
+
+    def count(self, claim: Claim) -> int:
+        return self.text.count(claim)
+
     def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         self.decoder.check(claim.request)

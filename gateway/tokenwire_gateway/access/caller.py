@@ -21,6 +21,7 @@ from tokenwire_gateway.access.policy import (
     Claims,
     Policy,
     cap_priority,
+    cap_reply,
     cap_tokens,
     forbidden,
     impose_system,
@@ -78,6 +79,11 @@ class Caller:
             raise invalid("subject: the query and the body name different ones", "subject")
         return replace(self, subject=named).noted()
 
+    def for_user(self, user: object) -> "Caller":
+        """For a call with OpenAI's `user` or Anthropic's `metadata.user_id`."""
+        applies = self.api_key.policy.user_is_subject and self.subject is None
+        return self.acting_as(user or None) if applies else self
+
     def noted(self) -> "Caller":
         """Put the caller in the current call's log line."""
         if call := current_call.get():
@@ -108,6 +114,8 @@ class Caller:
             permitted = [impose_system(request, self.claims.system) for request in permitted]
         if self.claims.max_tokens is not None:
             permitted = cap_tokens(permitted, self.claims.max_tokens)
+        if most := self.api_key.policy.max_tokens:
+            permitted = [cap_reply(each, requests[0].max_tokens, most) for each in permitted]
         return permitted
 
     def check_generation(self, id: str | None) -> None:

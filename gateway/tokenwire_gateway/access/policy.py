@@ -41,7 +41,10 @@ class Policy(Limits):
     models: Models | None = None
     weight: float = Field(1, ge=0.001, le=1_000_000)
     max_priority: Priority | None = None
+    max_tokens: int | None = Field(None, ge=1, lt=2**31)
+    user_is_subject: bool = False
     admin: bool = False
+    operator: bool = False
     webhook: Webhook | None = None
     per_user: Limits = Limits()
 
@@ -84,6 +87,16 @@ def cap_tokens(requests: Sequence[Request], ceiling: int) -> list[Request]:
         request.model_copy(update={"max_tokens": length})
         for request, length in zip(requests, lengths, strict=True)
     ]
+
+
+def cap_reply(request: Request, asked: int | None, most: int) -> Request:
+    """A key's `max_tokens`, which is for each reply. `asked` is what the caller wrote."""
+    if asked is not None and asked > most:
+        raise forbidden(
+            f"max_tokens: this key allows {most} for a reply, got {asked}", "max_tokens"
+        )
+    length = most if request.max_tokens is None else min(most, request.max_tokens)
+    return request.model_copy(update={"max_tokens": length})
 
 
 def impose_system(request: Request, system: str) -> Request:

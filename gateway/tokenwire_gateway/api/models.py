@@ -21,6 +21,7 @@ class Model(BaseModel):
     max_model_len: int = 0
     chat_template: bool = True
     diffusion: bool = False
+    input_modalities: list[Literal["text", "image"]] = ["text"]
 
 
 class ModelList(BaseModel):
@@ -32,9 +33,10 @@ class ModelList(BaseModel):
 async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
     """What live workers serve and `expected_models`, of those that the caller may use."""
     caller.check_generation(None)
+    pool = generations.pool
     # A client that picks from this list could otherwise never bring a model up from zero.
     served = {name: Model(id=name) for name in generations.settings.expected_models}
-    serving = [worker for worker in await generations.pool.refresh() if worker.serving]
+    serving = [worker for worker in await pool.refresh() if worker.serving]
     # The worker with the smallest context comes last, and speaks for its model.
     served |= {
         worker.model: Model(
@@ -43,6 +45,7 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
             max_model_len=worker.context,
             chat_template=worker.chat_template,
             diffusion=worker.diffusion,
+            input_modalities=["text", "image"] if pool.reads_images(worker.model) else ["text"],
         )
         for worker in sorted(serving, key=lambda worker: worker.context, reverse=True)
     }
@@ -51,7 +54,8 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
 
 @router.get("/v1/models/{name:path}")
 async def model(name: str, generations: GenerationsDep, caller: CallerDep) -> Model:
+    wanted = await generations.pool.served_name(name)
     for served in (await models(generations, caller)).data:
-        if served.id == name:
+        if served.id == wanted:
             return served
     raise TokenwireError("model_not_found", f"model: {name[:200]!r} is not served", param="model")

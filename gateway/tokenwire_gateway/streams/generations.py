@@ -21,9 +21,10 @@ from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.errors import TokenwireError
 from tokenwire.parts import Parts
 from tokenwire.protocol import ID_PATTERN, Event, Usage
-from tokenwire.request import Request
+from tokenwire.request import ContinueFrom, Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
+from tokenwire_gateway.streams import origins
 from tokenwire_gateway.streams.digest import digest_of
 from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.fairness import place_for
@@ -65,10 +66,10 @@ class Generations:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
-        self._bus = GatewayBus(settings)
-        self._stops = Stops(self._bus)
-        self.pool = Pool(self._bus, settings.redis)
-        self.relay = Relay(self._bus, self.pool, settings.redis)
+        self.bus = GatewayBus(settings)
+        self._stops = Stops(self.bus)
+        self.pool = Pool(self.bus, settings.redis)
+        self.relay = Relay(self.bus, self.pool, settings.redis)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
@@ -84,7 +85,7 @@ class Generations:
             for task in tasks:
                 task.cancel()
         self.pool.close()
-        await self._bus.close()
+        await self.bus.close()
 
     async def start(
         self,
@@ -99,21 +100,27 @@ class Generations:
         caller.check_generation(None)
         addresses = [_address(caller, member) for member in member_ids(id, len(requests))]
         first = requests[0]
-        wanted, digest = caller.choose_model(first.model), await digest_of(requests)
+        wanted, digest = await self.model_for(caller, first.model), await digest_of(requests)
+        fields, seed = _record_fields(first, options), first.seed
         try:
+            if first.continue_from and job == "generate":
+                earlier, inherited = await self._origin(caller, first.continue_from, first)
+                fields, wanted = fields | inherited, wanted or earlier["model"]
+                seed = int(earlier["seed"]) if seed is None else seed
             model = await self.pool.resolve(wanted)
         except RedisUnavailable:
             raise
         except TokenwireError:
-            # A retry still finds its generation when the pool has changed since.
-            if (await self._bus.record(addresses[0], "digest")).get("digest") != digest:
+            # A retry still finds its generation when the pool has changed, or its origin has gone.
+            if (await self.bus.record(addresses[0], "digest")).get("digest") != digest:
                 raise
         else:
-            seeded = dict(zip(addresses, _seeded(caller.permit(requests, model)), strict=True))
+            seeded = dict(
+                zip(addresses, _seeded(caller.permit(requests, model), seed), strict=True)
+            )
             group = _address(caller, id) if len(requests) > 1 else None
-            fields = _record_fields(first, options)
             account = caller.account_for(first, job, options.webhook)
-            tasks = await self._bus.create(
+            tasks = await self.bus.create(
                 model, seeded, digest, unwatched, group, fields, account, options.conversation, job
             )
             if tasks is not None:
@@ -122,6 +129,21 @@ class Generations:
         for address in addresses:
             await self._readmit(caller, address)
         return None
+
+    async def model_for(self, caller: Caller, name: str | None) -> str | None:
+        """The served name for what a caller wrote, if the caller may use that model."""
+        return caller.choose_model(await self.pool.served_name(name))
+
+    async def _origin(
+        self, caller: Caller, place: ContinueFrom, request: Request
+    ) -> tuple[dict[str, str], dict[str, str]]:
+        """The earlier reply's record, and what the new one's takes over."""
+        try:
+            record, log = await self.read(caller, place.id, *origins.FIELDS)
+        except TokenwireError as error:
+            error.param = "continue_from"
+            raise
+        return record, await origins.inherit(place, record, log, request.wants_logprobs)
 
     async def count_tokens(self, caller: Caller, request: Request) -> int:
         """The length of a request's prompt, as a worker tokenises it."""
@@ -139,14 +161,20 @@ class Generations:
         return done["usage"]["prompt_tokens"]
 
     async def stop(self, caller: Caller, id: str) -> str:
-        state = await self._stops.apply(self._bus.stop, _address(caller, id))
+        state = await self._stops.apply(self.bus.stop, _address(caller, id))
+        if state is None:
+            raise _not_found(id)
+        return state
+
+    async def end_thinking(self, caller: Caller, id: str) -> str:
+        state = await self.bus.end_thinking(_address(caller, id))
         if state is None:
             raise _not_found(id)
         return state
 
     async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
         """End as a failure what nobody asked to stop, but can't be delivered."""
-        fail = partial(self._bus.fail, error=error)
+        fail = partial(self.bus.fail, error=error)
         await self._stops.apply(fail, keys.address(caller.owner, id))
 
     async def discard(self, caller: Caller, id: str) -> None:
@@ -160,7 +188,7 @@ class Generations:
             raise _not_found(id)
 
     async def _erase(self, address: str) -> bool:
-        return await self._stops.apply(self._bus.erase, address, deletes=True)
+        return await self._stops.apply(self.bus.erase, address, deletes=True)
 
     async def list(
         self,
@@ -171,15 +199,15 @@ class Generations:
         after: str | None = None,
     ) -> Page:
         caller.check_generation(None)
-        return await self._bus.listed(caller.owner, chat, state, limit, after)
+        return await self.bus.listed(caller.owner, chat, state, limit, after)
 
     async def exists(self, caller: Caller, id: str) -> bool:
         """Whether the id is taken, be it by one that can't be read."""
-        return bool(await self._bus.record(_address(caller, id), "state"))
+        return bool(await self.bus.record(_address(caller, id), "state"))
 
     async def record(self, caller: Caller, id: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that its record has, and its `state`."""
-        record = await self._bus.record(_address(caller, id), "state", "unstored", *fields)
+        record = await self.bus.record(_address(caller, id), "state", "unstored", *fields)
         if not record or ("unstored" in record and record["state"] == "done"):
             raise _not_found(id)
         return record
@@ -190,7 +218,7 @@ class Generations:
         """The record and the log up to the same moment."""
         record = await self.record(caller, id, *_RECORD_FIELDS, *Usage.__annotations__, *extra)
         async with place_for("page"):
-            log = await self._bus.log(_address(caller, id), int(record["seq"]))
+            log = await self.bus.log(_address(caller, id), int(record["seq"]))
         if not log:
             raise _not_found(id)
         if len(log) != int(record["seq"]) + 1:
@@ -211,11 +239,11 @@ class Generations:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
         address = _address(caller, id)
         await self.record(caller, id)
-        last = await find_place(self._bus, address, after, crc)
+        last = await find_place(self.bus, address, after, crc)
         return await self._readmit(caller, address), last
 
     async def _readmit(self, caller: Caller, address: str) -> Progress:
-        tasks, progress = await self._bus.readmit(address, caller.account)
+        tasks, progress = await self.bus.readmit(address, caller.account)
         self.pool.send(tasks)
         if progress.state == "missing":
             raise _not_found(keys.id_of(address))
@@ -224,7 +252,7 @@ class Generations:
     @contextmanager
     def view(self, caller: Caller, id: str, after: Entry | None = None) -> Iterator[Viewer]:
         """Watch a generation for as long as the block lasts."""
-        viewer = Viewer(self._bus, _address(caller, id), after, self.settings.outage_timeout)
+        viewer = Viewer(self.bus, _address(caller, id), after, self.settings.outage_timeout)
         if after is None or after.event.type != "done":
             self.relay.add(viewer)
         try:
@@ -249,9 +277,9 @@ def _not_found(id: str) -> TokenwireError:
     return TokenwireError("not_found", f"no generation has the id {id[:80]!r}, or it has expired")
 
 
-def _seeded(requests: Sequence[Request]) -> Iterator[Request]:
+def _seeded(requests: Sequence[Request], seed: int | None) -> Iterator[Request]:
     """Fixed now, so that a reply goes on the same way on whichever worker continues it."""
-    seed = secrets.randbits(63) if requests[0].seed is None else requests[0].seed
+    seed = secrets.randbits(63) if seed is None else seed
     for index, request in enumerate(requests):
         yield request.model_copy(update={"seed": (seed + index * _SEED_STEP) % 2**64})
 

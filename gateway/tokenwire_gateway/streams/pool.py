@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Sequence
+from fnmatch import fnmatchcase
 from typing import NamedTuple
 
 from tokenwire.bus.gateway import GatewayBus
@@ -53,6 +54,20 @@ class Pool:
         except TokenwireError:
             return _choose_model(model, await self.refresh(), self._expected)
 
+    async def served_name(self, name: str | None) -> str | None:
+        """The model that a name is an alias of. A served name wins, and any other stays."""
+        if name is None or name in self._expected:
+            return name
+        found = _models_called(name, self._workers) or _models_called(name, await self.refresh())
+        if len(found) > 1:
+            raise invalid(f"model: {name!r} is an alias of both {' and '.join(found)}", "model")
+        return found[0] if found else name
+
+    def reads_images(self, model: str) -> bool:
+        """While it has no worker, the one that comes decides."""
+        own = [worker for worker in self._workers if worker.model == model]
+        return all(worker.images for worker in [each for each in own if each.serving] or own)
+
     async def sampling_defaults(self, model: str | None) -> dict[str, float]:
         """What a request that names no sampling option gets. Empty if no worker has said."""
         try:
@@ -84,6 +99,16 @@ class Pool:
     def close(self) -> None:
         self._sender.close()
         self._celery.close()
+
+
+def _models_called(name: str, workers: list[WorkerInfo]) -> list[str]:
+    if any(worker.model == name for worker in workers):
+        return [name]
+    claimed = [each for each in workers if any(fnmatchcase(name, alias) for alias in each.aliases)]
+    # One that has just left keeps its aliases only until another model claims them.
+    return sorted(
+        {each.model for each in claimed if each.serving} or {each.model for each in claimed}
+    )
 
 
 def _choose_model(model: str | None, workers: list[WorkerInfo], expected: Sequence[str]) -> str:

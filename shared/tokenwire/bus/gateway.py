@@ -2,7 +2,7 @@
 
 from functools import partial
 
-from tokenwire.bus.accounts import lists, spans, usage, webhooks
+from tokenwire.bus.accounts import lists, spans, unfinished, usage, webhooks
 from tokenwire.bus.lifecycle import create, record, stop, sweep, watch
 from tokenwire.bus.log import reader
 from tokenwire.bus.placement import workers
@@ -20,11 +20,12 @@ class GatewayBus(AsyncClient):
         self.sweep = partial(sweep.sweep, self, creator)
 
     watch, readmit = watch.watch, watch.readmit
+    end_thinking = stop.end_thinking
     stop, fail, erase, undone = stop.stop, stop.fail, stop.erase, stop.undone
     record = record.record
     page, log = reader.page, reader.log
     workers, queue_depth = workers.workers, workers.queue_depth
-    listed = lists.listed
+    listed, unfinished = lists.listed, unfinished.unfinished
     usage, counters, totals = usage.usage, usage.counters, usage.totals
     take_webhooks, settle_webhook = webhooks.take_webhooks, webhooks.settle_webhook
     take_spans = spans.take_spans

@@ -11,6 +11,7 @@ RECORD = VERSION + "record:"  # + address; hash
 LOG = VERSION + "log:"  # + address; stream of events, with entry ids "<seq>-<stamp>"
 CHANNEL = VERSION + "events:"  # + address; pub/sub, "<entry id> <type> <event>"
 STOP = VERSION + "stop:"  # + address; exists once a stop was asked for
+END_THINKING = VERSION + "end_thinking:"  # + address; exists once that was asked for
 GATE = VERSION + "gate:"  # + address; the fence that may append without a look at the record
 GROUP = VERSION + "group:"  # + address; how many generations "<id>-<index>" share this id
 QUEUE = VERSION + "queue:"  # + lane; the addresses that wait for a slot
@@ -29,6 +30,11 @@ WAITS = VERSION + "waits"  # the same for those that are paused, or wait in a li
 BYTES = VERSION + "bytes"  # hash of the bytes held, by item, by tag, and in all
 ITEMS = VERSION + "items"  # the items that BYTES counts, by when they expire
 SEGMENTS = VERSION + "segments:"  # + owner's tag; hash of its stored conversations' messages
+IMAGE = (
+    VERSION + "image:"
+)  # + key's tag and digest; hash of its bytes, and the item that counts them
+IMAGE_USERS = VERSION + "image_users:"  # + the same; the addresses that name it, by their expiry
+UNFINISHED = VERSION + "unfinished"  # "<state> <address>" of every job that has not ended
 CONTEXTS = VERSION + "contexts:"  # + lane; the ids of its workers, the largest context first
 SWEEP = VERSION + "sweep"  # when the sweep last ran, and the end of the leases' grace
 WORKERS = VERSION + "workers"  # worker ids by the end of their heartbeat

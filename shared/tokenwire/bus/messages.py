@@ -1,6 +1,8 @@
 """What crosses the bus besides events, and the constants that both sides and the scripts share."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from threading import Event
 from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 
 from pydantic import BaseModel
@@ -49,12 +51,16 @@ class Task(NamedTuple):
 
     address: str
     worker: str  # its id
-    job: str = "generate"
+    job: str
+    # For Flower to show.
+    model: str
+    key: str | None
+    subject: str | None
 
     @classmethod
-    def each(cls, placed: list[list[str]]) -> list["Task"]:
+    def each(cls, placed: list[list[Any]]) -> list["Task"]:
         """From a script's answer, which names a worker by its id in a lane."""
-        return [cls(address, *member.split("\n")) for address, member in placed]
+        return [cls(address, member.partition("\n")[0], *rest) for address, member, *rest in placed]
 
 
 class WorkerInfo(BaseModel):
@@ -73,6 +79,8 @@ class WorkerInfo(BaseModel):
     version: int = VERSION
     config: str = ""  # a digest of what else decides the logits
     diffusion: bool = False
+    images: bool = False  # whether it reads them
+    aliases: list[str] = []  # other names for its model, in which * stands for anything
     sampling: dict[str, float] = {}  # the model's defaults
     busy: int = 0
     draining: bool = False
@@ -108,6 +116,14 @@ class WorkerInfo(BaseModel):
 
 
 @dataclass(frozen=True)
+class Origin:
+    """The start that a reply takes over from an earlier one, by `continue_from`."""
+
+    tokens: list[dict[str, Any]]  # of their events, `token_id` and any scores
+    lineage: str  # what that reply's worker recorded of its prompt; empty if it never began
+
+
+@dataclass(frozen=True)
 class Claim:
     """The right to run a job, with all that is needed to do so."""
 
@@ -126,6 +142,9 @@ class Claim:
     waited_ms: int = 0  # since it last queued
     largest_context: int = 0  # among the workers that serve its model
     job: str = "generate"
+    origin: Origin | None = None
+    end_thinking: Event = field(default_factory=Event, compare=False)  # set once that is asked for
+    read_image: Callable[[str], bytes] = field(default={}.__getitem__, compare=False)  # by digest
 
     @property
     def needs_isolation(self) -> bool:

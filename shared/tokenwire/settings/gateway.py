@@ -18,6 +18,7 @@ class GatewaySettings(ServiceSettings):
     host: str = "127.0.0.1"
     port: Port = 8000
     retention: Seconds = 600
+    background_retention: Seconds = 86_400
     timeout: Seconds = 3600
     send_timeout: Seconds = 30
     drain_timeout: Seconds = 25
@@ -65,6 +66,9 @@ class GatewaySettings(ServiceSettings):
     @property
     def requires_keys(self) -> bool:
         return bool(self.api_keys or self.keys_file)
+
+    def retention_for(self, background: bool) -> float:
+        return self.background_retention if background else self.retention
 
     def check_exposure(self) -> None:
         if not (self.requires_keys or self.allow_anonymous or is_loopback(self.host)):

@@ -58,7 +58,10 @@ class WorkerSettings(ServiceSettings, HardwareSettings, DiffusionSettings, Upstr
 
     model: CommaList = Field([DEFAULT_MODEL], min_length=1)
     served_name: str | None = None
+    aliases: CommaList = Field([])
     name: str | None = None
+    images: Annotated[Literal["auto", "off"], BeforeValidator(_false_is_off)] = "auto"
+    truncation: Literal["auto", "disabled"] = "disabled"  # of inputs to embed or rerank
     backend: Literal["auto", "fused", "batched", "plain"] = "auto"
     cuda_graphs: bool = True
     speculation: Annotated[Literal["auto", "off"], BeforeValidator(_false_is_off)] = "auto"

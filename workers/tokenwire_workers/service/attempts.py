@@ -101,7 +101,7 @@ class Attempts:
         outbox = Outbox(claim)
         try:
             with _reading(claim):
-                outbox.record(prompt_tokens=self._model.text.count(claim))
+                outbox.record(prompt_tokens=self._model.count(claim))
             outbox.finish("max_length")
         except TokenwireError as error:
             outbox.fail(error)

@@ -44,6 +44,8 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         context=model.context,
         chat_template=model.text.has_chat_template,
         diffusion=model.is_diffusion,
+        images=model.reads_images,
+        aliases=settings.aliases,
         sampling=model.metadata.sampling_defaults,
         started=int(time.time()),
         slots=model.slots,

@@ -1,7 +1,7 @@
 -- Gives a queued generation to the worker that it is reserved for. Any other task for it gets nil.
 -- Arguments: address, fence, worker (a member's id), weights (their fingerprint), fields (to read).
 -- Answer: {last seq, its request unless that is large, the request that it shares with its group,
---   the pool's largest context, the record's fields}, or nil.
+--   the pool's largest context, 1 if its thinking is to end, the record's fields}, or nil.
 -- @include accounts/metrics, lifecycle/conversations, lifecycle/record, lifecycle/transitions
 -- @include placement/slots, placement/turns
 local g = with_placement(load(args.address))
@@ -47,5 +47,6 @@ local group, shared, bytes = read_fields(RECORD .. g.address, 'group', 'shared',
 return {
   g.seq, (shared or (tonumber(bytes) or 0) <= LARGE_BYTES) and read_request(g.address),
   shared and call('HGET', GROUP .. group, shared), largest_context(g.lane),
+  call('EXISTS', END_THINKING .. g.address),
   call('HMGET', RECORD .. g.address, unpack(args.fields)),
 }

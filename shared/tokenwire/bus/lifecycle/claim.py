@@ -3,21 +3,21 @@
 import json
 import logging
 import threading
+from functools import partial
 
 from pydantic import ValidationError
 
 from tokenwire.bus import formats, keys
-from tokenwire.bus.lifecycle import requests
+from tokenwire.bus.lifecycle import images, requests
 from tokenwire.bus.log.writer import LogWriter
-from tokenwire.bus.messages import VERSION, Claim, Update
+from tokenwire.bus.messages import VERSION, Claim, Origin, Update
 from tokenwire.bus.server.clients import BlockingClient
 from tokenwire.logs import about
 
 _FIELDS = (
-    *("version", "job", "prompt_ids", "terms", "reply_format", "strikes"),
+    *("version", "job", "prompt_ids", "terms", "reply_format", "strikes", "origin"),
     *("request_id", "traceparent", "attempts", "waited"),
 )
-_large_answers = threading.Lock()
 
 log = logging.getLogger(__name__)
 
@@ -30,12 +30,15 @@ def claim(
     answer = client.run("lifecycle/claim", **place, worker=worker, weights=weights, fields=_FIELDS)
     if answer is None:
         return None
-    seq, own, shared, largest_context, values = answer
+    seq, own, shared, largest_context, ends_thinking, values = answer
     if own is None:
-        with _large_answers:
+        with client.large_answers:
             (own,) = client.run("lifecycle/record", address=address, fields=["request"], large=1)
     record = dict(zip(_FIELDS, values, strict=True))
-    if (events := writer.open(address, fence, seq)) is None:
+    end_thinking = threading.Event()
+    if ends_thinking:
+        end_thinking.set()
+    if (events := writer.open(address, fence, seq, end_thinking)) is None:
         return None
     version = int(record["version"] or 0)
     own, job = formats.request_and_job(own or "", version, record["job"])
@@ -61,6 +64,9 @@ def claim(
         waited_ms=int(record["waited"]),
         largest_context=largest_context,
         job=job,
+        origin=Origin(**json.loads(record["origin"])) if record["origin"] else None,
+        end_thinking=end_thinking,
+        read_image=partial(images.download, client, address),
     )
 
 

@@ -1,14 +1,15 @@
 -- Accepts generations, all or none.
 -- Arguments: address (the first), count, bytes (that they take), cuts (of their conversation), model,
---   job, lane, digest, limits (limits.py), account (fields for the record),
+--   images ({digest, bytes} each), job, lane, digest, limits (limits.py), account (fields for the record),
 --   group, unwatched, rank, class, timeout (ms),
 --   retention (ms), call (a name for this call).
 -- ARGV[2] is the time after which it is too late. ARGV[3] is `Stored.body` of requests.py, and the
 --   texts that it names follow. Without them, this only asks whether the call would be refused.
--- Answer: {'created', tasks}, {'admitted'}, {'exists'}, {'conflict'}, {'late', the time}, or a
+-- Answer: {'created', tasks}, {'admitted', the images to send first}, {'exists'}, {'conflict'}, {'late', the time}, or a
 --   refusal (accounts/lib/limits.lua).
 -- @include accounts/bytes, accounts/limits, accounts/lists, accounts/metrics
--- @include lifecycle/conversations, lifecycle/record, lifecycle/transitions, log/entries
+-- @include lifecycle/conversations
+-- @include lifecycle/images, lifecycle/record, lifecycle/transitions, log/entries
 -- @include placement/placement
 
 -- Redis may have been frozen with this call in its socket, and the caller told that it failed.
@@ -23,15 +24,17 @@ end
 if known then return { known == args.digest and 'exists' or 'conflict' } end
 
 local _, stored_already = stored_cut(first, args.cuts)
+local missing, image_bytes = missing_images(first, args.images)
+local only_asks = not ARGV[3] or #missing > 0
 local refused = capacity_refusal(first, args.lane, count) or budget_refusal()
-  or bytes_refusal(first, args.bytes - stored_already + count * INDEX_BYTES, ADMITTED,
-    args.account.key_bytes, args.account.user_bytes, args.account.subject)
-  or charge_rate(count, not ARGV[3])
+  or bytes_refusal(first, args.bytes + image_bytes - stored_already + count * INDEX_BYTES,
+    ADMITTED, args.account.key_bytes, args.account.user_bytes, args.account.subject)
+  or charge_rate(count, only_asks)
 if refused then
   tally(args.model, 'refused', refused[1])
   return refused
 end
-if not ARGV[3] then return { 'admitted' } end
+if only_asks then return { 'admitted', missing } end
 
 local body = cjson.decode(ARGV[3])
 local function text(index) return ARGV[4 + index] end
@@ -49,7 +52,7 @@ for _, new in ipairs(body.generations) do
   local g = {
     address = new.address, seq = -1, deadline = now + args.timeout, unwatched = args.unwatched,
     model = args.model, lane = args.lane, rank = args.rank, created = now,
-    retention = args.retention, tokens = 0,
+    retention = args.retention, tokens = 0, job = args.job,
   }
   drop_conversation(g.address) -- of an earlier one with this id, which the sweep has yet to miss
   set(g, 'digest', args.digest, 'deadline', g.deadline, 'unwatched', g.unwatched, 'model', g.model,

@@ -11,12 +11,14 @@ from pydantic_core import to_json
 from tokenwire.bus import keys
 from tokenwire.bus.accounts import limits
 from tokenwire.bus.accounts.account import Account
+from tokenwire.bus.lifecycle.images import upload
 from tokenwire.bus.lifecycle.requests import store
 from tokenwire.bus.messages import LARGE_BYTES, RANKS, Job, Task, Unwatched, lane_of
 from tokenwire.bus.server.clients import SHORT_OF_CPU, AsyncClient
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.bus.server.primary import TIMEOUT
-from tokenwire.errors import TokenwireError, unavailable
+from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire.limits import CHOICE_IMAGES
 from tokenwire.request import Request
 
 _TRIES = 3
@@ -52,6 +54,11 @@ class Creator:
         settings, count, fields = self._client.settings, len(requests), fields or {}
         rank, best = RANKS[first.priority], account.max_priority
         call = {"call": secrets.token_hex(8), "addresses": list(requests), "group": group or False}
+        images = first.images  # a call's choices have the same messages
+        if images:
+            fields = fields | {"images": " ".join(images)}
+        if count * len(images) > CHOICE_IMAGES:
+            raise invalid(f"n: times the number of images, may be at most {CHOICE_IMAGES}", "n")
         stored = store(model, requests, fields, conversation)
         texts = [to_json(stored.body), *stored.texts]
         size = sum(map(len, texts)) + (count - 1) * sum(map(len, fields.values()))
@@ -64,6 +71,7 @@ class Creator:
             "job": job,
             "lane": lane_of(model, job),
             "digest": digest,
+            "images": [(digest, len(data or b"")) for digest, data in images.items()],
             "limits": limits.arguments(settings, account, address),
             "account": account.record_fields(),
             "group": group or False,
@@ -71,16 +79,13 @@ class Creator:
             "rank": rank,
             "class": max(rank, RANKS[best]) if best else RANKS["normal"],
             "timeout": milliseconds(first.timeout or settings.timeout),
-            "retention": milliseconds(settings.retention),
+            "retention": milliseconds(settings.retention_for(first.background)),
             "call": call["call"],
         }
+        is_large = size + sum(len(data or b"") for data in images.values()) > LARGE_BYTES
         try:
-            async with self._client.turn_of(address) if size > LARGE_BYTES else nullcontext():
-                outcome = "admitted"
-                if size > _ASK_FIRST_BYTES:
-                    outcome, *details = await self._run_in_time(arguments, [])
-                if outcome == "admitted":
-                    outcome, *details = await self._run_in_time(arguments, texts)
+            async with self._client.turn_of(address) if is_large else nullcontext():
+                outcome, *details = await self._ask_and_run(arguments, texts, images)
         except RedisUnavailable:
             self.failed_calls.append(call)  # it may have been accepted, and only the answer lost
             raise
@@ -96,6 +101,19 @@ class Creator:
         least = redis_time - milliseconds(time.monotonic())
         if not least <= self._clock_offset <= redis_time - milliseconds(asked_at):
             self._clock_offset = least
+
+    async def _ask_and_run(
+        self, arguments: dict[str, Any], texts: list[bytes], images: dict[str, bytes | None]
+    ) -> list[Any]:
+        """Much is sent only once Redis has said that it would take it, and an image only once."""
+        asks_first = arguments["bytes"] > _ASK_FIRST_BYTES
+        reply = await self._run_in_time(arguments, [] if asks_first else texts)
+        while reply[0] == "admitted":  # again if a delete has just taken one of the images
+            await upload(
+                self._client, arguments["address"], {name: images[name] for name in reply[1]}
+            )
+            reply = await self._run_in_time(arguments, texts)
+        return reply
 
     async def _run_in_time(self, arguments: dict[str, Any], texts: list[bytes]) -> list[Any]:
         """Redis drops a call that it reads only when we may have stopped waiting for it."""

@@ -2,15 +2,11 @@
 -- Arguments: address, of a generation or a group; error (JSON text), unless its owner asked for
 --   the end; erase.
 -- Answer: how many generations there were.
--- @include accounts/lists, accounts/spans, lifecycle/conversations, lifecycle/record
+-- @include accounts/lists, accounts/spans, lifecycle/conversations, lifecycle/images
+-- @include lifecycle/record
 -- @include lifecycle/transitions
-local addresses = { args.address }
-for member = 0, (tonumber(call('HGET', GROUP .. args.address, 'size')) or 0) - 1 do
-  table.insert(addresses, args.address .. '-' .. member)
-end
-
 local found = 0
-for _, address in ipairs(addresses) do
+for _, address in ipairs(with_members(args.address)) do
   local g = load(address)
   if g then
     found = found + 1
@@ -21,6 +17,7 @@ for _, address in ipairs(addresses) do
     end
     if args.erase then
       delist(g)
+      keep_images(address, 0)
       call('UNLINK', RECORD .. address, LOG .. address)
       weigh(address)
     end

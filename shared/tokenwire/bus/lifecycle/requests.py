@@ -51,7 +51,7 @@ def store(
         if (total := total + size) > limits.CALL_BYTES:
             message = f"a request times its choices may have at most {limits.CALL_BYTES} bytes"
             raise TokenwireError("too_large", message)
-        short = ["hints", found, "request_bytes", size]
+        short = ["hints", found, "request_bytes", size, "seed", str(request.seed)]
         if is_group:
             seed = json.dumps({"seed": request.seed})
             short += ["request", seed, "shared", next(reversed(shared))]

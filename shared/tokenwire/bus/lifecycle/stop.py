@@ -1,4 +1,4 @@
-"""Ends a generation, or all of a group's, before its time."""
+"""Ends a generation, or all of a group's, before its time. Or only its thinking."""
 
 from pydantic_core import to_json
 
@@ -9,6 +9,12 @@ from tokenwire.errors import TokenwireError
 async def stop(client: AsyncClient, address: str) -> str | None:
     """The state after the stop, or None if there is no such generation."""
     state: str | None = await client.run("lifecycle/stop", address=address)
+    return state
+
+
+async def end_thinking(client: AsyncClient, address: str) -> str | None:
+    """The state, or None if there is no such generation."""
+    state: str | None = await client.run("lifecycle/end_thinking", address=address)
     return state
 
 

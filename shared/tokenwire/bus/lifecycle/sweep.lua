@@ -2,7 +2,8 @@
 -- Arguments: patience (ms for which one that can't be attached to may stay unwatched), refused
 --   ({call, addresses, group} for each call whose caller was told that it had failed).
 -- Answer: {tasks, the time, 1 if more is due}.
--- @include accounts/bytes, lifecycle/conversations, lifecycle/record, lifecycle/transitions
+-- @include accounts/bytes, lifecycle/conversations, lifecycle/images, placement/turns
+-- @include lifecycle/record, lifecycle/transitions
 -- @include placement/placement, placement/preemption, placement/slots
 local OUTAGE_MS = 1000
 local ROUND_MS = 100 -- however many gateways there are, the queues are searched this often
@@ -26,6 +27,7 @@ local function withdraw(refused)
     local g = load(address)
     call('HDEL', RECORD .. address, 'webhook', 'usage_days')
     if g and g.state ~= 'done' then finish(g, 'error', failure('unavailable', 'it was refused')) end
+    keep_images(address, 0)
     call('DEL', RECORD .. address, LOG .. address)
     weigh(address)
   end
@@ -106,6 +108,17 @@ local function review(set, address)
   elseif g.state == 'paused' then
     review_paused(g)
   end
+end
+
+-- Earlier releases kept no list of the unfinished, but had them all in DUE.
+local cursor = call('HGET', SWEEP, 'listed_up_to')
+if cursor ~= '0' then
+  local scanned = call('ZSCAN', DUE, cursor or '0', 'COUNT', BATCH)
+  for i = 1, #scanned[2], 2 do
+    local state = call('HGET', RECORD .. scanned[2][i], 'state')
+    if state then list(UNFINISHED, 0, state .. ' ' .. scanned[2][i]) end
+  end
+  call('HSET', SWEEP, 'listed_up_to', scanned[1])
 end
 
 for _, address in due_in(DUE, BATCH) do review(DUE, address) end

@@ -2,6 +2,7 @@
 -- Arguments: stops ({address, when its generation was created, whether it was deleted} each). An
 --   address may be a group's.
 -- Answer: the positions in `stops` of those that have to be repeated.
+-- @include lifecycle/record
 local function is_undone(address, stop)
   local state, created = read_fields(RECORD .. address, 'state', 'created')
   -- An id may have been used again since.
@@ -11,10 +12,8 @@ end
 
 local positions = {}
 for position, stop in ipairs(args.stops) do
-  local found = is_undone(stop[1], stop)
-  for member = 0, (tonumber(call('HGET', GROUP .. stop[1], 'size')) or 0) - 1 do
-    found = found or is_undone(stop[1] .. '-' .. member, stop)
-  end
+  local found = false
+  for _, address in ipairs(with_members(stop[1])) do found = found or is_undone(address, stop) end
   if found then table.insert(positions, position) end
 end
 return positions

@@ -5,7 +5,7 @@
 --   address, fence, the log's length, and a token's wire form less its type, with false for none); tails (by
 --   address, for the rows whose held-back text has changed); gaps ({ms, how many} between tokens).
 -- Answer: {position, outcome} for each update and then each row that is not 'running'. An outcome
---   is 'paused', 'queued', 'lost', the finish reason, 'short <the log's last entry id>' or
+--   is 'end thinking' (for one that runs), 'paused', 'queued', 'lost', the finish reason, 'short <the log's last entry id>' or
 --   'failed: <why>'.
 -- @include accounts/metrics, lifecycle/conversations, lifecycle/record, lifecycle/transitions
 -- @include log/entries
@@ -55,12 +55,13 @@ local function long_path(update)
     weigh(g.address)
     check_bytes(g)
   end
-  if g.state == 'running' then open_gate(g) end
-  return outcome_of(g)
+  if g.state ~= 'running' then return outcome_of(g) end
+  open_gate(g)
+  return call('EXISTS', END_THINKING .. g.address) == 1 and 'end thinking' or 'running'
 end
 
 -- The log's length tells a retry, and a tail that Redis has lost, from the next token.
-local function short_path(at, gate, is_stopped)
+local function short_path(at, gate, is_stopped, ends_thinking)
   local address, fence, length, id = rows[at], rows[at + 1], rows[at + 2], rows[at + 3]
   local log, tail = LOG .. address, tails[address]
   if not is_stopped and (gate == fence or reopen_gate(address, fence))
@@ -71,7 +72,7 @@ local function short_path(at, gate, is_stopped)
       if not gate then call('HSET', RECORD .. address, 'last_token', digits(now)) end
     end
     if tail then call('HSET', RECORD .. address, 'tail', tail) end
-    return 'running'
+    return ends_thinking and 'end thinking' or 'running'
   end
   local events = id and { { id, 'token', rows[at + 4], rows[at + 5] } } or {}
   return long_path({
@@ -93,11 +94,13 @@ for _, update in ipairs(args.updates) do answer(pcall(long_path, update)) end
 for first = 1, #rows, ROW * ROWS_PER_READ do
   local names, count = {}, 0
   for at = first, math.min(#rows, first + ROW * ROWS_PER_READ - 1), ROW do
-    names[count + 1], names[count + 2], count = GATE .. rows[at], STOP .. rows[at], count + 2
+    local address = rows[at]
+    names[count + 1], names[count + 2] = GATE .. address, STOP .. address
+    names[count + 3], count = END_THINKING .. address, count + 3
   end
   local values = redis.call('MGET', unpack(names))
-  for row = 0, count / 2 - 1 do
-    answer(pcall(short_path, first + row * ROW, values[2 * row + 1], values[2 * row + 2]))
+  for row = 0, count / 3 - 1 do
+    answer(pcall(short_path, first + row * ROW, unpack(values, 3 * row + 1, 3 * row + 3)))
   end
 end
 

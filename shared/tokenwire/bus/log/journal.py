@@ -3,6 +3,7 @@
 import time
 from collections import deque
 from functools import reduce
+from threading import Event
 
 from tokenwire.bus.log.entries import Entry, crc_with, entry_after, stamped_crc
 from tokenwire.bus.messages import Update
@@ -14,8 +15,9 @@ _UNCOUNTED_BYTES = 2**15  # what a claim may write before its key's bytes are co
 class Journal:
     """The end of one claim's log, and its record's fields, as Redis has acknowledged them."""
 
-    def __init__(self, log: list[Entry], record: dict[str, str | int]) -> None:
+    def __init__(self, log: list[Entry], record: dict[str, str | int], end_thinking: Event) -> None:
         self.record = record
+        self.end_thinking = end_thinking  # its claim's
         self.last_token_at: float | None = None  # of this claim's own tokens
         self.written_at = time.monotonic()
         self.ended = False

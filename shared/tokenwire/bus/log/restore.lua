@@ -17,9 +17,12 @@ end
 -- Either this is a retry, or a later claim has gone on from there.
 if last_entry_id(g) ~= args.onto then return is_claimed and 'running' or 'lost' end
 
-local tokens = 0
+-- Those that it has taken over from another reply come first, after `started`, and don't count.
+local tokens, last_inherited = 0, 1 + (get(g, 'inherited') or 0)
 for _, entry in ipairs(args.events) do
-  if entry[2] == 'token' then tokens = tokens + 1 end
+  if entry[2] == 'token' and tonumber(string.match(entry[1], '%d+')) > last_inherited then
+    tokens = tokens + 1
+  end
 end
 if tokens > 0 then call('HSETNX', RECORD .. g.address, 'first_token', now) end
 tally(g.model, 'tokens', 'completion', tokens)

@@ -21,7 +21,7 @@ _REVIEW_SECONDS = 30
 _FORGOTTEN_SECONDS = 3600  # a claim this silent was dropped without a last update
 _INHERITED_FIELDS = (
     *("prompt_ids", "prompt_tokens", "cached_tokens", "tail"),
-    *("weights", "config", "context", "terms", "reply_format"),
+    *("weights", "config", "context", "terms", "reply_format", "lineage"),
 )
 _PAGE = 256  # a whole log can be large enough to fill Redis's buffers
 _NO_ENTRY = (False, False, False, False)
@@ -40,7 +40,9 @@ class LogWriter:
         self._closed = threading.Event()
         threading.Thread(target=self._review_forever, name="review", daemon=True).start()
 
-    def open(self, address: str, fence: str, seq: int) -> list[Frame] | None:
+    def open(
+        self, address: str, fence: str, seq: int, end_thinking: threading.Event
+    ) -> list[Frame] | None:
         """A new claim's events after `accepted`. None if some are gone, which ends it."""
         with self._client.redis.pipeline(transaction=False) as calls:
             calls.xrange(keys.LOG + address, 0, seq, _PAGE)
@@ -54,7 +56,7 @@ class LogWriter:
             self._client.run("log/restore", address=address, fence=fence)
             return None
         record = {name: v for name, v in zip(_INHERITED_FIELDS, values, strict=True) if v}
-        self._journals[address, fence] = Journal(entries, record)
+        self._journals[address, fence] = Journal(entries, record, end_thinking)
         return [entry.event for entry in entries[1:]]
 
     def append(self, updates: list[Update]) -> list[str]:
@@ -116,6 +118,9 @@ class LogWriter:
         )
         for position, outcome in answers:
             index = indices[position - 1]
+            if outcome == "end thinking":
+                batch[index][1].end_thinking.set()
+                continue
             if outcome.startswith("failed"):
                 cause = self._client.script("log/append").locate(outcome)
                 log.error(

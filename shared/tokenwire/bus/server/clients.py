@@ -1,6 +1,7 @@
 """Run scripts by name, such as "lifecycle/stop". Each gets its keyword arguments as `args`."""
 
 import asyncio
+import threading
 from collections.abc import Iterator
 from contextlib import contextmanager
 from functools import cache
@@ -38,6 +39,7 @@ class BlockingClient:
 
     def __init__(self, url: str) -> None:
         self.redis = connect(url)
+        self.large_answers = threading.Lock()  # one at a time, to spare Redis's buffers
         self._database = database_of(url)
         self._loaded = cache(lambda script: self.redis.register_script(script.text))
 

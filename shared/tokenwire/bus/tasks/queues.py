@@ -80,6 +80,8 @@ class TaskSender:
                 args=[task.address],
                 task_id=f"{task.address}.{secrets.token_hex(4)}",
                 queue=_queue_of(task.worker),
+                # As Python writes them, in ASCII: any character of a subject stays text.
+                kwargsrepr=ascii({"key": task.key, "user": task.subject, "model": task.model}),
                 declare=[],
                 ignore_result=True,
             )

@@ -102,6 +102,8 @@ def test_counts_on_a_full_pool_wait_for_no_slot_and_preempt_nobody(pool):
         pool.age(address, "queued_at")
     pool.tasks += worker._bus.heartbeat(worker.info, {}, "count")[0]
     pool.sweep()
-    assert list(pool.tasks) == [(address, worker.info.id, "count") for address in counts[:2]]
+    assert [task[:3] for task in pool.tasks] == [
+        (address, worker.info.id, "count") for address in counts[:2]
+    ]
     assert [pool.record(keys.address("busy", id))["state"] for id in "ab"] == ["running"] * 2
     assert pool.run(pool.bus.queue_depth(MODEL)) == 0

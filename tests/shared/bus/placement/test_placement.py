@@ -12,7 +12,7 @@ from tests.support.stand_ins import MODEL
 from tests.support.timeless_pool import FOREVER
 from tokenwire.bus import keys
 from tokenwire.bus.accounts.account import Account
-from tokenwire.bus.messages import VERSION, Task
+from tokenwire.bus.messages import VERSION
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
@@ -262,7 +262,7 @@ def test_reservations_last_while_their_worker_claims_unless_it_has_got_past_them
     pool.redis.hset(keys.MEMBER + "slow", "claimed_at", FOREVER)
     pool.age(second, "reserved_at")
     pool.sweep(second, third)
-    assert list(pool.tasks) == [Task(second, "slow")]
+    assert [task[:2] for task in pool.tasks] == [(second, "slow")]
 
 
 def test_a_workers_queue_and_reservations_go_when_it_does(pool):
@@ -273,7 +273,7 @@ def test_a_workers_queue_and_reservations_go_when_it_does(pool):
     worker.info.alive = False
     pool.beat(worker)
     pool.sweep()
-    assert pool.tasks[-1] == Task(address, "other")
+    assert pool.tasks[-1][:2] == (address, "other")
     assert not pool.redis.exists(keys.TASKS + "gone", keys.SLOTS + "gone")
 
 
@@ -337,7 +337,7 @@ def test_a_request_with_an_unknown_field_is_left_to_a_newer_worker_or_fails(pool
     assert not pool.tasks
     if newer:
         pool.add_worker(1, "newer", version=VERSION + 1)
-        assert list(pool.tasks) == [Task(address, "newer")]
+        assert [task[:2] for task in pool.tasks] == [(address, "newer")]
     else:
         assert "messages.0.mood" in pool.last_event(address)["error"]["message"]
 

@@ -81,7 +81,7 @@ class EarlierResponses:
         request = call.chat_request(conversation or [{"role": "user"}])
         if not generates:  # a prompt is computed only for the sake of a token
             request = request.model_copy(update={"max_tokens": 1})
-        model = self._caller.choose_model(call.model)
+        model = await self._generations.model_for(self._caller, call.model)
         description = call.description(await self._generations.pool.sampling_defaults(model))
         if open_responses and "schema" in (form := description["text"]["format"]):
             form["schema"] = None

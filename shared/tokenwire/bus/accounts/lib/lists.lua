@@ -39,7 +39,7 @@ local function add_entries(g, expires, ...)
 end
 
 function enlist(g)
-  if get(g, 'unstored') then return end
+  if g.job ~= 'generate' then return end
   local _, expiry = list_keys(g)
   local expired = call('ZRANGE', expiry, 0, now, 'BYSCORE', 'LIMIT', 0, PRUNED_AT_ONCE)
   if #expired > 0 then remove_entries(g, unpack(expired)) end
@@ -48,16 +48,17 @@ function enlist(g)
   add_entries(g, g.deadline + g.retention, open, unpack(others))
 end
 
-function list_as_done(g)
-  local open, others = list_entries(g)
-  if not open then return end
-  remove_entries(g, open)
-  add_entries(g, now + g.retention, unpack(others))
-end
-
 function delist(g)
   local open, others = list_entries(g)
   if not open then return end
   remove_entries(g, open, unpack(others))
   expire_lists(g)
+end
+
+function list_as_done(g)
+  local open, others = list_entries(g)
+  if not open then return end
+  if get(g, 'unstored') then return delist(g) end
+  remove_entries(g, open)
+  add_entries(g, now + g.retention, unpack(others))
 end

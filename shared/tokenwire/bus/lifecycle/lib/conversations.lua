@@ -2,7 +2,7 @@
 -- some messages as JSON, named by a hash of the conversation up to their end. In the owner's hash,
 -- "<segment> before" names the one that it follows, "<segment> uses" counts the segments and the
 -- generations that follow it, and an address names its generation's last segment.
--- @include accounts/bytes
+-- @include accounts/bytes, lifecycle/images
 local SEGMENT_BYTES = 300 -- beside its text
 
 local function segments_of(address) return SEGMENTS .. owner_of(address) end
@@ -70,7 +70,9 @@ end
 -- To be called when a generation has grown, shrunk or gone, or its expiry has changed.
 function weigh(address)
   local expires = weigh_keys(address, INDEX_BYTES, RECORD .. address, LOG .. address)
-  if expires then keep_conversation(address, expires) else drop_conversation(address) end
+  if not expires then return drop_conversation(address) end
+  keep_conversation(address, expires)
+  keep_images(address, expires)
 end
 
 function weigh_group(address) weigh_keys(address .. ' group', 0, GROUP .. address) end

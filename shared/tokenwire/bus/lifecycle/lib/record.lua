@@ -9,9 +9,9 @@ WATCH_GRACE = 'excused' -- in SWEEP: until when a lapsed watch is overlooked
 
 function load(address)
   local state, seq, fence, deadline, watched, unwatched, model, rank, created, retention, tokens,
-    last_token, lane = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
+    last_token, lane, job = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
     'unwatched', 'model', 'rank', 'created', 'retention', 'completion_tokens', 'last_token',
-    'lane')
+    'lane', 'job')
   if not state then return nil end
   -- The short path of append.lua writes only tokens, and only to the log.
   local unrecorded = state == 'running' and call('XLEN', LOG .. address) - 1 - seq or 0
@@ -21,12 +21,21 @@ function load(address)
     deadline = tonumber(deadline), watched = tonumber(watched), unwatched = unwatched,
     model = model, rank = tonumber(rank), created = tonumber(created),
     retention = tonumber(retention), tokens = (tonumber(tokens) or 0) + unrecorded,
-    last_token = tonumber(last_token), lane = lane or model,
+    last_token = tonumber(last_token), lane = lane or model, job = job or 'generate',
   }
 end
 
 function get(g, field) return call('HGET', RECORD .. g.address, field) end
 function set(g, ...) call('HSET', RECORD .. g.address, ...) end
+-- An address, and if it is a group's, those of its generations.
+function with_members(address)
+  local addresses = { address }
+  for member = 0, (tonumber(call('HGET', GROUP .. address, 'size')) or 0) - 1 do
+    table.insert(addresses, address .. '-' .. member)
+  end
+  return addresses
+end
+
 function outcome_of(g) return g.state == 'done' and get(g, 'finish_reason') or g.state end
 
 -- Until its gate lapses, a claim may append tokens without a look at its record.

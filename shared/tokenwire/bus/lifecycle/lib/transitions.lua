@@ -35,6 +35,8 @@ function enter(g, state, fence)
     end
   end
   close_gate(g)
+  if g.state then call('ZREM', UNFINISHED, g.state .. ' ' .. g.address) end
+  if state ~= 'done' then list(UNFINISHED, 0, state .. ' ' .. g.address) end
   g.state, g.fence = state, fence or ''
   set(g, 'state', state, 'fence', g.fence)
 end
@@ -69,7 +71,7 @@ end
 
 -- A finished job's request is kept only for a route that left data with it, to go on from.
 local function drop_unreadable(g, was_refused)
-  call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
+  call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms', 'origin')
   if was_refused or call('HEXISTS', RECORD .. g.address, ROUTE_DATA) == 0 then
     call('HDEL', RECORD .. g.address, 'request', 'head', 'request_bytes')
     drop_conversation(g.address)
@@ -117,7 +119,7 @@ function finish(g, reason, error)
   tally(g.model, 'tokens', 'cached', cached_tokens)
   call('ZREM', DUE, g.address)
   call('ZREM', WAITS, g.address)
-  call('DEL', STOP .. g.address)
+  call('DEL', STOP .. g.address, END_THINKING .. g.address)
   call('PEXPIRE', RECORD .. g.address, g.retention)
   call('PEXPIRE', LOG .. g.address, g.retention)
   if g.holder and member(g.holder) then

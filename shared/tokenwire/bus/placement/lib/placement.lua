@@ -1,5 +1,5 @@
 -- Gives free slots to the generations that are next. A script that places answers with `tasks`,
--- {address, member's id} each, and its caller sends them.
+-- a Task of messages.py each, and its caller sends them.
 -- @include accounts/bytes, lifecycle/record, lifecycle/transitions, placement/slots
 -- @include placement/turns
 RESERVATION_MS = 2000 -- how long a task may be under way to a worker that claims nothing
@@ -86,7 +86,8 @@ local function send(g)
   use_share(g)
   set(g, 'reserved_at', now)
   look_again(g, DUE, now + RESERVATION_MS)
-  table.insert(tasks, { g.address, g.reserved })
+  local key, subject = read_fields(RECORD .. g.address, 'key', 'subject')
+  table.insert(tasks, { g.address, g.reserved, g.job, g.model, key, subject })
 end
 
 -- One that still runs on a draining worker gets its task once that worker has let go of it.

@@ -20,7 +20,7 @@ end
 
 local function may_preempt(g, claimant)
   if not g or g.state ~= 'running' or g.reserved or not g.holder then return false end
-  if g.lane ~= g.model then return false end -- any other job is over in a moment
+  if g.job ~= 'generate' then return false end -- any other job is over in a moment
   local worker = member(g.holder)
   local tokens_then, claimed_at, isolated = read_fields(RECORD .. g.address, 'gave_way_after',
     'claimed_at', ISOLATED)
