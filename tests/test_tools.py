@@ -25,6 +25,7 @@ def test_marked():
     ("required", "flags", "outcome"),
     [("", ["-n1"], "2 passed, 7 skipped"), ("1", [], "4 failed, 2 passed, 2 skipped, 1 error")],
 )
+@pytest.mark.process
 def test_skips_are_named_and_in_ci_they_fail(tmp_path, required, flags, outcome):
     (tmp_path / "test_it.py").write_text(TESTS)
     for name in ("node", "curl"):

@@ -19,8 +19,8 @@ from tokenwire_gateway import playground
 from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
-from tokenwire_gateway.api import generations as generation_routes
 from tokenwire_gateway.api import embeddings, models, tokens
+from tokenwire_gateway.api import generations as generation_routes
 from tokenwire_gateway.api.anthropic import errors as anthropic_errors
 from tokenwire_gateway.api.anthropic import messages
 from tokenwire_gateway.api.openai import chat, completions, responses

@@ -28,7 +28,7 @@ async def inherit(
     kept = log if place.after is None else log[: place.after + 1]
     names = _SCORES if wants_logprobs else _SCORES[:1]
     tokens = [
-        {name: token[name] for name in names if name in token}
+        {name: value for name, value in token.items() if name in names}
         async for token in parsed(e.event for e in kept if e.event.type == "token")
     ]
     fields = {"origin": to_json(Origin(tokens, record.get("lineage", ""))).decode()}

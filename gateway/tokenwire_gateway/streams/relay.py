@@ -234,9 +234,9 @@ def _entry_in(message: bytes) -> Entry | None:
     try:
         entry = Entry.parse(message.decode())
         event, needed = entry.event, _FIELDS.get(entry.event.type)
-        if needed and ("\n" in event or "\r" in event or not needed <= from_json(event).keys()):
+        if needed and ("\n" in event or "\r" in event or not needed <= {**from_json(event)}.keys()):
             raise ValueError
         return entry
-    except ValueError:
+    except (ValueError, TypeError):
         _warn_of_junk()
         return None

@@ -144,7 +144,9 @@ class Claim:
     job: str = "generate"
     origin: Origin | None = None
     end_thinking: Event = field(default_factory=Event, compare=False)  # set once that is asked for
-    read_image: Callable[[str], bytes] = field(default={}.__getitem__, compare=False)  # by digest
+    read_image: Callable[[str], bytes] = field(
+        default=dict[str, bytes]().__getitem__, compare=False
+    )  # by digest
 
     @property
     def needs_isolation(self) -> bool:

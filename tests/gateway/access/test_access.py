@@ -169,6 +169,7 @@ def test_a_listed_origin_gets_cors_headers(locked):
 
 
 @pytest.mark.parametrize("command", ["gateway", "up"])
+@pytest.mark.process
 def test_with_no_keys_only_loopback_is_served(command):
     result = subprocess.run(
         [*TOKENWIRE, command, "--host", "0.0.0.0"],

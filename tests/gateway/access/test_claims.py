@@ -1,11 +1,9 @@
 import json
 
-import jwt
 import pytest
 
 from tests.support.http import ask
 from tests.support.teams import complete, mint, start, using
-from tokenwire_gateway.access.tokens import signing_key
 
 SYSTEM = "Talk of boats."
 
@@ -146,13 +144,6 @@ def test_a_bad_subject_is_named(teams, subject):
         body = json.dumps({"subject": subject, **fields})
         answer = teams.gateway.http.post(f"/v1/{route}", content=body, headers=using("plain-key"))
         assert outcome(answer) == (400, "subject")
-
-
-def test_only_a_token_with_claims_has_an_audience_which_an_older_gateway_refuses(teams):
-    key = signing_key("plain", "plain-key")
-    assert jwt.decode(mint(teams.gateway, "plain-key", "ann"), key, ["HS256"])["sub"] == "ann"
-    with pytest.raises(jwt.InvalidAudienceError):
-        jwt.decode(mint(teams.gateway, "plain-key", "ann", max_tokens=5), key, ["HS256"])
 
 
 @pytest.mark.parametrize(

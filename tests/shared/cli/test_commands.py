@@ -31,6 +31,7 @@ def test_every_flag_is_a_setting_of_its_commands():
             assert flag.name in roles[command].model_fields
 
 
+@pytest.mark.process
 def test_a_bad_worker_variable_stops_a_worker():
     result = run("worker")
     assert result.returncode == 2

@@ -10,6 +10,7 @@ from tokenwire.cli import child
 from tokenwire.cli.load import Server, time_request
 
 
+@pytest.mark.process
 def test_a_child_that_cannot_be_started_is_tried_again(tmp_path, monkeypatch, capsys):
     monkeypatch.setattr(child, "_MAX_DELAY", 0)
     program, runs = tmp_path / "program", tmp_path / "runs"

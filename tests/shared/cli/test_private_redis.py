@@ -1,6 +1,8 @@
 import sys
 import tempfile
 
+import pytest
+
 from tests.support.cluster import Process, environment, wait_for
 from tokenwire.cli.private_redis import private_folder
 
@@ -13,6 +15,7 @@ with private_folder() as folder:
 """
 
 
+@pytest.mark.process
 def test_the_folder_goes_with_its_owner_and_with_nobody_else(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     settings = environment() | {"TMPDIR": str(tmp_path)}

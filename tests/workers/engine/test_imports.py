@@ -1,6 +1,8 @@
 import subprocess
 import sys
 
+import pytest
+
 IMPORT_ALL = """
 import importlib, pkgutil, sys
 
@@ -13,6 +15,7 @@ import tokenwire_workers.assembly
 """
 
 
+@pytest.mark.process
 def test_engine_text_and_assembly_import_without_torch_numba_or_celery():
     done = subprocess.run([sys.executable, "-c", IMPORT_ALL], capture_output=True, text=True)
     assert done.returncode == 0, done.stderr

@@ -55,6 +55,7 @@ def test_products_equal_those_of_the_rounded_weights_whatever_the_batch():
 @pytest.mark.parametrize(
     "features", ["+avx2,+fma,+avxvnni", "+avx2,+fma", ""], ids=["avx-vnni", "avx2", "portable"]
 )
+@pytest.mark.process
 def test_products_with_fewer_instructions(features):
     if not {"+avx2", *filter(None, features.split(","))} <= set(FEATURES):
         pytest.skip("needs a processor with these instructions, and more to hide")
@@ -63,6 +64,7 @@ def test_products_with_fewer_instructions(features):
     subprocess.run([sys.executable, "-c", code], env=os.environ | hidden, check=True)
 
 
+@pytest.mark.process
 def test_no_instruction_is_asked_for_that_numba_has_switched_off():
     code = "from tokenwire_workers.kernels.cpu.compiler import FEATURES; print(*FEATURES)"
     variables = {name: value for name, value in os.environ.items() if "NUMBA_CPU" not in name}

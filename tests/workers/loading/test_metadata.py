@@ -20,6 +20,7 @@ print(metadata.context, metadata.tokenizer.decode(metadata.tokenizer.encode("tid
 """
 
 
+@pytest.mark.process
 def test_it_needs_neither_weights_nor_torch(tmp_path):
     folder = save_model(tmp_path)
     (tmp_path / "model.safetensors").unlink()

@@ -2,7 +2,7 @@
 
 import json
 from datetime import date, timedelta
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenwire.bus import keys
 from tokenwire.bus.server.clients import AsyncClient
@@ -22,7 +22,7 @@ async def usage(
     client: AsyncClient, whose: list[str], after: Place, last: date, count: int
 ) -> list[tuple[Place, list[int]]]:
     """Rows that begin with `whose`, each with its requests and its three kinds of tokens."""
-    days = {"first": (after.day - _DAY_ZERO).days, "last": (last - _DAY_ZERO).days}
+    days: dict[str, Any] = {"first": (after.day - _DAY_ZERO).days, "last": (last - _DAY_ZERO).days}
     found = await client.run("accounts/usage", whose=whose, after=after.row, count=count, **days)
     return [(Place(_DAY_ZERO + timedelta(day), row), json.loads(sums)) for day, row, sums in found]
 

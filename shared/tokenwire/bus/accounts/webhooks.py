@@ -1,7 +1,7 @@
 """Lends gateways the webhooks that are pending, and records how each try went."""
 
 from collections.abc import Collection, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from tokenwire.bus import keys
 from tokenwire.bus.server.clients import AsyncClient
@@ -30,6 +30,11 @@ async def settle_webhook(
     client: AsyncClient, hook: PendingWebhook, delivered: bool, wait: float
 ) -> str | None:
     """`delivered`, `failed` if it will be tried again, or `dropped`. None if it is gone."""
-    tried = {"key": hook.key, "name": hook.name, "delivered": delivered, "wait": round(wait * 1000)}
+    tried: dict[str, Any] = {
+        "key": hook.key,
+        "name": hook.name,
+        "delivered": delivered,
+        "wait": round(wait * 1000),
+    }
     outcome: str | None = await client.run("accounts/settle_webhook", **tried)
     return outcome

@@ -16,7 +16,9 @@ async def upload(client: AsyncClient, address: str, images: Mapping[str, bytes |
         if data is None:
             raise invalid("an image of the earlier turns has just been deleted", "messages")
         key = keys.IMAGE + keys.tenant_of(address) + digest
-        calls = client.redis.pipeline().hset(key, "data", data).pexpire(key, _UNCLAIMED_MS, nx=True)
+        calls = client.redis.pipeline()
+        calls.hset(key, "data", data)
+        calls.pexpire(key, _UNCLAIMED_MS, nx=True)
         await answer(calls.execute())
 
 

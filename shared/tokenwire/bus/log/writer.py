@@ -50,8 +50,10 @@ class LogWriter:
             stored, values = calls.execute()
         entries = entries_of(address, stored)
         while len(stored) == _PAGE:
-            stored = self._client.redis.xrange(keys.LOG + address, entries[-1].seq + 1, seq, _PAGE)
-            entries += entries_of(address, stored)
+            page: Any = self._client.redis.xrange(
+                keys.LOG + address, entries[-1].seq + 1, seq, _PAGE
+            )
+            entries += entries_of(address, stored := page)
         if len(entries) != seq + 1:
             self._client.run("log/restore", address=address, fence=fence)
             return None

@@ -238,9 +238,9 @@ def test_each_step_of_a_message_becomes_chat_messages():
         {"id": id, "function": {"name": "weather", "arguments": f'{{"city":"{id}"}}'}}
         for id in "ab"
     ]
-    assert list(message.chat_messages()) == [
+    assert [each.model_dump(exclude_unset=True) for each in message.chat_messages()] == [
         {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "a", "content": '{"°C":3}'},
         {"role": "tool", "tool_call_id": "b", "content": "down"},
-        {"role": "assistant", "content": "Cold.", "reasoning_content": None, "tool_calls": None},
+        {"role": "assistant", "content": "Cold."},
     ]
