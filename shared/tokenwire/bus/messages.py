@@ -39,6 +39,7 @@ MAX_STRIKES = 3
 RESUMED_RANK = 0  # a generation that has begun goes ahead of its owner's new work
 NORMAL_RANK = 2
 RANKS = {"high": 1, "normal": NORMAL_RANK, "low": 3}
+LONG_RANK = 4  # of one that waits for a worker with a larger context
 
 
 def lane_of(name: str, job: str) -> str:

@@ -28,7 +28,8 @@ local missing, image_bytes = missing_images(first, args.images)
 local only_asks = not ARGV[3] or #missing > 0
 local refused = capacity_refusal(first, args.lane, count) or budget_refusal()
   or bytes_refusal(first, args.bytes + image_bytes - stored_already + count * INDEX_BYTES,
-    ADMITTED, args.account.key_bytes, args.account.user_bytes, args.account.subject)
+    args.bytes + image_bytes, ADMITTED, args.account.key_bytes, args.account.user_bytes,
+    args.account.subject)
   or charge_rate(count, only_asks)
 if refused then
   tally(args.model, 'refused', refused[1])

@@ -40,6 +40,9 @@ def test_keys_that_store_all_they_can_leave_room_for_another(pool):
         refusal = fill(pool, hog)
         assert (refusal.code, refusal.retry_after) == ("rate_limited", 10)
         assert "this key holds" in refusal.message and "over its share" in refusal.message
+        if hog == "a":
+            pool.create("small", "b", prompt="x" * 2 * MB)
+            pool.create("largest", "b", prompt="x" * 8 * MB)
     assert 40 * MB < held(pool, "a") < 67 * MB
     for index in range(20):
         pool.create(str(index), "c", prompt="x" * 20_000)

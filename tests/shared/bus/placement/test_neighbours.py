@@ -53,7 +53,9 @@ def test_a_long_prompt_waits_in_its_line_for_a_large_worker_and_blocks_nobody(po
     pool.deliver()
     assert hand_back(pool, small, 3000).largest_context == 8192
     assert pool.deliver() == [] and pool.redis.zscore(keys.FIRST + MODEL, long) is None
-    pool.create("short", "a:user")
+    pool.create("short", "a")
+    assert pool.deliver() == ["short"]
+    pool.create("later", "a")
     pool.step()
     pool.deliver()
     assert (small.ids, large.ids) == (["short"], ["long"])

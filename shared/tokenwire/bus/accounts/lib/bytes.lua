@@ -4,7 +4,7 @@ INDEX_BYTES = 5000 -- a generation's entries in shared keys, and its log's spare
 local SPARED_BYTES = 1000000 -- so little is never what fills Redis
 ADMITTED = 2 -- how many times what is free a key may hold, for new work
 CONTINUED = 4 -- and for work that has been accepted
-local COPIES = 4 -- of a request, in Redis's buffers while it is stored
+local COPIES = 2.5 -- of a request, in Redis's buffers while it is stored
 
 local function bytes_of(name) return tonumber(call('HGET', BYTES, name)) or 0 end
 
@@ -56,11 +56,11 @@ function measure_capacity()
   call('HSET', SWEEP, 'capacity', field('maxmemory') - used + bytes_of(''))
 end
 
--- Refuses, with the bytes held, if an address's key or user has no room for `more`. A key may
--- hold `times` what is still free, and a user `times` what its key may still add. So the biggest
--- holders are refused first, and some room is always left. A switch shares its buffer that way:
--- the dynamic threshold of Choudhury and Hahne.
-function bytes_refusal(address, more, times, key_limit, user_limit, is_user)
+-- Refuses, with the bytes held, if an address's key or user has no room for `more`, which takes
+-- `sent` bytes to send. A key may hold `times` what is still free, and a user `times` what its key
+-- may still add. So the biggest holders are refused first, and some room is always left. A switch
+-- shares its buffer that way: the dynamic threshold of Choudhury and Hahne.
+function bytes_refusal(address, more, sent, times, key_limit, user_limit, is_user)
   local capacity = tonumber(call('HGET', SWEEP, 'capacity'))
   if not (capacity or key_limit or user_limit) then return nil end
   local all, key, user = read_fields(BYTES, '', key_tag(address), owner_of(address))
@@ -68,7 +68,12 @@ function bytes_refusal(address, more, times, key_limit, user_limit, is_user)
   if key_limit and key + more > key_limit then return { 'key_stored', key } end
   if user_limit and user + more > user_limit then return { 'user_stored', user } end
   if not capacity then return nil end
-  local room = (times * (capacity - all - COPIES * more) - key - more) / (times + 1)
+  local left = capacity - all - more - COPIES * sent
+  local room = (times * left - key - more) / (times + 1)
+  -- One that holds little may use the room that is left for it, also for a large request.
+  if left > 0 and capacity - all - more > capacity / 8 then
+    room = math.max(room, capacity / 8 - key - more)
+  end
   if room < 0 and key + more > SPARED_BYTES then return { 'key_memory', key } end
   if is_user and user + more > math.max(times * room, SPARED_BYTES) then
     return { 'user_memory', user }

@@ -57,7 +57,8 @@ function enqueue(g, moved, rank)
   note_contention(g.lane)
   if moved or g.reserved then return go_first(g) end
   index(QUEUE .. g.lane, g.created, g)
-  join_line(g, rank or g.seq > 0 and RESUMED_RANK or g.rank)
+  local is_long = g.seq == 0 and get(g, 'min_context')
+  join_line(g, is_long and LONG_RANK or rank or g.seq > 0 and RESUMED_RANK or g.rank)
   look_again(g, WAITS, g.unwatched == 'run' and g.deadline or now + WATCH_MS)
 end
 
@@ -137,8 +138,8 @@ end
 function check_bytes(g)
   local key_limit, user_limit, subject = read_fields(RECORD .. g.address, 'key_bytes',
     'user_bytes', 'subject')
-  local refused = bytes_refusal(g.address, 0, CONTINUED, tonumber(key_limit), tonumber(user_limit),
-    subject)
+  local refused = bytes_refusal(g.address, 0, 0, CONTINUED, tonumber(key_limit),
+    tonumber(user_limit), subject)
   if not refused then return true end
   local who, limit = string.match(refused[1], '(%a+)_(%a+)')
   finish(g, 'error', failure('rate_limited', string.format('this %s holds %.1f MB in Redis, %s', who,

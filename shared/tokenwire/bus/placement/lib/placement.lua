@@ -133,11 +133,18 @@ local function place_first(lane, looks)
   end
 end
 
--- Takes the head of an owner's line out of it, unless it must wait for a worker with more context.
+-- Takes one job out of an owner's line, unless all must wait for a worker with more context. Those
+-- that need one stand at the line's end, where they block nobody, but have had their turn.
 local function place_head(lane, key, owner)
-  local address = first_of(of(LINE, owner, lane))
-  local g = address and load_waiting(lane, address)
+  local line = of(LINE, owner, lane)
+  local long = call('ZRANGE', line, LONG_RANK * BAND, '+inf', 'BYSCORE', 'LIMIT', 0, 1)[1]
+  local g = long and load_waiting(lane, long)
   local worker = g and choose_worker(g)
+  local address = worker and long or first_of(line)
+  if not worker and not (g and address == long) then
+    g = address and load_waiting(lane, address)
+    worker = g and choose_worker(g)
+  end
   if worker then
     reserve(g, worker)
   elseif g and g.seq == 0 and get(g, 'min_context') then
