@@ -49,8 +49,8 @@ REFUSED = [
 
 # Only a worker has the tokenizer, so these are accepted and then end.
 FAILED = [
-    (generate(prompt="a" * 3000), "context_length_exceeded", "3001 tokens leave no room in the model's context of 2048"),
-    (generate(prompt="a" * 10**6), "context_length_exceeded", "over 2048 tokens leave no room"),
+    (generate(prompt="a" * 3000), "context_length_exceeded", "maximum context length is 2048 tokens, and the prompt has 3001"),
+    (generate(prompt="a" * 10**6), "context_length_exceeded", "maximum context length is 2048 tokens, and the prompt has over 2048"),
     (generate(prompt=[5, 10**30]), "invalid_request", f"token ids go from 0 to 268, got {10**30}"),
     (generate(prompt=[-1]), "invalid_request", "got -1"),
     (generate(logit_bias={"9999": 1}), "invalid_request", "logit_bias: token ids go from 0 to 268"),

@@ -135,3 +135,9 @@ def test_a_typed_control_token_gains_no_space_from_sentencepiece():
     tokenizer.chat_template = "{{ messages[0].content }}</s>"
     ids = prepare(pipeline_for(tokenizer), messages=[{"role": "user", "content": "a</s>a"}])[0]
     assert (tokenizer.decode(ids), ids.count(tokenizer.eos_token_id)) == ("a</s>a</s>", 1)
+
+
+@pytest.mark.parametrize("source", ["{{ prompt }}", "{% for", "{{ raise_exception('no') }}"])
+def test_a_models_own_template_is_checked_as_a_file_is(source):
+    with pytest.raises(SetupError, match="own chat template is no Jinja template"):
+        pipeline_for(byte_tokenizer(source))

@@ -69,7 +69,11 @@ class PromptEncoder:
             raise invalid(f"{field}: holds no tokens", field)
         if ids is None or len(ids) > self._context - (request.max_tokens != 0):
             size = len(ids) if ids else f"over {self._context}"
-            reason = f"{size} tokens leave no room in the model's context of {self._context} tokens"
+            # OpenAI's words, by which clients such as LiteLLM know this error.
+            reason = (
+                f"This model's maximum context length is {self._context} tokens, and the prompt "
+                f"has {size}, which leaves no room for a reply"
+            )
             raise TokenwireError("context_length_exceeded", f"{field}: {reason}", param=field)
         self._check_ids(ids, field)
         self._check_ids([int(token) for token in request.logit_bias], "logit_bias")

@@ -53,9 +53,12 @@ class ChatTemplate:
         self._text_as_parts = self._thought_as_part = False
         self._text_as_parts = not self.shows([said("user", PROBE)])
         if not self.shows([said("user", PROBE)]):
-            self._text_as_parts = False
-            if file:
-                raise SetupError(f"--chat-template: {file} is no Jinja template of messages")
+            raise SetupError(
+                f"--chat-template: {file} is no Jinja template of messages"
+                if file
+                else "the model's own chat template is no Jinja template of messages, and would "
+                "drop what users say; mend it, or give another with --chat-template"
+            )
         thought = [said("user"), said("assistant", reasoning_content=PROBE)]
         self._thought_as_part = not self.shows(thought)
         self._thought_as_part &= self.shows(thought) and self._thought_part_is_read(thought)
