@@ -44,7 +44,7 @@ def test_only_the_largest_context_truncates_or_refuses(pool):
     for end, worker in replies(pool, messages=chat, truncation="auto", max_tokens=2):
         assert 64 < end["usage"]["prompt_tokens"] < 256 and worker == pool.large.name
     for end, _ in replies(pool, messages=chat):
-        assert "context of 256" in end["error"]["message"]
+        assert "maximum context length is 256 tokens" in end["error"]["message"]
 
 
 def task(body, **headers):

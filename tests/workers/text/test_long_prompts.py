@@ -48,7 +48,7 @@ def test_tokenizing_stops_at_the_context(real, unit, field, sizes):
     _, pipeline = real
     text = unit * (2**21 // len(unit))
     for _ in range(4):
-        with pytest.raises(TokenwireError, match=r"over 8192 tokens .* context of 8192") as refusal:
+        with pytest.raises(TokenwireError, match=r"is 8192 tokens, .* has over 8192") as refusal:
             prepare(pipeline, **{field: text if field == "prompt" else ask(text)})
     assert refusal.value.code == "context_length_exceeded"
     assert sum(sizes) < 2**17

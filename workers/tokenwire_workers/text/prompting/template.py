@@ -51,8 +51,8 @@ class ChatTemplate:
         self._override = _read(file) if file else _TRANSCRIPT if self.is_transcript else None
         self.source = str(self._override or tokenizer.chat_template)  # to look for words in
         self._text_as_parts = self._thought_as_part = False
-        self._text_as_parts = not self.shows([said("user", PROBE)])
-        if not self.shows([said("user", PROBE)]):
+        self._text_as_parts = not self._shows_a_question()
+        if not self._shows_a_question():
             raise SetupError(
                 f"--chat-template: {file} is no Jinja template of messages"
                 if file
@@ -84,6 +84,9 @@ class ChatTemplate:
         """Whether it takes these, and writes out every `PROBE` among them."""
         text = self.try_render(messages, tools, **options)
         return bool(text) and text.count(PROBE) >= str([messages, tools]).count(PROBE)
+
+    def _shows_a_question(self) -> bool:
+        return any(self.shows([said("user", PROBE)], tools) for tools in (None, probe_tools()))
 
     def _thought_part_is_read(self, thought: list[Json]) -> bool:
         """Some templates would print a list of parts as Python does."""
