@@ -18,6 +18,7 @@ class ServedCall:
     status: int | None = None
     error: str | None = None
     close_code: int | None = None
+    left_out: int | None = None  # how many parts of its conversation became notes
     routine: bool = False  # a probe or a static file, which is logged only for debugging
 
 

@@ -22,7 +22,7 @@ def origin_error(scope: Scope, settings: GatewaySettings) -> TokenwireError | No
         return TokenwireError("forbidden", message)
     cross_origin = origin and origin.partition("://")[2] != host
     allowed = origin in settings.cors_origins or "*" in settings.cors_origins
-    if cross_origin and not allowed and scope["path"].startswith("/v1/"):
+    if cross_origin and not allowed and scope["path"].startswith(("/v1/", "/v2/")):
         message = f"the origin {origin[:100]!r} is not in TOKENWIRE_CORS_ORIGINS"
         return TokenwireError("forbidden", message)
     return None
