@@ -65,7 +65,10 @@ def test_a_long_prompt_that_just_fits_is_tokenized_whole(real):
     tokenizer, pipeline = real
     text = " something" * 8191
     assert prepare(pipeline, prompt=text).prompt_ids == tokenizer.encode(text)
-    with pytest.raises(TokenwireError, match="prompt: This model's maximum context length is 8192 tokens, and the prompt has 8192,"):
+    with pytest.raises(
+        TokenwireError,
+        match="prompt: This model's maximum context length is 8192 tokens, and the prompt has 8192,",
+    ):
         prepare(pipeline, prompt=text + " something")
 
 

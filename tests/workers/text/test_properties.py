@@ -178,7 +178,9 @@ def test_a_reply_that_the_first_release_began_is_read_and_constrained_as_it_was_
 def test_a_reply_keeps_its_format_on_a_worker_that_would_choose_another():
     tokenizer = byte_tokenizer()
     begun = prepare(pipeline_for(tokenizer, reply_format="glm"), messages=ask("Hi"), tools=TOOLS)
-    moved = resumed(pipeline_for(tokenizer), begun.prompt_ids, begun.text.format_name, tools=TOOLS)
+    moved = resumed(
+        pipeline_for(tokenizer), begun.prompt_ids, begun.text.record["reply_format"], tools=TOOLS
+    )
     assert read(moved, tokenizer.encode("<tool_call>time</tool_call>")) == (
         "",
         "",

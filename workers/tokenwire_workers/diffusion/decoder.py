@@ -1,5 +1,6 @@
 """Masked-diffusion decoding. A step reads: schedule, forward, sample, commit."""
 
+from collections import deque
 from copy import copy
 from dataclasses import dataclass, replace
 
@@ -20,6 +21,7 @@ from tokenwire_workers.diffusion.passes import count_pass, passes_of, rewind_pas
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.loading.hardware import Hardware
 from tokenwire_workers.sampling import Sampler, sample
+from tokenwire_workers.text.lineage import cannot_continue
 
 _CPU_PASS_TOKENS = 1024
 _GPU_PASS_TOKENS = 16384
@@ -72,6 +74,8 @@ class DiffusionDecoder:
         for name, is_asked in asked.items():
             if is_asked:
                 raise invalid(f"{name}: a diffusion model can't be held to a grammar", name)
+        if request.continue_from:
+            raise cannot_continue("a diffusion model can't take up a block where it was cut")
         if request.echo and request.wants_logprobs:
             raise invalid("echo: a diffusion model has no logprobs for a prompt", "echo")
 
@@ -183,14 +187,29 @@ class DiffusionDecoder:
         stops = generation.text.would_stop([sampled.token_id for sampled in block.prefix])
         if block.holes and not (repeats or spent or stops):
             return
-        for sampled in block.prefix:
-            if not generation.finished:
-                generation.add(
-                    sampled if request.wants_logprobs else replace(sampled, logprob=None)
-                )
+        is_overruled = _add(generation, block.prefix)
         if repeats or spent:
             generation.finish("repetition" if repeats else "max_nfe")
         state.block = self._open_block(generation)
+        if is_overruled:  # its penalties count tokens that were dropped
+            self.forget(generation)
+
+
+def _add(generation: Generation, drawn: list[SampledToken]) -> bool:
+    """Add a block's tokens. If a thought is to end among them, write its end instead and say so."""
+    rest, is_overruled = deque(drawn), False
+    while not generation.finished:
+        way_out = generation.text.way_out_of_thought()
+        if rest and (not way_out or rest[0].token_id in way_out):
+            sampled = rest.popleft()
+        elif way_out and (rest or len(way_out) == 1):  # else the next block finishes a character
+            sampled, is_overruled = SampledToken(way_out[0], 0.0), True
+            rest.clear()
+        else:
+            break
+        wants_logprobs = generation.request.wants_logprobs
+        generation.add(sampled if wants_logprobs else replace(sampled, logprob=None))
+    return is_overruled
 
 
 def _choose_network(

@@ -16,9 +16,15 @@ from tokenwire.protocol import FinishReason, Frame, Score
 from tokenwire_workers.batch import Mask, SampledToken
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.engine.outbox import Outbox, reason_for
-from tokenwire_workers.engine.scores import PromptScores, check_prompt_scores, describe_score
+from tokenwire_workers.engine.scores import (
+    PromptScores,
+    check_prompt_scores,
+    describe_score,
+    inherited_scores,
+)
 from tokenwire_workers.text.constraints.constraint import Choices, Constraint
 from tokenwire_workers.text.detokenizer import Detokenizer
+from tokenwire_workers.text.lineage import cannot_continue
 from tokenwire_workers.text.stream import TextStream
 
 _NOT_FINITE = "the model's logits are not finite"
@@ -51,8 +57,10 @@ class Generation:
         self.last_token: dict[str, Any] = {}  # the fields of its event
         self.counters: dict[str, int] = {}  # the decoder's own, sent with each token and `done`
         self.finish_reason: FinishReason | None = None
-        room = context - len(prompt_ids)
-        self.max_tokens = room if request.max_tokens is None else min(room, request.max_tokens)
+        self.inherited = len(claim.origin.tokens) if claim.origin else 0  # of `token_ids`
+        self.max_tokens = context - len(prompt_ids)  # with the inherited ones
+        if request.max_tokens is not None:
+            self.max_tokens = min(self.max_tokens, self.inherited + request.max_tokens)
         is_scored = request.echo and request.wants_logprobs
         if is_scored and not claim.events:
             check_prompt_scores(len(prompt_ids), request.top_logprobs)
@@ -70,6 +78,10 @@ class Generation:
         return self.finish_reason is not None
 
     @property
+    def new_tokens(self) -> int:
+        return len(self.token_ids) - self.inherited
+
+    @property
     def needs_prompt_scores(self) -> bool:
         return self._prompt_scores.count < self._tokens_to_score
 
@@ -80,12 +92,14 @@ class Generation:
 
     def start(self, weights: str) -> None:
         if self.outbox.seq == 0:
-            count = len(self.prompt_ids)
+            count = len(self.prompt_ids) + self.inherited
             ids = to_json(self.prompt_ids).decode()
             echo = {"prompt": self._prompt_text()} if self.request.echo else {}
-            self.outbox.emit("started", prompt_tokens=count, **echo)
+            self.outbox.emit("started", prompt_tokens=count, system_fingerprint=weights, **echo)
             self.outbox.record(prompt_tokens=count, prompt_ids=ids, weights=weights)
-            self.outbox.record(reply_format=self.text.format_name)
+            self.outbox.record(**self.text.record)
+        if self.claim.origin:
+            self._inherit(self.claim.origin.tokens[len(self.token_ids) :])
         if self._is_full():
             self.finish("max_length")
 
@@ -120,15 +134,24 @@ class Generation:
         """Blocks, unless they were ordered and are ready."""
         try:
             if self._choices:
-                return self._choices.result().banned
-            return self._constraint.banned() if self._constraint else None
+                banned = self._choices.result().banned
+            else:
+                banned = self._constraint.banned() if self._constraint else None
         except TokenwireError as dead_end:
             self.fail(dead_end)
             return None
+        if (ending := self.text.banned_by_thought()) is None:
+            return banned
+        if banned is not None:
+            ending |= banned
+        return banned if ending.all() else ending  # an answer may only look like a thought
 
     def fits(self, token: int) -> bool:
-        """Whether the constraint, if there is one, lets `token` come next."""
-        return not self._constraint or self._constraint.fits(token)
+        """Whether `token` may come next."""
+        way_out = self.text.way_out_of_thought()
+        if token not in way_out and any(map(self._fits_constraint, way_out)):
+            return False
+        return self._fits_constraint(token)
 
     def add(self, sampled: SampledToken) -> None:
         if sampled.token_id is None:
@@ -165,6 +188,28 @@ class Generation:
             self.fail(TokenwireError("engine_error", "the worker failed to read the reply"))
         return self.outbox.take()
 
+    def _fits_constraint(self, token: int) -> bool:
+        return not self._constraint or self._constraint.fits(token)
+
+    def _inherit(self, tokens: list[dict[str, Any]]) -> None:
+        """Log an earlier reply's tokens as this one's, without counting them as its work."""
+        request = self.request
+        if request.echo:
+            raise cannot_continue("can't be combined with echo")
+        for token in tokens:
+            scores = inherited_scores(token, request)
+            fits = self._fits_constraint(token["token_id"])
+            delta = self._accept(token["token_id"])
+            if not fits or (self._constraint and self._constraint.is_broken):
+                seq = self.outbox.seq + 1
+                raise cannot_continue(f"this request's constraint rejects the token at seq {seq}")
+            self.outbox.emit("token", token_id=token["token_id"], **delta, **scores)
+            if reason := self._stop_reason():
+                self.inherited = len(self.token_ids)
+                self.outbox.record(prompt_tokens=len(self.prompt_ids) + self.inherited)
+                self.finish(reason)
+                break
+
     def _stop_reason(self) -> FinishReason | None:
         """The stop conditions, checked after each token. The first that holds names the end."""
         if self.text.stopped or self._has_made_its_one_call():
@@ -176,7 +221,7 @@ class Generation:
         if self._is_full():
             return "max_length"
         # A decoder that doesn't count its passes makes one for each token.
-        if not self.counters and len(self.token_ids) == self.request.max_nfe:
+        if not self.counters and self.new_tokens == self.request.max_nfe:
             return "max_nfe"
         return None
 

@@ -1,14 +1,17 @@
 """A token's logprob and its alternatives, as events carry them."""
 
 import json
+from typing import Any
 
 from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.protocol import Score, scores_head
+from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.engine.outbox import Outbox
+from tokenwire_workers.text.lineage import cannot_continue
 from tokenwire_workers.text.vocabulary import Vocabulary
 
 _WHOLE_BYTES = 512 * 2**10  # a prompt's scores are one event if they fit this
@@ -71,6 +74,20 @@ def describe_score(vocabulary: Vocabulary, sampled: SampledToken, with_top: bool
     if with_top:
         score["top_logprobs"] = [_describe(vocabulary, *other) for other in sampled.top]
     return score
+
+
+def inherited_scores(token: dict[str, Any], request: Request) -> dict[str, Any]:
+    """What `request` wants of the scores that an earlier reply has logged for a token."""
+    if not request.wants_logprobs:
+        return {}
+    if "logprob" not in token or (request.top_logprobs and "top_logprobs" not in token):
+        raise cannot_continue("that reply was made without the logprobs that this request asks for")
+    scores: dict[str, Any] = {
+        name: token[name] for name in ("bytes", "logprob", "special") if name in token
+    }
+    if request.top_logprobs:
+        scores["top_logprobs"] = token["top_logprobs"][: request.top_logprobs]
+    return scores
 
 
 def _describe(vocabulary: Vocabulary, token: int, logprob: float | None) -> Score:

@@ -16,7 +16,7 @@ def prepare_with_pinned_options(model: ServedModel, claim: Claim) -> Generation:
     if not claim.pinned_options and not generation.finished:
         pinned = {name: own[name] for name in own if getattr(claim.request, name) is None}
         generation.outbox.record(
-            terms=json.dumps(pinned | {"max_tokens": generation.max_tokens}),
+            terms=json.dumps(pinned | {"max_tokens": generation.max_tokens - generation.inherited}),
             context=len(generation.prompt_ids) + generation.max_tokens,
             config=model.metadata.config_digest,
         )

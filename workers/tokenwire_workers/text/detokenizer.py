@@ -42,9 +42,14 @@ class Detokenizer:
         return text + ahead.held
 
     @property
+    def unfinished(self) -> bytes:
+        """The first bytes of a character whose rest is still to come."""
+        return self._utf8.getstate()[0]
+
+    @property
     def held(self) -> str:
         """What an unfinished character would read as if the reply ended here."""
-        return self._utf8.getstate()[0].decode(errors="replace")
+        return self.unfinished.decode(errors="replace")
 
     def _set_previous(self, token: int) -> None:
         self._previous = (

@@ -5,17 +5,22 @@ from typing import Any, NamedTuple, Protocol
 
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.format_choice import choose_format, named
 from tokenwire_workers.text.forms import FIRST_RELEASE, ReplyFormat
+from tokenwire_workers.text.lineage import Lineage, cannot_continue, digest
+from tokenwire_workers.text.parsing.declared_parser import declares_thinking
 from tokenwire_workers.text.parsing.factory import ParserFactory
-from tokenwire_workers.text.prompting.encoder import PromptEncoder
+from tokenwire_workers.text.parsing.parser import Parser
+from tokenwire_workers.text.prompting.encoder import NeedsLargerContext, PromptEncoder
 from tokenwire_workers.text.prompting.renderer import Renderer
 from tokenwire_workers.text.prompting.template import ChatTemplate
 from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 from tokenwire_workers.text.stream import TextStream
+from tokenwire_workers.text.thought import Thought
 from tokenwire_workers.text.vocabulary import Vocabulary
 
 
@@ -51,9 +56,11 @@ class TextPipeline:
     ) -> None:
         """`vocabulary` is the model's, if that has been built already."""
         tokenizer, eos_ids = model.tokenizer, model.eos_ids
+        self._context, self._vocab_size = context, model.vocab_size
         template = ChatTemplate(tokenizer, template_file)
         declared = getattr(tokenizer, "response_template", None)
         self._format, shows_tools = choose_format(template, reply_format, declared)
+        self._declares_thinking = bool(declared and declares_thinking(declared))
         calls, thinking = self._format.calls, self._format.thinking
         self.has_chat_template = not template.is_transcript
         self.tool_form = calls.name if shows_tools else f"{calls.name} (described)"
@@ -72,11 +79,11 @@ class TextPipeline:
 
     def prepare(self, claim: Claim) -> Prepared:
         request = _without_blank_ending(claim.request)
-        tenant = keys.tenant_of(claim.address)
-        prompt_ids = claim.prompt_ids or self._prompts.encode(
-            request, tenant, claim.largest_context
-        )
         format = self._format_of(claim)
+        prompt_ids, record = claim.prompt_ids, {}
+        if not prompt_ids:
+            prompt_ids, lineage = self._begin(claim, request, format)
+            record = {"reply_format": format.name, "lineage": lineage.encode()}
         special = self._special if request.ignore_eos else self._special_but_eos
         opening = self._parsers.opening(request, prompt_ids, format)
         constraint, used = self._grammars.compile(request, format, opening)
@@ -91,7 +98,8 @@ class TextPipeline:
             stops=self._prompts.stops(request),
             parser=parser,
             special={} if format is FIRST_RELEASE else special,
-            format_name=format.name,
+            record=record,
+            thought=self._thought(claim, format, parser) if parser else None,
         )
         return Prepared(prompt_ids, text, constraint)
 
@@ -99,8 +107,54 @@ class TextPipeline:
         """The length of a prompt, whether it fits or not."""
         return self._prompts.count(_without_blank_ending(claim.request), claim.largest_context)
 
+    def _begin(
+        self, claim: Claim, request: Request, format: ReplyFormat
+    ) -> tuple[list[int], Lineage]:
+        """A new reply's prompt. If it continues another, that must be the other's too."""
+        tenant, earlier = keys.tenant_of(claim.address), Lineage.inherited_by(claim)
+        vocabulary = digest(self.vocabulary.digest, self._vocab_size)
+        prompts, largest, context = self._prompts, claim.largest_context, self._context
+        if earlier:
+            if earlier.vocabulary != vocabulary:
+                raise cannot_continue("that reply was made with another vocabulary")
+            prompts, largest, context = prompts._for(earlier.context), 0, earlier.context
+            request = request.model_copy(update={"max_tokens": earlier.max_tokens})
+        ids = prompts.encode(request, tenant, largest)
+        # Two pictures of one size have the same ids.
+        prompt = digest(ids, list(request.images))
+        if earlier and earlier.prompt != prompt:
+            raise cannot_continue("that reply had another prompt; send the same request again")
+        if claim.origin:
+            self._check_room(claim, len(ids) + len(claim.origin.tokens))
+        cut_by = (max(largest, context), request.max_tokens)
+        return ids, Lineage(prompt, vocabulary, format.name, request.seed, *cut_by)
+
+    def _check_room(self, claim: Claim, length: int) -> None:
+        """`length` is that of a prompt with its inherited tokens."""
+        largest = max(claim.largest_context, self._context)
+        if length >= largest:
+            message = (
+                f"continue_from: this model's maximum context length is {largest} tokens, and the "
+                f"prompt and that reply have {length}"
+            )
+            raise TokenwireError("context_length_exceeded", message, param="continue_from")
+        if (wanted := min(length + (claim.request.max_tokens or 1), largest)) > self._context:
+            raise NeedsLargerContext(wanted)
+
+    def _thought(self, claim: Claim, format: ReplyFormat, parser: Parser) -> Thought | None:
+        budget = claim.request.thinking_budget
+        if endings := self._parsers.thought_endings(claim.request, format, parser):
+            hurried = claim.end_thinking
+            return Thought(parser, self.vocabulary, endings, budget, hurried, self._vocab_size)
+        if budget is not None and self._declares_thinking:
+            reason = "this model's response_template gives no text that ends a thought"
+            raise invalid(f"thinking_budget: {reason}", "thinking_budget")
+        return None
+
     def _format_of(self, claim: Claim) -> ReplyFormat:
         """A reply is read to its end as it was begun, whatever this worker would choose."""
+        if not claim.prompt_ids and (earlier := Lineage.inherited_by(claim)):
+            return named(earlier.format, self._format)
         if not claim.prompt_ids or claim.reply_format is None:
             return self._format
         return named(claim.reply_format, self._format) if claim.reply_format else FIRST_RELEASE

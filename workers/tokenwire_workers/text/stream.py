@@ -3,10 +3,14 @@
 from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from tokenwire.protocol import MASK_TEXT
+from tokenwire_workers.batch import Mask
 from tokenwire_workers.text.detokenizer import Detokenizer
 from tokenwire_workers.text.parsing.parser import Parser
 from tokenwire_workers.text.stop_strings import StopFilter
+from tokenwire_workers.text.thought import Thought
 from tokenwire_workers.text.vocabulary import Vocabulary
 
 _HOLE = "\uffff"  # no character of any text, so that a stop string can't match inside a mask
@@ -24,11 +28,16 @@ class TextStream:
         stops: Collection[str] = (),
         parser: Parser | None = None,
         special: Mapping[int, str] | None = None,
-        format_name: str = "",
+        record: Mapping[str, str] | None = None,
+        thought: Thought | None = None,
     ) -> None:
-        """`context` is the text that the reply continues. A stop may name a `special` token."""
+        """`context` is the text that the reply continues. A stop may name a `special` token.
+
+        `record` is what the reply's record must keep, for it to be read alike elsewhere.
+        """
         self.vocabulary = vocabulary
-        self.format_name = format_name
+        self.record = record or {}
+        self._thought = thought
         self._detokenizer = Detokenizer(vocabulary, context)
         self._parser = parser
         joined = _HOLE.join(stops)
@@ -53,12 +62,25 @@ class TextStream:
     def closed_calls(self) -> int:
         return self._parser.closed_calls if self._parser else 0
 
+    def way_out_of_thought(self) -> list[int]:
+        """The only tokens that may come next, while a thought is being ended."""
+        return self._thought.way_out(self._detokenizer.unfinished) if self._thought else []
+
+    def banned_by_thought(self) -> Mask | None:
+        if not (self._thought and (allowed := self.way_out_of_thought())):
+            return None
+        banned = np.ones(self._thought.vocab_size, np.bool_)
+        banned[allowed] = False
+        return banned
+
     def add(self, token: int) -> dict[str, Any]:
         """The token's delta: `text`, and `reasoning` and `tool_calls` if it adds to them."""
         if token in self._stop_tokens:  # it is no part of any text, so it ends thinking too
             delta = self.tail(final=True)
             self._stops.matched, self._parser = self._stop_tokens[token], None
             return delta
+        if self._thought:
+            self._thought.accept(token)
         delta = {"text": self._detokenizer.add(token)}
         if self._parser:
             # Stop strings end the answer, but not the thinking before it or a tool's arguments.

@@ -7,9 +7,13 @@ from typing import Any
 
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
+from tokenwire_workers.text.lineage import digest
+
 _REPLACEMENT = "\ufffd"
 _BYTE_TOKEN = re.compile(r"<0x([0-9A-Fa-f]{2})>")
 _BYTE_OF = {character: byte for byte, character in bytes_to_unicode().items()}
+_LATER_BYTES = re.escape("".join(bytes_to_unicode()[byte] for byte in range(0x80, 0xC0)))
+_CHARACTER_REST = re.compile(f"[{_LATER_BYTES}]{{1,3}}|<0x[89ABab].>")
 
 
 class Vocabulary:
@@ -23,11 +27,16 @@ class Vocabulary:
             self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
         special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = special | set(tokenizer.all_special_ids) | set(eos_ids)
-        self._size = max(tokenizer.get_vocab().values()) + 1
+        ids_by_name = tokenizer.get_vocab()
+        self._size = max(ids_by_name.values()) + 1
+        self.digest = digest(ids_by_name)
         self._alone = lru_cache(2**16)(self._decode_alone)
         self.own_bytes = lru_cache(2**16)(self._own_bytes)
         # An ordinary token, to stand before one whose real predecessor is unknown.
         self.neutral_id: int = tokenizer.encode("a", add_special_tokens=False)[-1]
+        # The tokens that go on with a character, and begin no other.
+        rests = (id for name, id in ids_by_name.items() if _CHARACTER_REST.fullmatch(name))
+        self.character_rests = {id: self.own_bytes(id) for id in rests if self.is_fragment(id)}
 
     def is_hidden(self, token: int) -> bool:
         """Special tokens, and ids that only pad the model's vocabulary, have no text."""

@@ -33,12 +33,12 @@ class Continuation:
         self._refused: list[int] = []  # at the next position
         self._pending: deque[SampledToken] = deque()  # drawn or forced, and yet to be added
         self._by_mask_until = 0
-        self._knows_cache = bool(generation.token_ids)
+        self._knows_cache = bool(generation.new_tokens)
         request = generation.request
         self._call = UpstreamCall(
             token_ids=[],
             max_tokens=0,
-            sampling=_sampling(generation, defaults),
+            sampling=sampling_of(generation, defaults),
             seed=request.seed or 0,
             logit_bias={int(token): bias for token, bias in request.logit_bias.items()},
             top_logprobs=request.top_logprobs if request.wants_logprobs else None,
@@ -83,7 +83,7 @@ class Continuation:
         if output.prompt_scores is not None:
             generation.add_prompt_scores(output.prompt_scores, output.scores_before)
         if output.cached_tokens is not None and not self._knows_cache:
-            cached = min(output.cached_tokens, len(generation.prompt_ids))
+            cached = min(output.cached_tokens, len(generation.prompt_ids) + generation.inherited)
             generation.outbox.record(cached_tokens=cached)
             self._knows_cache = True
         self._pending += output.tokens
@@ -124,7 +124,7 @@ class Continuation:
         self.generation.add(sampled)
 
 
-def _sampling(generation: Generation, defaults: dict[str, Any]) -> dict[str, Any]:
+def sampling_of(generation: Generation, defaults: dict[str, Any]) -> dict[str, Any]:
     request = generation.request
     options = defaults | request.model_dump(include=set(defaults), exclude_none=True)
     options |= request.model_dump(include={"presence_penalty", "frequency_penalty"})

@@ -15,8 +15,9 @@ from tokenwire.request import Request
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.text.constraints.constraint import Choices
+from tokenwire_workers.text.lineage import Lineage
 from tokenwire_workers.upstream.client import News, UpstreamClient
-from tokenwire_workers.upstream.continuation import Continuation
+from tokenwire_workers.upstream.continuation import Continuation, sampling_of
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure
 from tokenwire_workers.upstream.server import Output
 
@@ -74,7 +75,11 @@ class UpstreamDecoder:
         self._client.server.check(request)
 
     def restore_counters(self, generation: Generation) -> None:
-        """It keeps none."""
+        """It keeps none. The engine's own, of draws and penalties, begin anew with each call."""
+        earlier = Lineage.inherited_by(generation.claim)
+        if earlier and generation.inherited and not generation.claim.events:
+            is_fork = earlier.seed != generation.request.seed
+            self._client.server.check_inheritance(sampling_of(generation, self._defaults), is_fork)
 
     def step(self, generations: list[Generation]) -> None:
         self.in_step = generations  # all are suspects, should this raise

@@ -16,6 +16,7 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
+from tokenwire_workers.text.lineage import cannot_continue
 from tokenwire_workers.text.vocabulary import Vocabulary
 from tokenwire_workers.upstream.fragments import Fragments
 from tokenwire_workers.upstream.http import ContextFull, EngineFailure, Http
@@ -57,6 +58,13 @@ class LlamaServer:
     def check(self, request: Request) -> None:
         if request.echo and request.wants_logprobs:
             raise invalid("echo: llama-server gives no logprobs for a prompt", "echo")
+
+    def check_inheritance(self, sampling: dict[str, Any], is_fork: bool) -> None:
+        if sampling["temperature"] and sampling["top_k"] != 1 and not is_fork:
+            raise cannot_continue(
+                "llama-server can't take up a seed's draws in mid-reply; give another seed, or a "
+                "temperature of 0"
+            )
 
     def score_prompt(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         raise AssertionError("`check` refuses what would need this")

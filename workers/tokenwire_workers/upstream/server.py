@@ -62,6 +62,9 @@ class Server(Protocol):
     def check(self, request: Request) -> None:
         """Raise a `TokenwireError` that names an option which the server can't honour."""
 
+    def check_inheritance(self, sampling: dict[str, Any], is_fork: bool) -> None:
+        """Refuse to go on from an earlier reply's tokens, where the rest would not be exact."""
+
     def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         """The call's tokens. It may end early after any of them: the decoder then calls again."""
 

@@ -9,6 +9,7 @@ from typing import Any
 from tokenwire.errors import invalid
 from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
+from tokenwire_workers.text.lineage import cannot_continue
 from tokenwire_workers.upstream.http import EngineFailure, Http
 from tokenwire_workers.upstream.server import MOST_LISTED_TOKENS, Description, Output, UpstreamCall
 
@@ -44,6 +45,11 @@ class Vllm:
         if (count := len(request.logit_bias)) > _MOST_BIASES:
             message = f"logit_bias: may have at most {_MOST_BIASES} tokens with vLLM, got {count}"
             raise invalid(message, "logit_bias")
+
+    def check_inheritance(self, sampling: dict[str, Any], is_fork: bool) -> None:
+        for name in ("presence_penalty", "frequency_penalty"):
+            if sampling[name]:
+                raise cannot_continue(f"vLLM can't count the earlier tokens for {name}")
 
     async def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         body = self._body(call) | {"stream": True, "stream_options": {"include_usage": True}}

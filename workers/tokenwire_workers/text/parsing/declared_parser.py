@@ -4,6 +4,8 @@ import json
 from collections.abc import Callable, Collection
 from typing import Any
 
+import regex
+
 from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, open_call, read_call
 from tokenwire_workers.text.schemas import Json
 
@@ -12,6 +14,18 @@ _THINKING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
 
 def declares_thinking(declared: Json) -> bool:
     return not _THINKING_FIELDS.isdisjoint(declared.get("fields", ()))
+
+
+def thought_closer(declared: Json) -> str:
+    """What ends a thought. Empty if that is a pattern which its own words don't match."""
+    field: Json = next(
+        (f for name, f in declared["fields"].items() if name in _THINKING_FIELDS), {}
+    )
+    if close := field.get("close"):
+        return str(close if isinstance(close, str) else close[0])
+    pattern = field.get("close_pattern", "")
+    words = regex.sub(r"\\s[*?]|\\n[*?]|\\(?=\W)", "", pattern)
+    return words if regex.fullmatch(pattern, words) else ""
 
 
 def words_of(declared: Any) -> str:
@@ -48,6 +62,10 @@ class DeclaredParser:
         self._call_text: str | None = None  # all that was fed since a call opened
         for event in parser.initial_events:  # those of the prompt
             self._note_region(event)
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._parser is not None and self._open_field in _THINKING_FIELDS
 
     def add(self, text: str) -> Delta:
         # An end token that is no part of the open field's closer would spoil that field.

@@ -9,7 +9,7 @@ from typing import Any
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
 from tokenwire_workers.text.forms import DECLARED, FIRST_RELEASE, ReplyFormat
-from tokenwire_workers.text.parsing.declared_parser import DeclaredParser, words_of
+from tokenwire_workers.text.parsing.declared_parser import DeclaredParser, thought_closer, words_of
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.parsing.parser import Opening, Parser
 
@@ -26,6 +26,7 @@ class ParserFactory:
         self._special = {token: text for token, text in special.items() if token not in eos_ids}
         self._ends = {token: text for token, text in special.items() if token in eos_ids}
         self._markers = cache(self._find_markers)
+        self._encode = cache(lambda text: tokenizer.encode(text, add_special_tokens=False))
 
     def opening(self, request: Request, prompt_ids: list[int], format: ReplyFormat) -> Opening:
         opener, closer = format.thinking.opener, format.thinking.closer
@@ -61,6 +62,7 @@ class ParserFactory:
                 parser, self._declared, markers, self._ends, tools, id_prefix, format.calls.trims
             )
         forms = astuple(format) if tools else astuple(format.thinking)
+        begun = request.messages[-1].content.strip()
         return FormParser(
             format,
             tools,
@@ -68,7 +70,20 @@ class ParserFactory:
             markers=self._markers(str(forms)),
             id_prefix=id_prefix,
             blank="\n" if constrained else None,  # a grammar may want its answer's leading space
+            midway=request.continue_final_message and begun != format.thinking.opener,
         )
+
+    def thought_endings(
+        self, request: Request, format: ReplyFormat, parser: Parser
+    ) -> list[list[int]]:
+        """The tokens that end a first thought, and those that end any later one."""
+        if self._declared and isinstance(parser, DeclaredParser):
+            return [self._encode(closer)] if (closer := thought_closer(self._declared)) else []
+        form = format.thinking
+        # Where a header says what follows, the model may choose a call, but only once.
+        to_answer = self._encode(form.closer + form.turn + form.answer_heads[0])
+        to_choice = self._encode(form.closer + form.turn)
+        return [to_choice if request.callable_tools else to_answer, to_answer]
 
     def _tail(self, prompt_ids: list[int]) -> str:
         tail: str = self._tokenizer.decode(prompt_ids[-_PROMPT_TAIL:])

@@ -37,8 +37,12 @@ class FormParser:
         markers: dict[int, str] | None = None,
         id_prefix: str = "call_",
         blank: str | None = None,
+        midway: bool = False,
     ) -> None:
-        """`tools` has each one's parameters. `blank` is what counts as layout after a marker."""
+        """`tools` has each one's parameters. `blank` is what counts as layout after a marker.
+
+        If the prompt has left a thought `midway`, a leading space is part of its text.
+        """
         self.markers = markers or {}
         self.closed_calls = 0
         self.cue: Cue | None = None  # from the last `add`
@@ -52,7 +56,7 @@ class FormParser:
             self._answer_ends += _with_layout(calls.opener, 2 if calls.trims else 0)
         self._state = "think" if opening == "in thought" else "start"
         self._may_think = opening == "may think"
-        self._strip = opening == "in thought"
+        self._strip = opening == "in thought" and not midway
         self._cursor = Cursor()
         self._reader: Reader = JsonReader()
         self._opener = ""  # of the call that is being read, in case it proves to be text
@@ -66,6 +70,10 @@ class FormParser:
     @property
     def held_size(self) -> int:
         return self._cursor.held_size
+
+    @property
+    def is_thinking(self) -> bool:
+        return self._state == "think"
 
     def add(self, text: str) -> Delta:
         delta, cursor = Delta(), self._cursor

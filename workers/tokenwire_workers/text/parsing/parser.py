@@ -33,6 +33,9 @@ class Parser(Protocol):
     def held_size(self) -> int:
         """The characters that it holds until it knows what they are."""
 
+    @property
+    def is_thinking(self) -> bool: ...
+
     def add(self, text: str) -> Delta: ...
 
     def peek(self, text: str) -> str:
