@@ -16,7 +16,7 @@ class TimelessPool(HandPool):
         if worker.info.alive:
             self.redis.hset(keys.MEMBER + worker.info.id, "alive_until", FOREVER)
             self.redis.zadd(keys.WORKERS, {worker.info.id: FOREVER})
-            self.redis.zadd(keys.MODELS, {MODEL: FOREVER})
+            self.redis.zadd(keys.LANES, {MODEL: FOREVER})
 
     def sweep(self, *due):
         for key in (keys.DUE, keys.WAITS):

@@ -226,7 +226,7 @@ def test_the_python_clients_give_drafts(pool):
 
 def test_chat_redraws_the_draft_in_place(pool):
     pool.gate.allow(0)
-    wait_for(lambda: not pool.redis.client.pubsub_channels("*live:*"))
+    wait_for(lambda: not pool.redis.client.pubsub_channels("*events:*"))
     ours, theirs = pty.openpty()
     command = [*TOKENWIRE, "chat", "--url", pool.gateway.url, "--model", "slow"]
     output = b""
@@ -234,7 +234,7 @@ def test_chat_redraws_the_draft_in_place(pool):
         os.close(theirs)
         chat.stdin.write(COPY.encode() + b"\n")
         chat.stdin.close()
-        wait_for(lambda: pool.redis.client.pubsub_channels("*live:*"))
+        wait_for(lambda: pool.redis.client.pubsub_channels("*events:*"))
         pool.gate.allow(1)
         with suppress(OSError):  # Linux ends a terminal's output with an error
             while more := os.read(ours, 4096):

@@ -96,12 +96,12 @@ def follow(keys, monkeypatch, contents):
 
     def read(path):
         if not contents:
-            raise EOFError
+            raise asyncio.CancelledError
         return contents.pop(0)
 
     monkeypatch.setattr(keys_file, "read", read)
     monkeypatch.setattr("tokenwire_gateway.access.keys.RELOAD_INTERVAL", 0.02)
-    with pytest.raises(EOFError):
+    with pytest.raises(asyncio.CancelledError):
         asyncio.run(keys.reload_forever(Path("keys.toml")))
 
 

@@ -138,7 +138,7 @@ if math.abs(now - last_round) >= ROUND_MS then
       dismiss(id)
     end
   end
-  for _, lane in ipairs(call('ZRANGE', MODELS, now, '+inf', 'BYSCORE')) do
+  for _, lane in ipairs(call('ZRANGE', LANES, now, '+inf', 'BYSCORE')) do
     place(lane, BATCH)
     if #tasks < PLACE_BATCH then preempt(lane) end
   end

@@ -22,8 +22,8 @@ call('HSET', MEMBER .. id, 'model', lane, 'name', info.name, 'slots', args.slots
   'alive_until', alive_until)
 call('PEXPIREAT', MEMBER .. id, alive_until + MODEL_MEMORY_MS)
 call('ZADD', WORKERS, alive_until, id)
-call('ZADD', MODELS, 'GT', alive_until, lane)
-for _, key in ipairs({ WORKERS, MODELS }) do
+call('ZADD', LANES, 'GT', alive_until, lane)
+for _, key in ipairs({ WORKERS, LANES }) do
   call('ZREMRANGEBYSCORE', key, 0, now - MODEL_MEMORY_MS)
   keep(key, alive_until + MODEL_MEMORY_MS)
 end
