@@ -95,7 +95,9 @@ def test_every_service_starts_turns_healthy_serves_and_stops(tmp_path, model_fol
 
 
 @pytest.mark.needs("docker-compose")
-@pytest.mark.parametrize("variant", [None, "cpu.yml", "share-redis.yml", "vllm.yml"])
+@pytest.mark.parametrize(
+    "variant", [None, "cpu.yml", "share-redis.yml", "vllm.yml", "embeddings.yml"]
+)
 def test_compose_accepts_the_files(tmp_path, variant):
     shutil.copy(ROOT / "docker-compose.yml", tmp_path)
     (tmp_path / ".env").write_text(
@@ -116,6 +118,10 @@ def test_compose_accepts_the_files(tmp_path, variant):
     else:
         device = services["worker"]["environment"]["TOKENWIRE_DEVICE"]
         assert device == ("cpu" if variant == "cpu.yml" else "cuda")
+    if variant == "embeddings.yml":
+        group = [services[name] for name in ("worker", "embedder", "reranker")]
+        assert len({each["environment"]["TOKENWIRE_MODEL"] for each in group}) == 3
+        assert ["deploy" in each for each in group] == [True, False, False]
 
 
 def test_replicas_take_one_gpu_each(tmp_path):

@@ -4,6 +4,7 @@ from contextlib import suppress
 from tokenwire.bus.server.connection import check_redis
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.logs import configure_logging
+from tokenwire.pieces import name_of
 from tokenwire.settings import WorkerSettings, load_settings
 
 with exit_on_setup_error(), suppress(KeyboardInterrupt):
@@ -24,6 +25,14 @@ with exit_on_setup_error(), suppress(KeyboardInterrupt):
 
     # These take seconds to import, which a wrong setting should not have to wait for.
     from tokenwire_workers.assembly import ServedModel
-    from tokenwire_workers.service.worker import serve
+    from tokenwire_workers.embedding.recognition import kind_of
+    from tokenwire_workers.service.worker import serve, serve_encoder
 
-    serve(settings, ServedModel(settings))
+    if (kind := kind_of(settings.model[0])) == "generate":
+        serve(settings, ServedModel(settings))
+    elif settings.upstream:
+        raise SetupError(f"--upstream: {settings.model[0]} is {name_of(kind)}; serve it without")
+    else:
+        from tokenwire_workers.embedding.model import Encoder
+
+        serve_encoder(settings, Encoder(settings, kind))

@@ -34,7 +34,11 @@ gateway:
   podAnnotations: {}
 
 # A group for each model, under a short name. Each takes the fields of `workerDefaults`.
+# A worker sees what kind of model it has, so one that embeds or reranks is a group like any other.
 workers: {}
+#  chat: {model: Qwen/Qwen3-8B}
+#  embed: {model: sentence-transformers/all-MiniLM-L6-v2, gpus: 0}
+#  rerank: {model: cross-encoder/ms-marco-MiniLM-L6-v2, gpus: 0}
 
 workerDefaults:
   model: ""  # a hub name, or a folder on the cache's volume

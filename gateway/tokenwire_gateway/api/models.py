@@ -6,6 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.errors import TokenwireError
+from tokenwire.pieces import Kind
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
@@ -18,6 +19,7 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "tokenwire"
+    kind: Kind = "generate"
     max_model_len: int = 0
     chat_template: bool = True
     diffusion: bool = False
@@ -42,6 +44,7 @@ async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
         worker.model: Model(
             id=worker.model,
             created=worker.started,
+            kind=worker.kind,
             max_model_len=worker.context,
             chat_template=worker.chat_template,
             diffusion=worker.diffusion,

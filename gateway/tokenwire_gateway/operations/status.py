@@ -3,7 +3,8 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from tokenwire_gateway.streams.pool import PoolStats
+from tokenwire.pieces import Kind
+from tokenwire_gateway.streams.pool import PoolStats, kinds_of
 from tokenwire_gateway.web.dependencies import ApiKeyCaller, GenerationsDep
 
 router = APIRouter()
@@ -11,6 +12,7 @@ router = APIRouter()
 
 class ModelStatus(BaseModel):
     model: str
+    kind: Kind
     workers: int
     queued: int
     running: int
@@ -36,12 +38,13 @@ class Status(BaseModel):
 
 
 def summarize(stats: PoolStats) -> Status:
-    models = []
+    models, kinds = [], kinds_of(stats.workers)
     for model, queued in stats.queue_depths.items():
         own = [worker for worker in stats.workers if worker.model == model]
         models.append(
             ModelStatus(
                 model=model,
+                kind=kinds.get(model, "generate"),
                 workers=len(own),
                 queued=queued,
                 running=sum(worker.busy for worker in own),

@@ -10,6 +10,7 @@ from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.server.failures import Outage, carrying_on
 from tokenwire.bus.tasks.queues import TaskSender, celery_app
 from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire.pieces import Kind, name_of, wrong_kind
 from tokenwire_gateway.streams.shared_reading import SharedReading
 
 SWEEP_INTERVAL = 0.2
@@ -47,12 +48,15 @@ class Pool:
         depths = {model: await self._bus.queue_depth(model) for model in models}
         return PoolStats([worker for worker in workers if worker.alive], depths, counters)
 
-    async def resolve(self, model: str | None) -> str:
-        """The model that a request is for."""
+    async def resolve(self, model: str | None, kind: Kind = "generate") -> str:
+        """The model that a request is for, which must be of this kind."""
         try:
-            return _choose_model(model, self._workers, self._expected)
+            return _choose_model(model, kind, self._workers, self._expected)
         except TokenwireError:
-            return _choose_model(model, await self.refresh(), self._expected)
+            return _choose_model(model, kind, await self.refresh(), self._expected)
+
+    def count_serving(self, model: str) -> int:
+        return sum(worker.model == model and worker.serving for worker in self._workers)
 
     async def served_name(self, name: str | None) -> str | None:
         """The model that a name is an alias of. A served name wins, and any other stays."""
@@ -111,14 +115,26 @@ def _models_called(name: str, workers: list[WorkerInfo]) -> list[str]:
     )
 
 
-def _choose_model(model: str | None, workers: list[WorkerInfo], expected: Sequence[str]) -> str:
+def kinds_of(workers: list[WorkerInfo]) -> dict[str, Kind]:
+    """By model. Where a name has passed to another model, the worker that serves it now decides."""
+    in_order = sorted(workers, key=lambda worker: (worker.serving, worker.started))
+    return {worker.model: worker.kind for worker in in_order}
+
+
+def _choose_model(
+    model: str | None, kind: Kind, workers: list[WorkerInfo], expected: Sequence[str]
+) -> str:
+    kinds = kinds_of(workers)
+    if model is not None and kinds.get(model, kind) != kind:
+        raise wrong_kind(model, kinds[model], kind)
     # A model whose last worker has only just left still takes requests: they wait for its restart.
-    recent = {worker.model for worker in workers}.union(expected)
-    served = sorted({worker.model for worker in workers if worker.serving} or recent)
+    # Only a worker can tell the kind of an expected model, and refuses a job of another.
+    recent = {name for name in (*kinds, *expected) if kinds.get(name, kind) == kind}
+    served = sorted(recent & {worker.model for worker in workers if worker.serving} or recent)
     if model is not None and model in recent:
         return model
     if not served:
-        raise unavailable("no worker is serving a model")
+        raise unavailable(f"no worker is serving {name_of(kind) if kinds else 'a model'}")
     if model is not None:
         message = f"model: {model!r} is not served; choose from {', '.join(served)}"
         raise TokenwireError("model_not_found", message, param="model")

@@ -3,7 +3,7 @@
 from functools import partial
 
 from tokenwire.bus.accounts import lists, spans, unfinished, usage, webhooks
-from tokenwire.bus.lifecycle import create, record, stop, sweep, watch
+from tokenwire.bus.lifecycle import create, pieces, record, stop, sweep, watch
 from tokenwire.bus.log import reader
 from tokenwire.bus.placement import workers
 from tokenwire.bus.server.clients import AsyncClient
@@ -16,13 +16,13 @@ class GatewayBus(AsyncClient):
     def __init__(self, settings: GatewaySettings) -> None:
         super().__init__(settings)
         creator = create.Creator(self)
-        self.create = creator.create
+        self.create, self.create_piece = creator.create, creator.create_piece
         self.sweep = partial(sweep.sweep, self, creator)
 
     watch, readmit = watch.watch, watch.readmit
     end_thinking = stop.end_thinking
     stop, fail, erase, undone = stop.stop, stop.fail, stop.erase, stop.undone
-    record = record.record
+    record, collect = record.record, pieces.collect
     page, log = reader.page, reader.log
     workers, queue_depth = workers.workers, workers.queue_depth
     listed, unfinished = lists.listed, unfinished.unfinished

@@ -8,6 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 from pydantic import BaseModel
 
 from tokenwire import limits
+from tokenwire.pieces import Kind
 from tokenwire.protocol import Frame
 from tokenwire.request import Request
 
@@ -24,9 +25,9 @@ LARGE_BYTES = 2**18  # larger calls and answers go one at a time, to spare Redis
 # The upper bounds of the histograms of waits, of time to first token and of time between tokens.
 BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000, 30_000, 120_000)
 
-# What a worker is asked to do. Each kind has a *lane* of its own for each model, with its own
-# queue and slots, so a job never waits behind, or preempts, one of another kind.
-Job = Literal["generate", "count"]
+# What a worker is asked to do. A model has a *lane*, which is a queue and slots, for the job of its
+# kind. Counts have another, so that they never wait behind, or preempt, a generation.
+Job = Literal[Kind, "count"]
 _COUNT_SLOTS = 2
 
 # What becomes of a generation that nobody watches.
@@ -44,7 +45,7 @@ LONG_RANK = 4  # of one that waits for a worker with a larger context
 
 def lane_of(name: str, job: str) -> str:
     """A model's lane for a kind of job, or a worker's id in that lane."""
-    return name if job == "generate" else f"{name}\n{job}"
+    return f"{name}\n{job}" if job == "count" else name
 
 
 class Task(NamedTuple):
@@ -77,6 +78,7 @@ class WorkerInfo(BaseModel):
     chat_template: bool
     started: int
     slots: int
+    kind: Kind = "generate"
     version: int = VERSION
     config: str = ""  # a digest of what else decides the logits
     diffusion: bool = False
@@ -109,6 +111,8 @@ class WorkerInfo(BaseModel):
 
     @property
     def slots_by_job(self) -> dict[Job, int]:
+        if self.kind != "generate":
+            return {self.kind: self.slots}
         return {"count": _COUNT_SLOTS, "generate": self.slots}
 
     @property

@@ -62,6 +62,16 @@ class Attempts:
         self.engine = Engine(model.decoder, self._publish, model.is_sound, overlap=True)
         self.engine.start()
 
+    def describe(self, info: WorkerInfo) -> None:
+        """Bring what a heartbeat says of the decoder up to date."""
+        decoder = self._model.decoder
+        info.pages_used, info.pages = decoder.page_use
+        info.tokens_computed, info.available = decoder.tokens_computed, decoder.available
+        info.drafts_run, info.drafts_accepted = decoder.proposals_run, decoder.proposals_accepted
+
+    def release(self, fences: list[str]) -> None:
+        self.engine.release(fences)
+
     def run(self, job: Job, address: str) -> dict[str, str | int]:
         if self.draining or not self._model.decoder.available:
             return {"outcome": "passed on"}  # the heartbeat gives its reservation back
@@ -100,7 +110,7 @@ class Attempts:
     def _count(self, claim: Claim) -> dict[str, str | int]:
         outbox = Outbox(claim)
         try:
-            with _reading(claim):
+            with reading(claim.address):
                 outbox.record(prompt_tokens=self._model.count(claim))
             outbox.finish("max_length")
         except TokenwireError as error:
@@ -144,12 +154,12 @@ class Attempts:
         dropped += self._refused.get(claim.fence, 0)
         return {
             "outcome": outcome,
-            "prompt_tokens": len(generation.prompt_ids),
-            "completion_tokens": len(generation.token_ids) - dropped,
+            "prompt_tokens": len(generation.prompt_ids) + generation.inherited,
+            "completion_tokens": generation.new_tokens - dropped,
         }
 
     def _prepare(self, claim: Claim) -> Generation:
-        with _reading(claim):
+        with reading(claim.address):
             return prepare_with_pinned_options(self._model, claim)
 
     def _publish(self, updates: list[Update]) -> list[str]:
@@ -167,11 +177,11 @@ class Attempts:
 
 
 @contextmanager
-def _reading(claim: Claim) -> Iterator[None]:
+def reading(address: str) -> Iterator[None]:
     try:
         yield
     except (TokenwireError, NeedsLargerContext):
         raise
     except Exception:
-        log.exception("can't be prepared", extra=about(keys.id_of(claim.address)))
+        log.exception("can't be prepared", extra=about(keys.id_of(address)))
         raise TokenwireError("engine_error", "the worker failed to read the request") from None

@@ -9,9 +9,9 @@ from tokenwire.bus.messages import LEASE_MS, Task, WorkerInfo
 from tokenwire.bus.server.failures import Outage
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.settings import WorkerSettings
-from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.service.attempts import Attempts
 from tokenwire_workers.service.celery_patches import stop_revoked
+from tokenwire_workers.service.pieces import PieceAttempts
 
 _INTERVAL = LEASE_MS / 5000
 
@@ -24,15 +24,13 @@ class Heartbeat:
     def __init__(
         self,
         info: WorkerInfo,
-        attempts: Attempts,
-        decoder: Decoder,
+        attempts: Attempts | PieceAttempts,
         bus: WorkerBus,
         send: Callable[[list[Task]], None],
         settings: WorkerSettings,
     ) -> None:
         self._info = info
         self._attempts = attempts
-        self._decoder = decoder
         self._bus = bus
         self._send = send
         self._outage = Outage("the heartbeat")
@@ -77,16 +75,12 @@ class Heartbeat:
 
     def _beat(self) -> None:
         info, claims = self._info, self._attempts.claims
-        info.busy, info.draining = len(claims["generate"]), self._attempts.draining
-        info.pages_used, info.pages = self._decoder.page_use
-        info.tokens_computed = self._decoder.tokens_computed
-        info.drafts_run = self._decoder.proposals_run
-        info.drafts_accepted = self._decoder.proposals_accepted
-        info.available = self._decoder.available
+        info.busy, info.draining = len(claims[info.kind]), self._attempts.draining
+        self._attempts.describe(info)
         with self._outage:
             for job, own in claims.items():
                 tasks, wanted_elsewhere = self._bus.heartbeat(info, own.copy(), job)
-                self._attempts.engine.release(wanted_elsewhere)
+                self._attempts.release(wanted_elsewhere)
                 self._send(tasks)
             stop_revoked(self._bus)
 

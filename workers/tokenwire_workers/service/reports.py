@@ -5,6 +5,7 @@ import time
 from collections.abc import Mapping
 
 from tokenwire.bus import keys
+from tokenwire.bus.lifecycle.pieces import PieceClaim
 from tokenwire.bus.messages import Claim
 from tokenwire.logs import about
 from tokenwire.spans import Turn, request_attributes, write_spans
@@ -16,7 +17,12 @@ log = logging.getLogger(__name__)
 
 
 def report_attempt(
-    claim: Claim, model: str, worker: str, began: float, summary: Mapping[str, str | int], code: str
+    claim: Claim | PieceClaim,
+    model: str,
+    worker: str,
+    began: float,
+    summary: Mapping[str, str | int],
+    code: str,
 ) -> None:
     """`began` is a `time.time()`, and `code` names the error if the outcome is one."""
     id, outcome = keys.id_of(claim.address), summary["outcome"]
@@ -27,7 +33,11 @@ def report_attempt(
         return
     ends_it = outcome not in ("queued", "paused", PREEMPTED)
     attributes: Attributes = {
-        **request_attributes(claim.request),
+        **(
+            request_attributes(claim.request)
+            if isinstance(claim, Claim)
+            else claim.request.attributes
+        ),
         "tokenwire.outcome": outcome,
         # Only on the last attempt, so that a sum over spans counts each token once.
         "gen_ai.response.finish_reasons": [str(outcome)] if ends_it else None,

@@ -8,7 +8,9 @@ import socket
 import sys
 import time
 import warnings
-from typing import Any
+from collections.abc import Callable
+from functools import partial
+from typing import TYPE_CHECKING, Any, get_args
 
 from celery import signals
 from celery.exceptions import SecurityWarning
@@ -16,6 +18,7 @@ from celery.exceptions import SecurityWarning
 from tokenwire.bus.messages import Job, WorkerInfo
 from tokenwire.bus.tasks.queues import TASK_PREFIX, TaskSender, celery_app, consume_own_queue
 from tokenwire.bus.worker import WorkerBus
+from tokenwire.pieces import name_of, wrong_kind
 from tokenwire.settings import WorkerSettings
 from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
@@ -27,40 +30,72 @@ from tokenwire_workers.service.celery_patches import (
     is_text,
 )
 from tokenwire_workers.service.heartbeat import Heartbeat
+from tokenwire_workers.service.pieces import PieceAttempts
+
+if TYPE_CHECKING:
+    from tokenwire_workers.embedding.model import Encoder
 
 log = logging.getLogger(__name__)
 
 
 def serve(settings: WorkerSettings, model: ServedModel) -> None:
-    name = settings.name or f"{socket.gethostname()}-{os.getpid()}"
-    info = WorkerInfo(
-        id=secrets.token_hex(8),
-        name=name,
-        model=model.name,
-        weights=model.fingerprint,
+    info = _introduce(
+        settings,
+        model,
         config=model.metadata.config_digest,
-        device=model.device,
         backend=model.decoder.name,
         context=model.context,
         chat_template=model.text.has_chat_template,
         diffusion=model.is_diffusion,
         images=model.reads_images,
-        aliases=settings.aliases,
         sampling=model.metadata.sampling_defaults,
+    )
+    forms = f"tool form {model.text.tool_form}, thinking form {model.text.thinking_form}"
+    _join_pool(settings, info, partial(Attempts, info, model), forms)
+
+
+def serve_encoder(settings: WorkerSettings, model: "Encoder") -> None:
+    fields = {"kind": model.kind, "context": model.reader.context, "chat_template": False}
+    info = _introduce(settings, model, backend="encoder", **fields)
+    _join_pool(settings, info, partial(PieceAttempts, info, model), f"as {name_of(model.kind)}")
+
+
+def _introduce(
+    settings: WorkerSettings, model: "ServedModel | Encoder", **fields: Any
+) -> WorkerInfo:
+    return WorkerInfo(
+        id=secrets.token_hex(8),
+        name=settings.name or f"{socket.gethostname()}-{os.getpid()}",
+        model=model.name,
+        weights=model.fingerprint,
+        device=str(model.device),
+        aliases=settings.aliases,
         started=int(time.time()),
         slots=model.slots,
+        **fields,
     )
+
+
+def _join_pool(
+    settings: WorkerSettings,
+    info: WorkerInfo,
+    make_attempts: Callable[..., Attempts | PieceAttempts],
+    remarks: str,
+) -> None:
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
     consume_own_queue(app, info.id)
     app.conf.worker_disable_rate_limits = True  # a task that waits keeps its slot from others
     sender = TaskSender(app)
-    attempts = Attempts(info, model, bus, sender.send, settings.outage_timeout)
-    heartbeat = Heartbeat(info, attempts, model.decoder, bus, sender.send, settings)
+    attempts = make_attempts(bus, sender.send, settings.outage_timeout)
+    heartbeat = Heartbeat(info, attempts, bus, sender.send, settings)
 
     def add_task(job: Job) -> None:
         def run(address: str) -> dict[str, str | int]:
             if not is_text(address):
                 raise GenerationFailed("the task holds no address")
+            if job != "count" and job != info.kind:  # it was queued before the model had a worker
+                bus.fail(address, error := wrong_kind(info.model, info.kind, job))
+                raise GenerationFailed(error.code)
             return attempts.run(job, address)
 
         app.task(name=TASK_PREFIX + job, throws=(GenerationFailed,))(run)
@@ -69,13 +104,11 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         heartbeat.start()
         gc.freeze()  # a full collection over the libraries would stall every stream
         log.info(
-            "%s serves %s on %s: %s back end, %d slots, context of %d tokens, "
-            "tool form %s, thinking form %s",
-            *(name, info.model, info.device, info.backend, info.slots, info.context),
-            *(model.text.tool_form, model.text.thinking_form),
+            "%s serves %s on %s: %s back end, %d slots, context of %d tokens, %s",
+            *(info.name, info.model, info.device, info.backend, info.slots, info.context, remarks),
         )
 
-    for job in info.slots_by_job:
+    for job in get_args(Job):
         add_task(job)
     signals.worker_ready.connect(ready)
     handle_remote_control(app, bus, heartbeat.drain)
@@ -85,7 +118,7 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
     # The engine asks for the GIL after every kernel, and must not wait the default 5 ms for it.
     sys.setswitchinterval(0.0005)
     worker = app.Worker(
-        hostname=f"tokenwire@{name}",
+        hostname=f"tokenwire@{info.name}",
         pool=ThreadTaskPool,
         consumer_cls=SteadyConsumer,
         concurrency=sum(info.slots_by_job.values()),

@@ -4,6 +4,7 @@ import json
 import logging
 import threading
 from functools import partial
+from typing import Any
 
 from pydantic import ValidationError
 
@@ -22,18 +23,34 @@ _FIELDS = (
 log = logging.getLogger(__name__)
 
 
+def take(
+    client: BlockingClient,
+    address: str,
+    fence: str,
+    worker: str,
+    weights: str,
+    fields: tuple[str, ...],
+) -> list[Any] | None:
+    """claim.lua's answer, with the request however large it is."""
+    place = {"address": address, "fence": fence}
+    answer: list[Any] | None = client.run(
+        "lifecycle/claim", **place, worker=worker, weights=weights, fields=fields
+    )
+    if answer and answer[1] is None:
+        with client.large_answers:
+            answer[1:2] = client.run(
+                "lifecycle/record", address=address, fields=["request"], large=1
+            )
+    return answer
+
+
 def claim(
     client: BlockingClient, writer: LogWriter, address: str, fence: str, worker: str, weights: str
 ) -> Claim | None:
     """`worker` is the id that the task was placed on. None if the job is not its to run."""
-    place = {"address": address, "fence": fence}
-    answer = client.run("lifecycle/claim", **place, worker=worker, weights=weights, fields=_FIELDS)
-    if answer is None:
+    if (answer := take(client, address, fence, worker, weights, _FIELDS)) is None:
         return None
     seq, own, shared, largest_context, ends_thinking, values = answer
-    if own is None:
-        with client.large_answers:
-            (own,) = client.run("lifecycle/record", address=address, fields=["request"], large=1)
     record = dict(zip(_FIELDS, values, strict=True))
     end_thinking = threading.Event()
     if ends_thinking:

@@ -2,7 +2,7 @@
 -- Arguments: address (the first), count, bytes (that they take), cuts (of their conversation), model,
 --   images ({digest, bytes} each), job, lane, digest, limits (limits.py), account (fields for the record),
 --   group, unwatched, rank, class, timeout (ms),
---   retention (ms), call (a name for this call).
+--   retention (ms), call (a name for this call), admitted (for a later piece of a call).
 -- ARGV[2] is the time after which it is too late. ARGV[3] is `Stored.body` of requests.py, and the
 --   texts that it names follow. Without them, this only asks whether the call would be refused.
 -- Answer: {'created', tasks}, {'admitted', the images to send first}, {'exists'}, {'conflict'}, {'late', the time}, or a
@@ -26,11 +26,12 @@ if known then return { known == args.digest and 'exists' or 'conflict' } end
 local _, stored_already = stored_cut(first, args.cuts)
 local missing, image_bytes = missing_images(first, args.images)
 local only_asks = not ARGV[3] or #missing > 0
-local refused = capacity_refusal(first, args.lane, count) or budget_refusal()
+local refused = not args.admitted
+  and (capacity_refusal(first, args.lane, count) or budget_refusal())
   or bytes_refusal(first, args.bytes + image_bytes - stored_already + count * INDEX_BYTES,
     args.bytes + image_bytes, ADMITTED, args.account.key_bytes, args.account.user_bytes,
     args.account.subject)
-  or charge_rate(count, only_asks)
+  or not args.admitted and charge_rate(count, only_asks)
 if refused then
   tally(args.model, 'refused', refused[1])
   return refused
@@ -63,6 +64,7 @@ for _, new in ipairs(body.generations) do
   for field, index in pairs(new.texts) do set(g, field, text(index)) end
   if body.conversation then add_conversation(g.address, args.cuts, text(body.conversation)) end
   for field, value in pairs(args.account) do set(g, field, value) end
+  g.part = get(g, 'part')
   enlist(g)
   renew_watch(g)
   emit(g, 'accepted', { 'model', g.model })

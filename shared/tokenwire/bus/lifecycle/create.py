@@ -4,6 +4,7 @@ import secrets
 import time
 from collections import deque
 from contextlib import nullcontext
+from itertools import chain
 from typing import Any
 
 from pydantic_core import to_json
@@ -12,16 +13,18 @@ from tokenwire.bus import keys
 from tokenwire.bus.accounts import limits
 from tokenwire.bus.accounts.account import Account
 from tokenwire.bus.lifecycle.images import upload
-from tokenwire.bus.lifecycle.requests import store
+from tokenwire.bus.lifecycle.requests import Stored, store
 from tokenwire.bus.messages import LARGE_BYTES, RANKS, Job, Task, Unwatched, lane_of
 from tokenwire.bus.server.clients import SHORT_OF_CPU, AsyncClient
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.bus.server.primary import TIMEOUT
 from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.limits import CHOICE_IMAGES
-from tokenwire.request import Request
+from tokenwire.pieces import Piece
+from tokenwire.request import Priority, Request
 
 _TRIES = 3
+_UNCOLLECTED_MS = 30_000  # how long a piece's result waits for a gateway that has stalled or died
 _ASK_FIRST_BYTES = 2**16  # to refuse more would cost Redis more than being asked twice
 
 
@@ -50,18 +53,68 @@ class Creator:
         `group` is an address that stops them all. `fields` are stored in each record. A lone
         request's last `conversation` messages are kept once for all that begin with them.
         """
-        address, first = next(iter(requests.items()))
+        first = next(iter(requests.values()))
         settings, count, fields = self._client.settings, len(requests), fields or {}
-        rank, best = RANKS[first.priority], account.max_priority
-        call = {"call": secrets.token_hex(8), "addresses": list(requests), "group": group or False}
         images = first.images  # a call's choices have the same messages
         if images:
             fields = fields | {"images": " ".join(images)}
         if count * len(images) > CHOICE_IMAGES:
             raise invalid(f"n: times the number of images, may be at most {CHOICE_IMAGES}", "n")
         stored = store(model, requests, fields, conversation)
+        terms = {
+            "digest": digest,
+            "group": group or False,
+            "unwatched": unwatched,
+            "timeout": milliseconds(first.timeout or settings.timeout),
+            "retention": milliseconds(settings.retention_for(first.background)),
+        }
+        copies = (count - 1) * sum(map(len, fields.values()))
+        return await self._accept(
+            model, job, stored, first.priority, account, terms, images, copies
+        )
+
+    async def create_piece(
+        self,
+        model: str,
+        address: str,
+        piece: Piece,
+        priority: Priority,
+        account: Account,
+        fields: dict[str, str],
+    ) -> list[Task] | None:
+        """With the field `part`, its call has been admitted, and it is held to no other limit."""
+        settings, text = self._client.settings, piece.model_dump_json().encode()
+        short = ["request_bytes", len(text), *chain(*fields.items())]
+        new = {"address": address, "fields": short, "texts": {"request": 0}}
+        terms = {
+            "digest": address,
+            "group": False,
+            "unwatched": "stop",
+            "timeout": milliseconds(settings.timeout),
+            "retention": _UNCOLLECTED_MS,
+            "admitted": "part" in fields,
+        }
+        stored = Stored({"generations": [new]}, [text])
+        return await self._accept(model, piece.job, stored, priority, account, terms, {})
+
+    async def _accept(
+        self,
+        model: str,
+        job: Job,
+        stored: Stored,
+        priority: Priority,
+        account: Account,
+        terms: dict[str, Any],
+        images: dict[str, bytes | None],
+        more_bytes: int = 0,
+    ) -> list[Task] | None:
+        """`terms` are further arguments of create.lua."""
+        addresses = [new["address"] for new in stored.body["generations"]]
+        settings, address, count = self._client.settings, addresses[0], len(addresses)
+        rank, best = RANKS[priority], account.max_priority
+        call = {"call": secrets.token_hex(8), "addresses": addresses, "group": terms["group"]}
         texts = [to_json(stored.body), *stored.texts]
-        size = sum(map(len, texts)) + (count - 1) * sum(map(len, fields.values()))
+        size = sum(map(len, texts)) + more_bytes
         arguments = {
             "address": address,
             "count": count,
@@ -70,17 +123,13 @@ class Creator:
             "model": model,
             "job": job,
             "lane": lane_of(model, job),
-            "digest": digest,
             "images": [(digest, len(data or b"")) for digest, data in images.items()],
             "limits": limits.arguments(settings, account, address),
             "account": account.record_fields(),
-            "group": group or False,
-            "unwatched": unwatched,
             "rank": rank,
             "class": max(rank, RANKS[best]) if best else RANKS["normal"],
-            "timeout": milliseconds(first.timeout or settings.timeout),
-            "retention": milliseconds(settings.retention_for(first.background)),
             "call": call["call"],
+            **terms,
         }
         is_large = size + sum(len(data or b"") for data in images.values()) > LARGE_BYTES
         try:

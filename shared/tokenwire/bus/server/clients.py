@@ -46,9 +46,10 @@ class BlockingClient:
     def script(self, name: str) -> Script:
         return _script(name, self._database)
 
-    def run(self, name: str, /, **arguments: Any) -> Any:
+    def run(self, name: str, /, *texts: str, **arguments: Any) -> Any:
+        """`texts` are further ARGV."""
         with _located(script := self.script(name)):
-            return self._loaded(script)(args=[to_json(arguments)])
+            return self._loaded(script)(args=[to_json(arguments), *texts])
 
     def run_each(self, name: str, calls: list[dict[str, Any]]) -> list[Any]:
         """In one round trip."""

@@ -10,7 +10,7 @@ function count_usage(g, usage)
   if not days then return end
   local day, row = today(), cjson.encode({ key, subject or cjson.null, g.model })
   local sums = cjson.decode(call('HGET', USAGE .. day, row) or '[0,0,0,0]')
-  call('HSET', USAGE .. day, row, string.format('[%d,%d,%d,%d]', sums[1] + 1,
+  call('HSET', USAGE .. day, row, string.format('[%d,%d,%d,%d]', sums[1] + (g.part and 0 or 1),
     sums[2] + usage.prompt, sums[3] + usage.cached, sums[4] + usage.completion))
   if call('ZADD', ROWS .. day, 0, row) == 1 then
     add_overhead(g.address, 'usage ' .. day, 2 * #row + ROW_BYTES, (day + 1 + days) * DAY_MS)

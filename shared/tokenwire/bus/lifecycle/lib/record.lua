@@ -9,9 +9,9 @@ WATCH_GRACE = 'excused' -- in SWEEP: until when a lapsed watch is overlooked
 
 function load(address)
   local state, seq, fence, deadline, watched, unwatched, model, rank, created, retention, tokens,
-    last_token, lane, job = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
+    last_token, lane, job, part = read_fields(RECORD .. address, 'state', 'seq', 'fence', 'deadline', 'watched',
     'unwatched', 'model', 'rank', 'created', 'retention', 'completion_tokens', 'last_token',
-    'lane', 'job')
+    'lane', 'job', 'part')
   if not state then return nil end
   -- The short path of append.lua writes only tokens, and only to the log.
   local unrecorded = state == 'running' and call('XLEN', LOG .. address) - 1 - seq or 0
@@ -22,6 +22,7 @@ function load(address)
     model = model, rank = tonumber(rank), created = tonumber(created),
     retention = tonumber(retention), tokens = (tonumber(tokens) or 0) + unrecorded,
     last_token = tonumber(last_token), lane = lane or model, job = job or 'generate',
+    part = part,
   }
 end
 

@@ -28,7 +28,7 @@ function enter(g, state, fence)
   if g.state == 'queued' and state ~= 'running' then trace_unserved_wait(g) end
   leave(g, state)
   for _, tag in ipairs({ key_tag(g.address), owner_of(g.address) }) do
-    if state == 'queued' then
+    if state == 'queued' and g.part ~= 'beside' then -- one piece at a time stands for its call
       index(OPEN .. tag, g.deadline, g)
     elseif state ~= 'running' then
       call('ZREM', OPEN .. tag, g.address)
@@ -115,7 +115,7 @@ function finish(g, reason, error)
   emit_done(g, reason, error, usage)
   enter(g, 'done')
   set(g, 'seq', g.seq, 'finish_reason', reason)
-  tally(g.model, 'finished', reason)
+  if error or not g.part then tally(g.model, 'finished', reason) end
   tally(g.model, 'tokens', 'prompt', prompt_tokens)
   tally(g.model, 'tokens', 'cached', cached_tokens)
   call('ZREM', DUE, g.address)

@@ -1,0 +1,1 @@
+"""Embedding and reranking models, which read an input once and generate nothing."""
