@@ -57,7 +57,7 @@ def serve(settings: GatewaySettings) -> None:
         loop="uvloop",
         http=HttpProtocol,
         ws=SocketProtocol,
-        ws_max_size=limits.MESSAGE_BYTES,
+        ws_max_size=limits.REQUEST_BYTES,
         ws_per_message_deflate=False,
         ws_ping_interval=10,
         ws_ping_timeout=settings.send_timeout,

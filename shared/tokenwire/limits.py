@@ -1,6 +1,9 @@
 """Fixed limits on what a client may send. docs/access.md lists them."""
 
-MESSAGE_BYTES = 8 * 2**20
+REQUEST_BYTES = 32 * 2**20  # a body or a frame
+MESSAGE_BYTES = 8 * 2**20  # of those, all but images and other binary files
+IMAGES = 100
+IMAGE_PIXELS = 64 * 10**6
 CALL_BYTES = 32 * 2**20  # a request times its choices, each of which Redis keeps a copy for
 JSON_DEPTH = 64
 JSON_VALUES = 50_000  # not counting a prompt's token ids, which cost little to check

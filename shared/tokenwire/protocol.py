@@ -46,6 +46,10 @@ class Stop(_Command):
     subject: str | None = None
 
 
+class EndThinking(Stop):
+    pass
+
+
 class Attach(_Command):
     id: Id
     subject: str | None = None
@@ -65,6 +69,7 @@ Command = Generate | Stop | Attach | Detach | Auth
 _COMMANDS: dict[str, type[Command]] = {
     "generate": Generate,
     "stop": Stop,
+    "end_thinking": EndThinking,
     "attach": Attach,
     "detach": Detach,
     "auth": Auth,
@@ -105,6 +110,7 @@ class Event(TypedDict, total=False):
     model: str
     position: int
     prompt_tokens: int
+    system_fingerprint: str
     prompt: str
     scores: list[Score]
     token_id: int

@@ -90,9 +90,32 @@ class ToolCall(Lenient):
     type: Literal["function"] = "function"
     function: FunctionCall
 
+    @model_validator(mode="before")
+    @classmethod
+    def _custom_as_function(cls, call: Any) -> Any:
+        if not isinstance(call, dict) or not isinstance(custom := call.get("custom"), dict):
+            return call
+        function = {"name": custom.get("name"), "arguments": {"input": custom.get("input")}}
+        return {"id": call.get("id"), "function": function}
+
     @classmethod
     def of(cls, id: str, name: str, arguments: str) -> Self:
         return cls.model_validate({"id": id, "function": {"name": name, "arguments": arguments}})
+
+
+_BESIDE_CONTENT = ("function_call", "audio", "images")
+
+
+def _into_content(message: dict[str, Any]) -> dict[str, Any]:
+    """The older form of a call, and media that are not given as parts."""
+    message = dict(message)
+    if call := message.pop("function_call", None):
+        message["tool_calls"] = message.get("tool_calls") or [{"function": call}]
+    if media := [{"type": name} for name in ("audio", "images") if message.pop(name, None)]:
+        content = message.get("content") or []
+        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+        message["content"] = parts + media
+    return message
 
 
 class Message(Lenient):
@@ -106,19 +129,24 @@ class Message(Lenient):
     reasoning_content: str | None = None
     tool_calls: list[ToolCall] | None = None
     tool_call_id: str | None = None
-    function_call: Refused = None
-    audio: Refused = None
-    images: Refused = None
+    # These are read into the fields above.
+    function_call: Any = Field(None, exclude=True)
+    audio: Any = Field(None, exclude=True)
+    images: Any = Field(None, exclude=True)
 
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
-        """Also reads the other names that clients have for reasoning and content."""
+        """Also reads the other names that clients have for reasoning, content and calls."""
         if isinstance(fields, dict):
             if isinstance(thought := fields.get("reasoning"), str):
                 fields = fields | {"reasoning_content": fields.get("reasoning_content") or thought}
             if fields.get("refusal") and not fields.get("content"):
                 fields = fields | {"content": fields["refusal"]}
+            if fields.get("role") == "function":
+                fields = fields | {"role": "tool"}
+            if not fields.keys().isdisjoint(_BESIDE_CONTENT):
+                fields = _into_content(fields)
         return without_nulls(fields)
 
     @property

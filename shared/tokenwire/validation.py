@@ -2,7 +2,7 @@
 
 import difflib
 import json
-from collections.abc import Collection, Iterable
+from collections.abc import Iterable
 from typing import Any, TypeVar
 
 from pydantic import BaseModel, ValidationError
@@ -12,9 +12,13 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 
 Model = TypeVar("Model", bound=BaseModel)
+FROM_A_CALLER = "caller"  # the context of a validation, as opposed to that of what was stored
 
 # What is in these fields is never repeated in an error, which clients tend to log.
 _PRIVATE_FIELDS = {"prompt", "messages", "content", "input", "instructions", "token", "arguments"}
+_PRIVATE_FIELDS |= {"documents", "query"}
+# JavaScript's `slice` leaves half an emoji in a text, which would then come back with every turn.
+_MENDED_FIELDS = {"messages", "input", "instructions", "system", "tools", "arguments"}
 _JSON_TYPES = {dict: "an object", list: "an array", str: "a string", type(None): "null"}
 _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} levels deep"
 
@@ -41,11 +45,13 @@ def parse_object(text: str | bytes) -> dict[str, Any]:
 def validate(model: type[Model], fields: dict[str, Any]) -> Model:
     """Check `fields` against `model`. A null field counts as absent."""
     room = limits.JSON_VALUES
+    checked: dict[str, Any] = {}
     for name, value in fields.items():
-        _check_text(name, "a field name")
-        room = _check_tree([value], name[:100], 1, room)
+        member = {_as_text(name, "a field name"): value}
+        room = _check_tree(member, name[:100], 1, room)
+        checked |= member
     try:
-        return model.model_validate(without_nulls(fields))
+        return model.model_validate(without_nulls(checked), context=FROM_A_CALLER)
     except ValidationError as error:
         first = error.errors(include_url=False)[0]
         path = ".".join(map(str, first["loc"]))[:100]
@@ -58,31 +64,34 @@ def without_nulls(value: Any) -> Any:
     return {name: member for name, member in value.items() if member is not None}
 
 
-def _check_tree(members: Collection[Any], field: str, depth: int, room: int) -> int:
+def _check_tree(tree: Any, field: str, depth: int, room: int) -> int:
     """`room` is how many more values the request may hold. Returns what is left of it."""
-    if (room := room - len(members)) < 0:
+    if (room := room - len(tree)) < 0:
         message = f"{field}: JSON may hold at most {limits.JSON_VALUES} values besides token ids"
         raise invalid(message, field)
-    for value in members:
+    if isinstance(tree, dict) and _as_text(names := "".join(tree), field) != names:
+        for name in list(tree):
+            tree[_as_text(name, field)] = tree.pop(name)
+    for key, value in tree.items() if isinstance(tree, dict) else enumerate(tree):
         if isinstance(value, str):
-            _check_text(value, field)
+            tree[key] = _as_text(value, field)
         elif isinstance(value, (dict, list)):
             if depth >= limits.JSON_DEPTH:
                 raise invalid(f"{field}: {_TOO_DEEP}", field)
-            if isinstance(value, dict):
-                _check_text("".join(value), field)
-            inner = value.values() if isinstance(value, dict) else value
             # A long run of integers is token ids, which only a prompt has.
-            if field != "prompt" or set(map(type, inner)) != {int}:
-                room = _check_tree(inner, field, depth + 1, room)
+            if field != "prompt" or set(map(type, value)) != {int}:
+                room = _check_tree(value, field, depth + 1, room)
     return room
 
 
-def _check_text(text: str, field: str) -> None:
+def _as_text(text: str, field: str) -> str:
     try:
-        text.encode()
+        text.isascii() or text.encode()
     except UnicodeEncodeError:
-        raise invalid(f"{field}: holds a lone surrogate, which is not text", field) from None
+        if field not in _MENDED_FIELDS:
+            raise invalid(f"{field}: holds a lone surrogate, which is not text", field) from None
+        return text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
+    return text
 
 
 def _describe(error: ErrorDetails, path: str, known: Iterable[str]) -> str:

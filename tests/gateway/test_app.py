@@ -2,6 +2,7 @@
 
 import json
 import secrets
+from contextlib import suppress
 from dataclasses import replace
 
 import pytest
@@ -9,6 +10,7 @@ import pytest
 from tests.support.cluster import wait_for
 from tests.support.dialects import DIALECTS, SOCKETS
 from tests.support.teams import mint, using
+from tokenwire import TokenwireError
 from tokenwire_gateway import app, playground
 
 KEY = "a-key-for-routes"
@@ -28,6 +30,7 @@ NAMING_ONE = [
     "GET /v1/generations/{id}",
     "GET /v1/generations/{id}/events",
     "POST /v1/generations/{id}/stop",
+    "POST /v1/generations/{id}/end_thinking",
     "DELETE /v1/generations/{id}",
     "GET /v1/responses/{id}",
     "POST /v1/responses/{id}/cancel",
@@ -38,6 +41,7 @@ NAMING_ONE = [
 LISTING = ["GET /v1/generations", "GET /v1/usage"]
 ABOUT_MODELS = ["GET /v1/models", "GET /v1/models/{name}"]
 FOR_KEYS = ["POST /v1/tokens", "GET /v1/status"]
+FOR_KEYS += ["GET /v1/admin/generations", "POST /v1/admin/generations/stop"]
 PUBLIC = {
     "/health",
     "/ready",
@@ -106,6 +110,27 @@ class Walk:
         if dialect in (DIALECTS["completions"], DIALECTS["chat"]):
             assert dialect.refusal(self.gateway, prompt, limited, max_tokens=11, n=2) == 403
 
+    def continuing(self, dialect):
+        prompt = self.system.script("abcdefghijklmnopqrstuvwxyz").prompt
+        cut = dialect.call(self.gateway, prompt, self.token(), max_tokens=4)
+        again = {"continue_from": {"id": cut.id}}
+        for token, more, status in [
+            (self.token("stranger"), {}, 404),
+            (self.token(generation=cut.id), {}, 403),
+            (self.token(models=["a", "b"]), {"model": None}, 403),
+            (self.token(max_tokens=2), {"max_tokens": 3}, 403),
+        ]:
+            assert dialect.refusal(self.gateway, prompt, token, **again, **more) == status
+        whole = dialect.call(self.gateway, prompt, self.token(max_tokens=2), max_tokens=2, **again)
+        assert (cut.text, whole.text) == ("abcd", "abcdef")
+        second, first = (each["usage"] for each in self.own_generations()[:2])
+        assert second["prompt_tokens"] - first["prompt_tokens"] == 4
+        assert second["completion_tokens"] == 2
+        # Nor does a reply that was begun without the token's system prompt go on under it.
+        with suppress(TokenwireError):
+            led = dialect.call(self.gateway, prompt, self.token(system=SYSTEM), **again)
+            assert led.text == ""
+
     def counting(self, dialect):
         self.refusals(dialect)
         led, plain = (
@@ -167,6 +192,7 @@ def test_on_no_route_does_a_token_pass_its_claims_or_reach_another_user(system, 
             walk = Walk(system, locked, route)
             if route in GENERATING:
                 walk.generating(GENERATING[route])
+                walk.continuing(GENERATING[route])
             elif route in COUNTING:
                 walk.counting(COUNTING[route])
             elif route in NAMING_ONE:
@@ -184,7 +210,7 @@ def test_nor_does_it_reach_another_users_reply_by_a_command_or_a_reference(syste
     prompt, stranger = system.script("abc").prompt, walk.token("stranger")
     whole = DIALECTS["responses"].post(locked, prompt, walk.token()).json()
     with locked.wire(additional_headers=stranger) as wire:
-        for command in ("attach", "stop"):
+        for command in ("attach", "stop", "end_thinking"):
             for subject, code in [(None, "not_found"), (walk.user, "forbidden")]:
                 wire.send(command, id=whole["id"], subject=subject)
                 assert wire.receive()["code"] == code

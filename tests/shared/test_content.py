@@ -53,9 +53,8 @@ def test_text_is_stored_as_a_string():
     [
         (7, "input should be a valid string, got 7"),
         ([text(7)], "a text part needs a string as its text"),
-        (["a"], "only text parts are supported, got type 'None'"),
-        ([{"type": []}], "only text parts are supported, got type '[]'"),
-        ([{"type": "image_url"}], "images are not supported: only text parts are supported, got"),
+        (["a"], "a part must be an object with a string as its type"),
+        ([{"type": []}], "a part must be an object with a string as its type"),
     ],
 )
 def test_other_content_is_refused_by_name(given, reason):

@@ -107,4 +107,4 @@ def test_an_image_is_refused_by_name(system):
     image = {"type": "image_url", "image_url": {"url": "data:image/png;base64,AA=="}}
     refusal = system.gateway.http.post("/v1/chat/completions", json={"messages": ask([image])})
     assert refusal.status_code == 400
-    assert "images are not supported" in refusal.json()["error"]["message"]
+    assert "tiny does not support image input" in refusal.json()["error"]["message"]

@@ -20,7 +20,7 @@ from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 
 class HttpCall:
-    """Applies `subject` and `Idempotency-Key`, so that no dialect has to."""
+    """Applies `subject`, `user` and `Idempotency-Key`, so that no dialect has to."""
 
     def __init__(
         self,
@@ -44,7 +44,9 @@ class HttpCall:
         subject = fields.pop("subject", None)
         validate(Lenient, {"subject": subject})  # as every field is checked for being text
         self.caller = self.caller.acting_as(subject)
-        return await validate_body(model, fields)
+        body = await validate_body(model, fields)
+        self.caller = self.caller.for_user(getattr(body, "user", None))
+        return body
 
     def name(self, prefix: str) -> str:
         """An id for the call's generation: the same for each retry under an Idempotency-Key."""

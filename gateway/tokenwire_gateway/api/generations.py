@@ -9,6 +9,7 @@ from pydantic import BaseModel, ConfigDict, Field
 from tokenwire import limits
 from tokenwire.bus.accounts.lists import PLACE_PATTERN
 from tokenwire.errors import TokenwireError
+from tokenwire.parts import Parts
 from tokenwire.protocol import Generate, State, Usage
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller
@@ -99,7 +100,7 @@ async def list_generations(
     page, data = await generations.list(caller, chat, state, limit, after), []
     for item in page.items:
         try:
-            data.append(await _describe(generations, caller, item.id))
+            data.append(await _describe(generations, caller, item.id, listed=True))
         except TokenwireError as error:
             if error.code != "not_found":  # it has just expired
                 raise
@@ -140,6 +141,13 @@ async def stop_generation(id: str, call: CallDep) -> Stopped:
     return Stopped(id=id, state=await call.generations.stop(call.caller, id))
 
 
+@router.post("/{id}/end_thinking")
+async def end_thinking(id: str, call: CallDep) -> Stopped:
+    """Have it answer now. A reply that isn't thinking is unchanged."""
+    await call.read(Lenient, optional=True)
+    return Stopped(id=id, state=await call.generations.end_thinking(call.caller, id))
+
+
 @router.delete("/{id}")
 async def delete_generation(id: str, call: CallDep) -> Deleted:
     """Stop it, and erase its prompt and its reply."""
@@ -148,8 +156,12 @@ async def delete_generation(id: str, call: CallDep) -> Deleted:
     return Deleted(id=id)
 
 
-async def _describe(generations: Generations, caller: Caller, id: str) -> Generation:
+async def _describe(
+    generations: Generations, caller: Caller, id: str, listed: bool = False
+) -> Generation:
     record, parts, done = await generations.reply(caller, id, "created", "claimed", "first_token")
+    if listed and "unstored" in record:  # it is there so that it can be found and stopped
+        parts = Parts()
 
     def since_acceptance(field: str) -> int | None:
         return int(record[field]) - int(record["created"]) if field in record else None

@@ -18,6 +18,7 @@ from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web.protocols import AUTHENTICATED
+from tokenwire_gateway.web.sizes import check_size
 
 _AUTH_SECONDS = 10
 _AUTH_FRAME_LENGTH = 8192
@@ -132,6 +133,7 @@ class Socket(ABC):
             frame = parse_object(text)
             if self._caller is None and frame.get("type") != "auth":
                 raise unauthorized(_NO_CREDENTIAL)
+            check_size(frame, len(text) if text.isascii() else len(text.encode()))
             if self._caller:
                 await take_turn()
             await self.handle(frame)

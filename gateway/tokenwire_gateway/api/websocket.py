@@ -19,6 +19,7 @@ from tokenwire.protocol import (
     Attach,
     Auth,
     Detach,
+    EndThinking,
     Generate,
     Stop,
     encode,
@@ -71,6 +72,9 @@ class Connection(Socket):
                 await self._generate(command, ref)
             case Attach() as command:
                 await self._attach(command, ref)
+            case EndThinking(id=id) as command:
+                caller = self.caller.acting_as(self._subject_of(command))
+                await self.generations.end_thinking(caller, id)
             case Stop(id=id) as command:
                 await self.generations.stop(self.caller.acting_as(self._subject_of(command)), id)
             case Detach(id=id):

@@ -29,6 +29,7 @@ from tokenwire_gateway.streams.digest import digest_of
 from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.fairness import place_for
 from tokenwire_gateway.streams.pool import Pool
+from tokenwire_gateway.streams.readable import readable
 from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.reply import failure_of
 from tokenwire_gateway.streams.resume import find_place
@@ -67,7 +68,7 @@ class Generations:
         self.settings = settings
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
         self.bus = GatewayBus(settings)
-        self._stops = Stops(self.bus)
+        self.stops = Stops(self.bus)
         self.pool = Pool(self.bus, settings.redis)
         self.relay = Relay(self.bus, self.pool, settings.redis)
 
@@ -77,7 +78,7 @@ class Generations:
             self.pool.sweep_forever,
             self.relay.listen_forever,
             self.relay.watch_forever,
-            self._stops.review_forever,
+            self.stops.review_forever,
         )
         async with asyncio.TaskGroup() as group:
             tasks = [group.create_task(loop()) for loop in loops]
@@ -108,6 +109,7 @@ class Generations:
                 fields, wanted = fields | inherited, wanted or earlier["model"]
                 seed = int(earlier["seed"]) if seed is None else seed
             model = await self.pool.resolve(wanted)
+            requests = await readable(requests, model, self.pool.reads_images(model))
         except RedisUnavailable:
             raise
         except TokenwireError:
@@ -161,7 +163,7 @@ class Generations:
         return done["usage"]["prompt_tokens"]
 
     async def stop(self, caller: Caller, id: str) -> str:
-        state = await self._stops.apply(self.bus.stop, _address(caller, id))
+        state = await self.stops.apply(self.bus.stop, _address(caller, id))
         if state is None:
             raise _not_found(id)
         return state
@@ -175,7 +177,7 @@ class Generations:
     async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
         """End as a failure what nobody asked to stop, but can't be delivered."""
         fail = partial(self.bus.fail, error=error)
-        await self._stops.apply(fail, keys.address(caller.owner, id))
+        await self.stops.apply(fail, keys.address(caller.owner, id))
 
     async def discard(self, caller: Caller, id: str) -> None:
         """Erase what was not to be stored. If Redis is away, it expires unread."""
@@ -188,7 +190,7 @@ class Generations:
             raise _not_found(id)
 
     async def _erase(self, address: str) -> bool:
-        return await self._stops.apply(self.bus.erase, address, deletes=True)
+        return await self.stops.apply(self.bus.erase, address, deletes=True)
 
     async def list(
         self,

@@ -4,6 +4,8 @@ FastAPI's own reading has no limit, and its errors repeat the input, prompt and 
 """
 
 import asyncio
+import math
+import time
 from typing import Any
 
 from fastapi import FastAPI, Request, Response
@@ -13,12 +15,14 @@ from pydantic_core import to_json
 from starlette.requests import ClientDisconnect
 
 from tokenwire import limits
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import invalid
 from tokenwire.validation import Model, parse_object, validate
 from tokenwire_gateway.streams.events import Turns
 from tokenwire_gateway.streams.fairness import place_for, take_turn
+from tokenwire_gateway.web.sizes import check_size, too_large
 
 _LARGE_BYTES = 256 * 2**10  # the server itself holds about as much for a connection
+_LEAST_BYTES_PER_SECOND = 64 * 2**10  # of a body that holds one of its key's places
 _SCHEMAS = "#/components/schemas/"
 _referenced: list[type[BaseModel]] = []
 
@@ -33,7 +37,12 @@ async def read_fields(request: Request, optional: bool = False) -> dict[str, Any
     if optional and not body.lstrip().startswith(b"{"):
         return {}
     await take_turn()
-    return parse_object(body)
+    fields: dict[str, Any] = {}
+    try:
+        fields = parse_object(body)
+    finally:  # its size is the first thing wrong with it
+        check_size(fields, len(body))
+    return fields
 
 
 async def validate_body(model: type[Model], fields: dict[str, Any]) -> Model:
@@ -50,21 +59,24 @@ async def _read_bytes(request: Request) -> bytes:
     content_length = int(request.headers.get("content-length", 0))
     body, chunks = bytearray(), request.stream()
     patience = request.app.state.generations.settings.send_timeout
+    deadline = math.inf
     try:
-        while max(content_length, len(body)) <= limits.MESSAGE_BYTES:
-            async with asyncio.timeout(patience):
+        while max(content_length, len(body)) <= limits.REQUEST_BYTES:
+            async with asyncio.timeout(min(patience, deadline - time.monotonic())):
                 if not (chunk := await anext(chunks)):
                     break
             if len(body) <= _LARGE_BYTES < len(body) + len(chunk):
                 await request.state.held.enter_async_context(place_for("body"))
+                deadline = time.monotonic() + patience
+            deadline += len(chunk) / _LEAST_BYTES_PER_SECOND
             body += chunk
     except TimeoutError:
-        raise invalid(f"the body stopped arriving for {patience:g} s") from None
+        slow = f"came at under {_LEAST_BYTES_PER_SECOND} bytes a second"
+        raise invalid(f"the body stopped arriving for {patience:g} s, or {slow}") from None
     except ClientDisconnect:
         raise invalid("the body was cut short") from None
-    if (size := max(content_length, len(body))) > limits.MESSAGE_BYTES:
-        message = f"a body may have at most {limits.MESSAGE_BYTES} bytes, got {size}"
-        raise TokenwireError("too_large", message)
+    if (size := max(content_length, len(body))) > limits.REQUEST_BYTES:
+        raise too_large(size)
     return bytes(body)
 
 

@@ -93,7 +93,7 @@ def add_handlers(api: FastAPI, shapes: Shapes) -> None:
     async def no_such_route(request: Request, error: HTTPException) -> JSONResponse:
         path = request.scope["path"]
         code = "not_found" if error.status_code == 404 else "invalid_request"
-        message = f"{request.method} {path[:200]}: {error.detail}"
+        message = f"{request.method} {path[:200]}: this route is unsupported ({error.detail})"
         response = refusal(path, shapes, TokenwireError(code, message), error.status_code)
         response.headers.update(error.headers or {})
         return response

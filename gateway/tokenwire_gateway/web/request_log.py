@@ -18,6 +18,7 @@ from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.calls import ServedCall, current_call
 from tokenwire_gateway.web.errors import status_of
 
+_API = ("/v1/", "/v2/")
 _PROBES = ("/health", "/ready", "/metrics")
 _ID_HEADERS = (b"x-request-id", b"request-id")  # Anthropic's SDK reads the second
 _CLIENT_LEFT = 499  # nginx's status for a call that got no answer
@@ -39,7 +40,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
             method=scope.get("method", "GET"),
             route=path if path in socket_routes else None,
             traceparent=headers.get("traceparent"),
-            routine=not path.startswith("/v1/"),
+            routine=not path.startswith(_API),
         )
 
         # No coroutine of its own, since every token passes through here.
@@ -52,7 +53,7 @@ def logged(app: ASGIApp, socket_routes: tuple[str, ...]) -> ASGIApp:
                 call.status, call.close_code = call.status or 403, message.get("code")
             return send(message)
 
-        is_api = path.startswith("/v1/")
+        is_api = path.startswith(_API)
         with _serving(call, traced=is_api and scope["type"] == "http"):
             try:
                 await app(scope, receive, send_and_record)
@@ -102,6 +103,7 @@ def _serving(call: ServedCall, traced: bool) -> Iterator[None]:
             route=call.route,
             status=status,
             error=call.error,
+            left_out=call.left_out,
             close_code=call.close_code,
             duration_ms=round((time.monotonic() - began) * 1000),
         )

@@ -142,7 +142,7 @@ class Reconnector:
         self._socket, self._connected_once = socket, True
         auth = [{"type": "auth", "token": key}] if key else []
         frames = [json.dumps(command) for command in auth + self._transcript.opening()]
-        self._oversized = max(map(len, frames)) > limits.MESSAGE_BYTES
+        self._oversized = max(map(len, frames)) > limits.REQUEST_BYTES
         for frame in frames:
             with suppress(ConnectionClosed):  # what the gateway said first is still to be read
                 await socket.send(frame)
@@ -159,7 +159,8 @@ class Reconnector:
         """The error to report for a broken connection, and whether to try again first."""
         closing = error.rcvd if isinstance(error, ConnectionClosed) else None
         if self._oversized:  # a reset can overtake the close code that says so
-            message = f"the request is over {limits.MESSAGE_BYTES} bytes"
+            most = f"{limits.MESSAGE_BYTES} bytes, or {limits.REQUEST_BYTES} with its images"
+            message = f"the request is over {most}"
             return TokenwireError("too_large", message), False
         if closing and closing.code in FINAL_CLOSE_CODES:
             code = "unauthorized" if closing.code == CLOSE_UNAUTHORIZED else "invalid_request"

@@ -43,7 +43,7 @@ REFUSED = [
     (generate(prompt=None), "invalid_request", "give either prompt or messages"),
     (chat(), "invalid_request", "messages: list should have at least 1"),
     (chat({"role": "robot"}), "invalid_request", 'got "robot"'),
-    (chat({"role": "user", "content": [{"type": "image_url"}]}), "invalid_request", "'image_url'"),
+    (chat({"role": "user", "content": [{"type": "image_url"}]}), "invalid_request", "messages.0.content.0: tiny does not support image"),
     (generate(model="gpt-9"), "model_not_found", "'gpt-9' is not served; choose from tiny"),
 ]  # fmt: skip
 

@@ -4,60 +4,25 @@ import asyncio
 
 import pytest
 
+from tests.support.conversations import (
+    FUNCTION_CALL,
+    TOOL_USE,
+    anthropic,
+    call,
+    chat,
+    responses,
+    result,
+    said,
+    text,
+    tool_part,
+    use_chat,
+)
 from tokenwire.errors import TokenwireError
-from tokenwire.request import Request
-from tokenwire.validation import validate
-from tokenwire_gateway.api.anthropic.request import MessageRequest
-from tokenwire_gateway.api.openai.chat import ChatRequest
-from tokenwire_gateway.api.openai.responses.items import as_messages
-from tokenwire_gateway.api.openai.responses.request import ResponseRequest
-from tokenwire_gateway.api.ui_chat.messages import UiMessage
 from tokenwire_gateway.streams.digest import digest_of
-
-
-def text(value, kind="text"):
-    return {"type": kind, "text": value}
-
-
-def said(role, content, **fields):
-    return {"role": role, "content": content, **fields}
-
-
-def call(id, arguments="{}", name="f"):
-    return {"id": id, "function": {"name": name, "arguments": arguments}}
-
-
-def result(id, content):
-    return said("tool", content, tool_call_id=id)
-
-
-def chat(body):
-    return validate(ChatRequest, body).chat_request()
-
-
-def anthropic(body):
-    return validate(MessageRequest, body | {"max_tokens": 5}).chat_request()
-
-
-def responses(body):
-    asked = validate(ResponseRequest, body)
-    return asked.chat_request(as_messages(asked.input))
-
-
-def use_chat(body):
-    bubbles = [validate(UiMessage, each) for each in body["messages"]]
-    return validate(Request, {"messages": [m for each in bubbles for m in each.chat_messages()]})
-
-
-def tool_part(id, **fields):
-    return {"type": "tool-f", "toolCallId": id, "input": {}, **fields}
-
 
 DOCUMENT = {"type": "document", "title": "T", "source": {"type": "text", "data": "d"}}
 THOUGHT = {"type": "thinking", "thinking": "Hm"}
-TOOL_USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": "é"}}
 FAILURE = {"type": "tool_result", "tool_use_id": "c", "content": "down", "is_error": True}
-FUNCTION_CALL = {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"}
 STEPS = [
     text("Hm", "reasoning"),
     tool_part("c", state="output-available", output={"°C": 3}),
@@ -165,20 +130,101 @@ def test_a_conversation_becomes_messages_and_keeps_its_digest(dialect, body, mes
     assert asyncio.run(digest_of([request]))[:16] == digest
 
 
+def shown(request):
+    return [(each.role, each.reasoning_content, each.content) for each in request.messages]
+
+
+def test_a_system_message_is_cleared_and_sets_the_effort_as_anthropics_types_say():
+    once = said("system", "Hurry.", clear_at="next_user_message")
+    effort = {"role": "system", "output_config": {"effort": "low"}}
+    messages = [said("user", "a"), once, effort]
+    request = anthropic({"messages": messages, "output_config": {"effort": "max"}})
+    assert shown(request) == [("user", None, "a"), ("system", None, "Hurry.")]
+    assert request.reasoning_effort == "low"
+    later = anthropic({"messages": [*messages, said("assistant", "b"), said("user", "c")]})
+    assert [each.content for each in later.messages] == ["a", "b", "c"]
+    with pytest.raises(TokenwireError, match="only a system message may have clear_at"):
+        anthropic({"messages": [said("user", "a", clear_at="never")]})
+
+
+def test_a_failed_result_is_marked_as_an_error():
+    failed = FAILURE | {"is_error": None, "status": "failed"}
+    assert shown(anthropic({"messages": [said("user", [failed])]})) == [
+        ("tool", None, "Error: down")
+    ]
+
+
+def test_a_conversation_may_change_the_tools_and_the_effort():
+    def tool(name):
+        return {"name": name, "input_schema": {"type": "object"}}
+
+    added = {"type": "tool_addition", "tool": {"type": "tool_definition", "definition": tool("g")}}
+    removed = {"type": "tool_removal", "tool": {"type": "tool_reference", "name": "f"}}
+    messages = [said("user", "a"), said("system", [added, removed])]
+    request = anthropic({"messages": messages, "tools": [tool("e"), tool("f")]})
+    assert [each.name for each in request.callable_tools] == ["e", "g"]
+    more = {"type": "additional_tools", "tools": [{"type": "function", "name": "g"}]}
+    update = {"type": "configuration_update", "reasoning": {"effort": "low"}}
+    request = responses({"input": [more, said("user", "a"), update]})
+    assert (request.callable_tools[0].name, request.reasoning_effort) == ("g", "low")
+    update["tools"] = {"remove": [{"type": "function", "name": "g"}]}
+    assert responses({"input": [more, said("user", "a"), update]}).tools == []
+
+
+def test_a_message_that_is_continued_again_and_again_stays_one():
+    step = {"type": "step-start"}
+    parts = [
+        step,
+        text("H", "reasoning"),
+        step,
+        text("m", "reasoning"),
+        text("Co"),
+        step,
+        text("ld"),
+    ]
+    for length, expected in ((2, ("H", "")), (7, ("Hm", "Cold"))):
+        bubbles = [{"role": "assistant", "parts": parts[:length]}]
+        request = use_chat({"messages": bubbles, "continue_final_message": True})
+        assert shown(request) == [("assistant", *expected)]
+    thought = {"type": "reasoning", "summary": [text("H")]}
+    request = responses({"input": [said("user", "a"), thought], "continue_final_message": True})
+    assert shown(request)[1:] == [("assistant", "H", "")]
+
+
+def test_a_users_message_between_two_steps_is_the_users():
+    steering = {"type": "steering-message", "id": "s", "parts": [text("b")]}
+    request = use_chat({"messages": [{"role": "assistant", "parts": [text("a"), steering]}]})
+    assert shown(request) == [("assistant", None, "a"), ("user", None, "b")]
+
+
+def test_a_message_cannot_be_both_continued_and_followed_by_a_new_one():
+    both = {"add_generation_prompt": True, "continue_final_message": True}
+    with pytest.raises(TokenwireError, match="add_generation_prompt: must be false"):
+        chat({"messages": [said("assistant", "a")]} | both)
+
+
 @pytest.mark.parametrize(
-    ("dialect", "body", "place"),
-    [
-        (chat, {"messages": [said("user", [{"type": "image_url"}])]}, "messages.0.content"),
-        (anthropic, {"messages": [said("user", [{"type": "image"}])]}, "messages.0.content"),
-        (
-            responses,
-            {"input": [said("user", [{"type": "input_image"}])]},
-            "input.0.message.content",
-        ),
-        (use_chat, {"messages": [{"role": "user", "parts": [{"type": "image"}]}]}, "parts.0"),
-    ],
+    "name", ["thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens"]
 )
-def test_a_part_that_is_no_text_is_refused_by_its_place_and_type(dialect, body, place):
-    with pytest.raises(TokenwireError, match="image") as refusal:
-        dialect(body)
-    assert refusal.value.param == place
+def test_the_thinking_budget_has_other_servers_names(name):
+    messages = [said("user", "a")]
+    for given, budget in ((4, 4), (0, 0), (-1, None)):
+        assert chat({"messages": messages, name: given}).thinking_budget == budget
+        assert responses({"input": messages, name: given}).thinking_budget == budget
+    with pytest.raises(TokenwireError, match=f"{name}: differs from thinking_budget"):
+        chat({"messages": messages, name: 4, "thinking_budget": 5})
+
+
+def test_the_thinking_budget_has_anthropics_name():
+    thinking = {"type": "enabled", "budget_tokens": 4, "display": "updates"}
+    assert anthropic({"messages": [said("user", "a")], "thinking": thinking}).thinking_budget == 4
+
+
+def test_a_seed_of_minus_one_is_none_as_llama_servers_clients_mean_it():
+    assert [chat({"messages": [said("user", "a")], "seed": n}).seed for n in (-1, -2)] == [None, -2]
+
+
+def test_a_tools_examples_reach_the_model():
+    tool = {"name": "f", "input_schema": {}, "description": "Adds.", "input_examples": [{"a": 1}]}
+    (function,) = anthropic({"messages": [said("user", "a")], "tools": [tool]}).callable_tools
+    assert function.description == 'Adds.\nExamples of its input: [{"a":1}]'

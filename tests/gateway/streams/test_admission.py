@@ -117,8 +117,10 @@ def test_a_body_or_frame_that_is_too_large(system, wire):
     assert system.gateway.http.post("/v1/completions", json=many).status_code == 413
     unannounced = iter([b" " * 2**20] * 9)
     assert system.gateway.http.post("/v1/completions", content=unannounced).status_code == 413
+    wire.send("generate", id="long", prompt="a" * limits.MESSAGE_BYTES)
+    assert wire.receive().items() >= {"code": "too_large", "id": "long"}.items()
     with pytest.raises(ConnectionClosed) as closed:
-        wire.generate(prompt="a" * limits.MESSAGE_BYTES)
+        wire.generate(prompt="a" * limits.REQUEST_BYTES)
     assert closed.value.rcvd is None or closed.value.rcvd.code == 1009  # a reset may overtake it
 
 

@@ -8,6 +8,7 @@ from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Json, Translator
 from tokenwire_gateway.api.anthropic.errors import error_body
 from tokenwire_gateway.api.anthropic.request import FIELD_NAMES, MessageRequest
+from tokenwire_gateway.api.anthropic.signatures import signature_with
 from tokenwire_gateway.api.anthropic.tool_input import ToolInput
 from tokenwire_gateway.streams.reply import Block
 from tokenwire_gateway.web.errors import error_response, status_of
@@ -36,6 +37,10 @@ class MessageEvents(Translator):
         self.body["usage"] = _usage(so_far)
         self._emit("message_start", message=self.body)
 
+    def read_deltas(self, event: Event) -> None:
+        if self._call.max_tokens:
+            super().read_deltas(event)
+
     def on_block_start(self, block: Block) -> None:
         content: Json = {"type": "text", "text": ""}
         if block.kind == "reasoning":
@@ -62,9 +67,10 @@ class MessageEvents(Translator):
             self._emit_delta("input_json_delta", "partial_json", self._input.take())
             content["input"] = self._input.value(cut_short)
         else:
-            content["thinking"] = "" if self._hides_thinking else "".join(block.pieces)
+            thinking, hidden = "".join(block.pieces), self._hides_thinking
+            content["thinking"] = "" if hidden else thinking
             # Clients drop thinking that has no signature. Nothing checks it.
-            content["signature"] = self.body["id"]
+            content["signature"] = signature_with(thinking) if hidden else self.body["id"]
             self._emit_delta("signature_delta", "signature", content["signature"])
         self._emit("content_block_stop", index=len(self._content) - 1)
 
@@ -72,6 +78,8 @@ class MessageEvents(Translator):
         if "usage" not in self.body:  # it was stopped in the queue
             self.on_started(done["usage"]["prompt_tokens"])
         reason, usage = self._stop_reason(done, outcome), _usage(done["usage"])
+        if not self._call.max_tokens:
+            reason, usage["output_tokens"] = "max_tokens", 0
         matched = done["stop_sequence"] if reason == "stop_sequence" else None
         ending = {"stop_reason": reason, "stop_sequence": matched}
         self.body |= ending | {"usage": usage}

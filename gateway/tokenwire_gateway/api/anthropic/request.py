@@ -3,6 +3,7 @@
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Field
+from pydantic_core import to_json
 
 from tokenwire import limits
 from tokenwire.errors import invalid
@@ -21,7 +22,13 @@ from tokenwire.request import (
     Truncation,
 )
 from tokenwire.validation import validate
-from tokenwire_gateway.api.anthropic.content import MessageParam, TextBlocks, as_messages
+from tokenwire_gateway.api.anthropic.content import (
+    Blocks,
+    MessageParam,
+    ToolChangeBlock,
+    TurnConfig,
+    as_messages,
+)
 
 # The route's names for the options that a worker may find fault with.
 FIELD_NAMES = {"json_schema": "output_config.format", "stop": "stop_sequences"}
@@ -38,9 +45,13 @@ class MessageTool(Lenient):
     description: str | None = None
     input_schema: Schema
     strict: bool | None = None
+    input_examples: list[dict[str, Any]] = Field([])
 
     def tool(self) -> Tool:
-        fields = self.model_dump(exclude={"input_schema"})
+        fields = self.model_dump(exclude={"input_schema", "input_examples"})
+        if self.input_examples:  # chat templates have no other place for them
+            examples = f"Examples of its input: {to_json(self.input_examples).decode()}"
+            fields["description"] = f"{self.description or ''}\n{examples}".lstrip()
         return Tool(function=Function(parameters=self.input_schema, **fields))
 
 
@@ -59,7 +70,8 @@ class MessageToolChoice(Lenient):
 
 class Thinking(Lenient):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
-    display: Literal["summarized", "omitted"] = "summarized"
+    display: Literal["summarized", "omitted", "updates", "titles"] = "summarized"
+    budget_tokens: int | None = Field(None, ge=0, lt=2**31)
 
 
 class OutputFormat(Lenient):
@@ -67,16 +79,15 @@ class OutputFormat(Lenient):
     schema_: Schema = Field(alias="schema")
 
 
-class OutputConfig(Lenient):
+class OutputConfig(TurnConfig):
     format: OutputFormat | None = None
-    effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
 
 
 class CountRequest(Options):
     """A conversation, and all else that goes into its prompt."""
 
     messages: list[MessageParam] = Field(min_length=1, max_length=limits.MESSAGES)
-    system: TextBlocks = Field([])
+    system: Blocks = Field([])
     stop_sequences: list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]] = (
         Field([], max_length=limits.STOP_STRINGS)
     )
@@ -105,32 +116,60 @@ class CountRequest(Options):
     mcp_servers: Refused = None
     thread: Refused = None
 
+    @property
+    def user(self) -> object:
+        return (self.metadata or {}).get("user_id")
+
     def chat_request(self) -> Request:
         alike = {*Options.model_fields, "metadata", "chat", "truncation", "chat_template_kwargs"}
         alike |= {"regex", "grammar"}
         messages = as_messages(self.system, self.messages)
-        goes_on = messages[-1].role == "assistant" and not messages[-1].tool_calls
+        goes_on = any(last.role == "assistant" and not last.tool_calls for last in messages[-1:])
         format = self.output_config.format or self.output_format
         translated = {
             "messages": messages,
             "continue_final_message": goes_on,
             "stop": self.stop + self.stop_sequences,
-            "tools": [tool.tool() for tool in self.tools],
+            "tools": [tool.tool() for tool in self._offered_tools()],
             "tool_choice": self.tool_choice.for_chat(),
             "parallel_tool_calls": not self.tool_choice.disable_parallel_tool_use,
             "json_schema": format.schema_ if format else None,
             "reasoning_effort": self._effort(),
         }
+        if self.thinking and self.thinking.budget_tokens is not None:
+            if self.thinking_budget not in (None, self.thinking.budget_tokens):
+                message = (
+                    "thinking.budget_tokens: differs from thinking_budget, which means the same"
+                )
+                raise invalid(message, "thinking.budget_tokens")
+            translated["thinking_budget"] = self.thinking.budget_tokens
+        if self.max_tokens == 0:  # it warms the cache; a prompt is computed only for a token's sake
+            translated["max_tokens"] = 1
         return validate(Request, self.model_dump(include=alike, exclude_unset=True) | translated)
 
+    def _offered_tools(self) -> list[MessageTool]:
+        """`tools`, as the conversation has since added to them and withdrawn them."""
+        tools, withdrawn = list(self.tools), {}
+        for block in (block for message in self.messages for block in message.content):
+            if isinstance(block, ToolChangeBlock):
+                name, defined = block.tool.get("name"), block.tool.get("definition")
+                if isinstance(defined, dict) and defined.get("type") in (None, "custom"):
+                    tools.append(validate(MessageTool, defined))
+                    name = tools[-1].name
+                withdrawn[str(name)] = block.type == "tool_removal"
+        latest = {tool.name: tool for tool in tools}.values() if withdrawn else tools
+        return [tool for tool in latest if not withdrawn.get(tool.name)]
+
     def _effort(self) -> str | None:
+        configs = [self.output_config, *(message.output_config for message in self.messages)]
+        effort = next((each.effort for each in reversed(configs) if each.effort), None)
         if self.thinking is None:
-            return self.output_config.effort
-        return "none" if self.thinking.type == "disabled" else self.output_config.effort or "medium"
+            return effort
+        return "none" if self.thinking.type == "disabled" else effort or "medium"
 
 
 class MessageRequest(CountRequest):
     """A call to create a message."""
 
-    max_tokens: int = Field(ge=1)
+    max_tokens: int = Field(ge=0)
     stream: bool = False

@@ -86,11 +86,14 @@ class ChatRequest(ChoicesCall):
     web_search_options: Refused = None
 
     def chat_request(self) -> Request:
-        if self.add_generation_prompt is False and not self.continue_final_message:
-            message = "add_generation_prompt: may be false only with continue_final_message"
+        if self.add_generation_prompt == self.continue_final_message:
+            message = (
+                "add_generation_prompt: must be false with continue_final_message, and only then"
+            )
             raise invalid(message, "add_generation_prompt")
-        shared = {*ChatOptions.model_fields, "messages", "logprobs", "top_logprobs"}
+        shared = {*ChatOptions.model_fields, "logprobs", "top_logprobs"}
         fields = self.model_dump(include=shared - {"tool_choice"}, exclude_unset=True)
+        fields["messages"] = self.messages
         if isinstance(self.tool_choice, AllowedTools):
             fields |= self._only(self.tool_choice.allowed_tools)
         else:
@@ -134,7 +137,7 @@ class _Chat(Choices):
 
     def deltas(self, index: int, event: Event) -> list[Json]:
         chunks: list[Json] = []
-        if not self._opened:
+        if not self._opened and event["type"] not in ("accepted", "queued"):
             # All at once: the SDK's stream helper needs the choices to first appear in order.
             self._opened = True
             opening = {"delta": {"role": "assistant", "content": ""}}

@@ -85,7 +85,9 @@ class Choices(Translator, ABC):
             self._with_calls.add(index)
         if event["type"] == "accepted":
             self._head["model"] = event["model"]
-        elif event["type"] == "done":
+        elif "system_fingerprint" in event:
+            self._head["system_fingerprint"] = event["system_fingerprint"]
+        if event["type"] == "done":
             if "error" in event:
                 raise failure_of(event, self.field_names)
             self._ends[index] = event

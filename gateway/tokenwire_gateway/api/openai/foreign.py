@@ -8,8 +8,10 @@ from typing import Any
 
 from tokenwire.errors import invalid
 
-NO_LIMIT = -1  # as `n_predict`
+NO_LIMIT = -1  # as `n_predict`, or as a budget
+_BUDGETS = ("thinking_token_budget", "reasoning_budget_tokens", "thinking_budget_tokens")
 _SPELLINGS = {"repeat_penalty": "repetition_penalty", "n_predict": "max_tokens", "n_cmpl": "n"}
+_SPELLINGS |= dict.fromkeys(_BUDGETS, "thinking_budget")
 
 # Each would change the answer. Clients send their defaults along, so those values pass.
 UNSUPPORTED: dict[str, tuple[Any, ...]] = {
@@ -43,7 +45,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "skip_special_tokens": (True,),
     "stop_token_ids": (),
     "structural_tag": (),
-    "thinking_token_budget": (-1,),
     "truncate_prompt_tokens": (),
     "use_beam_search": (False,),
     "vllm_xargs": (),
@@ -63,7 +64,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "parse_tool_calls": (True,),
     "post_sampling_probs": (False,),
     "preserved_tokens": (),
-    "reasoning_budget_tokens": (-1,),
     "reasoning_control": (False,),
     "reasoning_format": ("auto", "deepseek"),
     "response_fields": (),
@@ -71,7 +71,6 @@ UNSUPPORTED: dict[str, tuple[Any, ...]] = {
     "samplers": (),
     "t_max_predict_ms": (0, -1),
     "tfs_z": (1,),
-    "thinking_budget_tokens": (-1,),
     "top_n_sigma": (0, -1),
     "typical_p": (1,),
     "xtc_probability": (0,),
@@ -85,12 +84,16 @@ def translated(fields: dict[str, Any], unsupported: Mapping[str, tuple[Any, ...]
             raise invalid(f"{name}: not supported", name)
     fields = {name: value for name, value in fields.items() if value is not None}
     for theirs, ours in _SPELLINGS.items():
-        if theirs not in fields or (theirs, fields[theirs]) == ("n_predict", NO_LIMIT):
+        if theirs not in fields or (
+            theirs in ("n_predict", *_BUDGETS) and fields[theirs] == NO_LIMIT
+        ):
             continue
         if fields.setdefault(ours, fields[theirs]) != fields[theirs]:
             raise invalid(f"{theirs}: differs from {ours}, which means the same", theirs)
     if fields.get("repetition_penalty", 1) != 1 and fields.get("repeat_last_n", -1) != -1:
         raise invalid("repeat_last_n: not supported; the penalty counts all", "repeat_last_n")
+    if fields.get("seed") == -1:  # llama-server's clients send this for a random one
+        del fields["seed"]
     if type(rank := fields.get("priority")) is int:  # in vLLM, lower is sooner
         fields["priority"] = "high" if rank < 0 else "low" if rank > 0 else "normal"
     return fields

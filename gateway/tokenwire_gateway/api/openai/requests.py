@@ -43,6 +43,7 @@ class OpenAiCall(Options, Constraints):
     chat: ChatId | None = None
     truncation: Truncation = "disabled"
     prompt_cache_key: Annotated[str | None, NEVER_REFUSED] = None
+    user: Any = None
 
     @model_validator(mode="before")
     @classmethod

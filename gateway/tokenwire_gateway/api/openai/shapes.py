@@ -41,6 +41,7 @@ class _Head(_Shape):
     id: str
     created: int
     model: str
+    system_fingerprint: str | None = None
     usage: TokenUsage | None = None
 
 

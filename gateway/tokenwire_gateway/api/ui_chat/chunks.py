@@ -89,6 +89,8 @@ class UiMessageStream(Translator):
         elif part.type.startswith("data-"):
             named = part.model_dump(include={"type", "id"}, exclude_none=True)
             self.unsent.append(sse.json_frame({"data": part.data} | named))
+        elif part.type in ("file", "reasoning-file", "steering-message"):
+            self.unsent.append(sse.json_frame(part.model_dump(exclude_defaults=True)))
         elif part.is_tool:
             call, dynamic = {"toolCallId": part.toolCallId}, part.type == "dynamic-tool"
             self._emit("tool-input-start", **call, toolName=part.tool_name, dynamic=dynamic)

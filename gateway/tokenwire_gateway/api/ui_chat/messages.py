@@ -1,12 +1,12 @@
 """The AI SDK's messages, which are lists of parts, and the chat messages that they stand for."""
 
 from collections.abc import Iterator
-from itertools import groupby
 from typing import Any, Literal, Self
 
 from pydantic import Field, model_validator
 from pydantic_core import to_json
 
+from tokenwire import content
 from tokenwire.content import Text, joined
 from tokenwire.request import Lenient, Message, ToolCall
 
@@ -15,7 +15,7 @@ _FOR_THE_PAGE = ("step-start", "data-", "source-", "custom")
 
 
 class Part(Lenient):
-    """Text, reasoning, a tool's call with its result, or something for the page."""
+    """Text, reasoning, a file, a tool's call with its result, or something for the page."""
 
     type: str = Field(max_length=256)
     text: str | None = None
@@ -27,18 +27,28 @@ class Part(Lenient):
     input: Any = None
     output: Any = None
     errorText: str = ""
+    url: str | None = None
+    mediaType: str = ""
+    filename: str | None = None
+    parts: list["Part"] = Field([])  # of a user's message that was put in between two steps
 
     @model_validator(mode="after")
     def _supported(self) -> Self:
         if self.is_tool:
             if not self.toolCallId or not self.tool_name:
                 raise ValueError("a tool part needs a toolCallId and its tool's name")
-        elif self.type in ("text", "reasoning"):
-            if self.text is None:
-                raise ValueError(f"a {self.type} part needs its text")
-        elif not self.type.startswith(_FOR_THE_PAGE):
-            raise ValueError(f"parts of type {self.type[:40]!r} are not supported")
+        elif self.type in ("text", "reasoning") and self.text is None:
+            raise ValueError(f"a {self.type} part needs its text")
         return self
+
+    def for_the_model(self) -> list[content.Part]:
+        if self.type == "file":
+            return [content.attached(self.url, self.mediaType, self.filename)]
+        if self.is_tool or self.type == "reasoning" or self.type.startswith(_FOR_THE_PAGE):
+            return []
+        if self.type == "text":
+            return [Text(self.text)] if self.text else []
+        return [content.of_type(self.type)]
 
     @property
     def is_tool(self) -> bool:
@@ -65,34 +75,64 @@ class UiMessage(Lenient):
     role: Literal["system", "user", "assistant"]
     parts: list[Part]
 
-    def chat_messages(self) -> Iterator[Message]:
+    def chat_messages(self, number: int, goes_on: bool) -> Iterator[Message]:
         if self.role != "assistant":
-            yield Message(role=self.role, content=joined(_texts(self.parts, "text"), "\n"))
+            yield Message(
+                role=self.role, content=_said(self.parts, within=f"messages.{number}.parts")
+            )
             return
-        for is_boundary, step in groupby(self.parts, lambda part: part.type == "step-start"):
-            if not is_boundary:
-                yield from _step_messages(list(step))
+        # A step that follows no tool's result is the rest of the one before it.
+        step: list[Part] = []
+        answered = False
+        for part in self.parts:
+            if part.type == "steering-message" or (part.type == "step-start" and answered):
+                yield from _step_messages(step, goes_on=False)
+                step, answered = [], False
+            if part.type == "steering-message":
+                yield Message(role="user", content=_said(part.parts, earlier=True))
+                continue
+            step.append(part)
+            answered |= part.is_tool and part.result is not None
+        yield from _step_messages(step, goes_on)
 
 
-def _step_messages(parts: list[Part]) -> Iterator[Message]:
+def _said(parts: list[Part], **place: object) -> content.Content:
+    numbered = content.numbered(part.for_the_model() for part in parts)
+    return joined(content.placed(numbered, **place), "\n")
+
+
+def _step_messages(parts: list[Part], goes_on: bool) -> Iterator[Message]:
     # A call with no result is left out, since chat templates expect one for each.
     answered = [
         (part, text) for part in parts if part.is_tool and (text := part.result) is not None
     ]
-    if (content := joined(_texts(parts, "text"), "")) or answered:
-        thought = "".join(each.text for each in _texts(parts, "reasoning")) or None
+    said = joined([each for part in parts for each in part.for_the_model()], "")
+    thought = "".join(part.text or "" for part in parts if part.type == "reasoning") or None
+    if said or answered or (thought and goes_on):
         calls = [_tool_call(part) for part, _ in answered] or None
-        yield Message(
-            role="assistant", content=content, reasoning_content=thought, tool_calls=calls
-        )
+        yield Message(role="assistant", content=said, reasoning_content=thought, tool_calls=calls)
     for part, text in answered:
-        yield Message(role="tool", tool_call_id=part.toolCallId, content=joined([Text(text)], ""))
+        result = joined(_with_files(part.output) or [Text(text)], "\n")
+        yield Message(role="tool", tool_call_id=part.toolCallId, content=result)
+
+
+def _with_files(output: Any) -> list[content.Part]:
+    """A tool's output as MCP or `toModelOutput` has it, if it holds a file. Else it is JSON."""
+    items = output.get("content") or output.get("value") if isinstance(output, dict) else None
+    parts: list[content.Part] = []
+    has_file = False
+    for item in items if isinstance(items, list) else ():
+        fields = item if isinstance(item, dict) else {}
+        if "data" in fields and (media_type := fields.get("mediaType") or fields.get("mimeType")):
+            data, has_file = fields["data"], True
+            data = data.get("data") if isinstance(data, dict) else data
+            parts.append(content.attached(data, str(media_type), fields.get("filename")))
+        else:
+            text = fields.get("text")
+            parts.append(Text(text if isinstance(text, str) else to_json(item).decode()))
+    return parts if has_file else []
 
 
 def _tool_call(part: Part) -> ToolCall:
     arguments = to_json(part.input).decode() if isinstance(part.input, dict) else "{}"
     return ToolCall.of(part.toolCallId, part.tool_name, arguments)
-
-
-def _texts(parts: list[Part], kind: str) -> list[Text]:
-    return [Text(part.text) for part in parts if part.type == kind and part.text]

@@ -10,7 +10,7 @@ from pydantic import BaseModel, ConfigDict, Field, ValidationError, model_valida
 from tokenwire import limits
 from tokenwire.errors import TokenwireError, TooManyOpen
 from tokenwire.protocol import Generate
-from tokenwire.request import ChatId, Lenient
+from tokenwire.request import ChatId, Lenient, Message
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.ui_chat.chunks import UiMessageStream
 from tokenwire_gateway.api.ui_chat.messages import Part, UiMessage
@@ -46,6 +46,15 @@ class UiChatTurn(Lenient):
                 raise ValueError(f"{name}: useChat's stream has no place for its result")
         return self
 
+    def chat_messages(self) -> list[Message]:
+        continues = (self.model_extra or {}).get("continue_final_message")
+        continued = len(self.messages) - 1 if continues else None
+        return [
+            each
+            for number, message in enumerate(self.messages)
+            for each in message.chat_messages(number, goes_on=number == continued)
+        ]
+
 
 class UiChatStop(Lenient):
     model_config = ConfigDict(extra="forbid")
@@ -71,7 +80,7 @@ async def send_turn(call: CallDep) -> Response:
     """Answer the last message, and stop the chat's reply before. To hang up only pauses."""
     turn = await call.read(UiChatTurn)
     options = turn.model_extra or {}
-    messages = [each for message in turn.messages for each in message.chat_messages()]
+    messages = turn.chat_messages()
     request = await validate_body(Generate, options | {"messages": messages, "chat": turn.id})
     id, last = call.name("ui_"), turn.messages[-1]
     if last.role == "assistant" and last.id and turn.trigger == "submit-message":

@@ -211,8 +211,7 @@ IMAGE = {"type": "image", "source": {"type": "url", "url": "x"}}
 REFUSED = [
     ({"max_tokens": None}, 400, "max_tokens: required"),
     ({"messages": []}, 400, "messages: list should have at least 1"),
-    ({"messages": ask([IMAGE])}, 400, "blocks of type 'image'"),
-    ({"messages": ask([{"type": "tool_result", "tool_use_id": "a", "content": [IMAGE]}])}, 400, "'image'"),
+    ({"messages": ask([IMAGE])}, 400, "tiny does not support image input."),
     ({"messages": ask([{"type": "tool_use", "id": "a", "name": "f", "input": {}}])}, 400, "of the assistant"),
     ({"messages": ask("a" * 3000)}, 400, "prompt is too long"),
     ({"tools": [{"type": "web_search_20250305", "name": "web_search"}]}, 400, "'web_search_20250305'"),

@@ -200,7 +200,7 @@ def test_nulls_and_unknown_fields_count_as_absent(system):
 @pytest.mark.parametrize(
     ("options", "named"),
     [
-        ({"messages": ask([{"type": "image_url", "image_url": {"url": "x"}}])}, "image_url"),
+        ({"messages": ask([{"type": "image_url", "image_url": {"url": "x"}}])}, "image input"),
         ({"modalities": ["audio"]}, "modalities"),
         ({"web_search_options": {}}, "web_search_options: not supported"),
         ({"functions": [{"name": "f"}]}, "functions: not supported"),

@@ -202,7 +202,7 @@ def test_bad_input_is_refused_by_name(chat):
     picture = {"role": "user", "parts": [{"type": "file", "mediaType": "image/png", "url": "x"}]}
     for messages, options, problem in (
         ([{"role": "user", "content": "Hi"}], {}, "messages.0.parts: required"),
-        ([picture], {}, "messages.0.parts.0: parts of type 'file' are not supported"),
+        ([picture], {}, "messages.0.parts.0: tiny does not support image input"),
         ([{"role": "assistant", "parts": [{"type": "tool-a"}]}], {}, "needs a toolCallId"),
         ([], {}, "messages"),
         ([user("Hi")], {"temprature": 1}, "did you mean temperature"),
@@ -238,7 +238,7 @@ def test_each_step_of_a_message_becomes_chat_messages():
         {"id": id, "function": {"name": "weather", "arguments": f'{{"city":"{id}"}}'}}
         for id in "ab"
     ]
-    assert [each.model_dump(exclude_unset=True) for each in message.chat_messages()] == [
+    assert [each.model_dump(exclude_unset=True) for each in message.chat_messages(0, False)] == [
         {"role": "assistant", "content": "", "reasoning_content": "Hm", "tool_calls": calls},
         {"role": "tool", "tool_call_id": "a", "content": '{"°C":3}'},
         {"role": "tool", "tool_call_id": "b", "content": "down"},

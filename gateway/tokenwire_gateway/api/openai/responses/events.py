@@ -40,7 +40,7 @@ class ResponseEvents(Translator):
         whole = output.OpenReasoning if data.open_responses else output.Reasoning
         self._thinking = output.Summary if summarised else whole
         self._unsent_scores: list[Json] = []
-        self._reasoning_tokens = 0
+        self._is_reasoning: list[bool] = []  # of each token
 
     def as_it_stands(self) -> Json:
         if self.body["output"]:
@@ -59,9 +59,9 @@ class ResponseEvents(Translator):
     def read_deltas(self, event: Event) -> None:
         if not self._data.generates:
             return
-        if event.get("reasoning"):
-            self._reasoning_tokens += event["type"] == "token"
-        elif "logprob" in event and "tool_calls" not in event:
+        if event["type"] == "token":
+            self._is_reasoning.append(bool(event.get("reasoning")))
+        if "logprob" in event and "tool_calls" not in event and not event.get("reasoning"):
             self._unsent_scores += chat_scores(event)
         super().read_deltas(event)
 
@@ -146,11 +146,12 @@ class ResponseEvents(Translator):
 
     def _usage(self, usage: Usage) -> Json:
         written = usage["completion_tokens"] if self._data.generates else 0
+        own = self._is_reasoning[max(0, len(self._is_reasoning) - written) :]  # not the inherited
         cache = {"cached_tokens": usage["cached_tokens"], "cache_write_tokens": 0}
         return {
             "input_tokens": usage["prompt_tokens"],
             "input_tokens_details": cache,
             "output_tokens": written,
-            "output_tokens_details": {"reasoning_tokens": self._reasoning_tokens},
+            "output_tokens_details": {"reasoning_tokens": sum(own)},
             "total_tokens": usage["prompt_tokens"] + written,
         }

@@ -10,7 +10,7 @@ from pydantic_core import to_json
 from tokenwire import limits
 from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, invalid
-from tokenwire.request import Request
+from tokenwire.request import Message, Request
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents
@@ -27,7 +27,7 @@ _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 class Past(NamedTuple):
     """A response that has ended."""
 
-    conversation: list[Json]  # all that led to it, and the reply
+    conversation: list[Message]  # all that led to it, and the reply
     output: list[Json]
 
 
@@ -36,7 +36,7 @@ class Turn(NamedTuple):
 
     request: Request
     data: ResponseData
-    conversation: list[Json]
+    conversation: list[Message]
 
     def options(self, call: ResponseRequest) -> RouteOptions:
         webhook = "response" if call.background else None
@@ -74,11 +74,12 @@ class EarlierResponses:
             raise invalid("store: must be true for a background response", "store")
         previous = call.previous_response_id
         conversation = await self._conversation(previous) if previous else []
-        conversation = conversation + as_messages(await self._spelt_out(call.input))
+        items = await self._spelt_out(call.input)
+        conversation = conversation + as_messages(items, conversation, call.continue_final_message)
         if generates and not conversation:
             raise invalid("input: required", "input")
         # Instructions and tools can be cached alone, but some templates need a user's message.
-        request = call.chat_request(conversation or [{"role": "user"}])
+        request = call.chat_request(conversation or [Message(role="user")])
         if not generates:  # a prompt is computed only for the sake of a token
             request = request.model_copy(update={"max_tokens": 1})
         model = await self._generations.model_for(self._caller, call.model)
@@ -100,7 +101,7 @@ class EarlierResponses:
         record, log = await self._generations.read(self._caller, id, ROUTE_DATA)
         return (await replay(id, route_data_of(id, record), log)).as_it_stands()
 
-    async def _conversation(self, id: str) -> list[Json]:
+    async def _conversation(self, id: str) -> list[Message]:
         if id in self._kept:
             return self._kept[id].conversation
         try:

@@ -2,12 +2,13 @@
 
 import json
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Discriminator, Tag
+from pydantic import Discriminator, Tag
 
-from tokenwire.content import Content, Part, joined
+from tokenwire.content import Content, Part, joined, of_type, placed
+from tokenwire.errors import invalid
 from tokenwire.request import Lenient, Message, ToolCall
 from tokenwire_gateway.api.openai.requests import NEVER_REFUSED
 from tokenwire_gateway.api.openai.responses.tools import function_name
@@ -37,7 +38,7 @@ class InputCustomCall(_InputToolCall):
 
 
 class InputCallOutput(Lenient):
-    call_id: str
+    call_id: str | None = None
     output: Content
 
 
@@ -56,6 +57,13 @@ class ItemReference(Lenient):
     id: str
 
 
+class OtherItem(Lenient):
+    """Of a type that only OpenAI's servers make or read."""
+
+    type: str
+    call_id: Annotated[str | None, NEVER_REFUSED] = None
+
+
 _KINDS = {
     "message": "message",
     "function_call": "function_call",
@@ -65,6 +73,10 @@ _KINDS = {
     "reasoning": "reasoning",
     "item_reference": "item_reference",
 }
+# These leave no gap: the answer after a search says what was found, and the rest are settings.
+_SKIPPED = {"web_search_call", "tool_search_call", "mcp_list_tools", "reasoning_deadline"}
+_SKIPPED |= {"additional_tools", "tool_search_output", "configuration_update"}
+_REQUESTS = ("compaction_trigger", "mcp_approval_response")  # the user's, if they come last
 
 
 def _type_of(item: Any) -> str:
@@ -74,52 +86,72 @@ def _type_of(item: Any) -> str:
     return str(item.get("type") or ("item_reference" if only_an_id else "message"))
 
 
-def _supported(item: Any) -> Any:
-    if _type_of(item) not in _KINDS:
-        raise ValueError(f"items of type {_type_of(item)[:40]!r} are not supported")
-    return item
-
-
 InputItem = Annotated[
     Annotated[InputMessage, Tag("message")]
     | Annotated[InputCall, Tag("function_call")]
     | Annotated[InputCustomCall, Tag("custom_tool_call")]
     | Annotated[InputCallOutput, Tag("call_output")]
     | Annotated[InputReasoning, Tag("reasoning")]
-    | Annotated[ItemReference, Tag("item_reference")],
-    Discriminator(lambda item: _KINDS[_type_of(item)]),
-    BeforeValidator(_supported),
+    | Annotated[ItemReference, Tag("item_reference")]
+    | Annotated[OtherItem, Tag("other")],
+    Discriminator(lambda item: _KINDS.get(_type_of(item), "other")),
 ]
 
 
-def as_messages(items: Iterable[InputItem]) -> list[Any]:
-    """A turn's thinking, text and calls are items of their own, but one message.
-
-    Each is a `Message`, except that the last is in its stored form, to which a reply may be added.
-    """
+def as_messages(
+    items: Sequence[InputItem], before: Sequence[Message] = (), goes_on: bool = False
+) -> list[Message]:
+    """What follows `before`. A turn's thinking, text and calls are items, but one message."""
     messages: list[Message] = []
     thoughts: list[str] = []
-    after_calls: dict[int, list[Part]] = defaultdict(list)  # by the index of their message
-    for item in items:
+    added: dict[int, list[Part]] = defaultdict(list)  # by the index of their message
+    # By id: whether the prompt has the call, as opposed to a note.
+    shown = {call.id: True for message in before for call in message.tool_calls or ()}
+    for number, item in enumerate(items):
         if isinstance(item, InputReasoning):
             thoughts += [each.text for each in item.content or item.summary or ()]
             continue
+        if isinstance(item, OtherItem):
+            shown.setdefault(item.call_id or "", False)
+            if item.type in _SKIPPED:
+                continue
+            asks = item.type in _REQUESTS or not (before or messages)
+            earlier = not asks or number < len(items) - 1
+            if not (earlier and messages) or messages[-1].role in ("system", "developer"):
+                messages.append(Message(role="user", content=()))
+            note = [of_type(item.type, "an item")]
+            added[len(messages) - 1] += placed(note, within="input", index=number, earlier=earlier)
+            continue
         if isinstance(item, InputCallOutput):
-            messages.append(Message(role="tool", tool_call_id=item.call_id, content=item.output))
+            messages.append(_result(item, number, shown))
         elif isinstance(item, InputMessage):
+            parts = tuple(placed(item.content, within=f"input.{number}.content"))
             if item.role == "assistant" and messages and messages[-1].tool_calls:
-                after_calls[len(messages) - 1] += item.content  # results must follow their calls
+                added[len(messages) - 1] += parts  # results must follow their calls
             else:
-                messages.append(Message(role=item.role, content=item.content))
+                messages.append(Message(role=item.role, content=parts))
         elif isinstance(item, InputCall | InputCustomCall):
             if not messages or messages[-1].role != "assistant":
                 messages.append(Message(role="assistant", content=()))
             name = function_name(item.name, item.namespace)
             calls = messages[-1].tool_calls = messages[-1].tool_calls or []
             calls.append(ToolCall.of(item.call_id, name, item.arguments))
+            shown[item.call_id] = True
         if thoughts and messages[-1].role == "assistant" and messages[-1].reasoning_content is None:
             messages[-1].reasoning_content = "\n".join(thoughts)
         thoughts = []
-    for index, parts in after_calls.items():
-        messages[index].parts = joined([*messages[index].parts, *parts], "")
-    return [*messages[:-1], *(last.model_dump(exclude_unset=True) for last in messages[-1:])]
+    if thoughts and goes_on:
+        messages.append(Message(role="assistant", reasoning_content="\n".join(thoughts)))
+    for index, more in added.items():
+        messages[index].parts = joined([*messages[index].parts, *more], "")
+    return messages
+
+
+def _result(item: InputCallOutput, number: int, shown: Mapping[str, bool]) -> Message:
+    if item.call_id is not None and item.call_id not in shown:
+        place = f"input.{number}.call_id"
+        raise invalid(f"{place}: no call before it has the id {item.call_id[:80]!r}", place)
+    if item.call_id is not None and shown[item.call_id]:
+        return Message(role="tool", tool_call_id=item.call_id, content=item.output)
+    # Chat templates have no place for a result without its call.
+    return Message(role="user", content=tuple(placed(item.output, earlier=True)))

@@ -4,7 +4,7 @@ import time
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field, field_validator
+from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_core import to_json
 
 from tokenwire import limits
@@ -21,6 +21,7 @@ from tokenwire_gateway.api.openai.responses.tools import (
     chat_options,
     listed,
 )
+from tokenwire_gateway.api.openai.responses.updates import with_updates
 
 _ECHOED = {
     "background",
@@ -94,13 +95,18 @@ class ResponseRequest(OpenAiCall):
     def _text_or_items(cls, items: Any) -> Any:
         return [{"role": "user", "content": items}] if isinstance(items, str) else items
 
+    @model_validator(mode="before")
+    @classmethod
+    def _as_its_items_change_it(cls, fields: Any) -> Any:
+        return with_updates(fields) if isinstance(fields, dict) else fields
+
     def spellings(self) -> list[Constraint]:
         return [self.text.format.constraint("text.format"), *super().spellings()]
 
     def field_names(self) -> dict[str, str]:
         return super().field_names() | {"messages": "input"}
 
-    def chat_request(self, conversation: Sequence[Message | Json]) -> Request:
+    def chat_request(self, conversation: Sequence[Message]) -> Request:
         instructions = self.instructions
         system = [Message(role="system", content=(Text(instructions),))] if instructions else []
         # The Response repeats metadata of any size; the generation takes it only if it is small.

@@ -3,7 +3,9 @@
 import json
 from dataclasses import dataclass, field
 
+from tokenwire.content import joined
 from tokenwire.parts import Parts
+from tokenwire.request import Message
 from tokenwire_gateway.api.answer import Json
 
 _OWN = "_tokenwire"
@@ -32,16 +34,19 @@ class ResponseData:
         own = description.pop(_OWN, {})
         return cls(description, **own)
 
-    def conversation(self, messages: list[Json]) -> list[Json]:
+    def conversation(self, stored: list[Json]) -> list[Message]:
+        messages = list(map(Message.model_validate, stored))
         if self.messages is None:
             return messages[1:] if self.description["instructions"] else messages
         return messages[len(messages) - self.messages :]
 
-    def followed_by(self, conversation: list[Json], reply: Parts) -> list[Json]:
+    def followed_by(self, conversation: list[Message], reply: Parts) -> list[Message]:
         if not self.generates:
             return conversation
-        message = reply.message()
+        message = Message.model_validate(reply.message())
         if not self.continues:
             return [*conversation, message]
         *before, begun = conversation
-        return [*before, begun | message | {"content": begun.get("content", "") + reply.text}]
+        message.parts = joined(begun.parts + message.parts, "")
+        message.reasoning_content = (begun.reasoning_content or "") + reply.reasoning or None
+        return [*before, message]

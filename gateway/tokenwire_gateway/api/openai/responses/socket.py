@@ -12,6 +12,7 @@ from starlette.websockets import WebSocket
 
 from tokenwire import limits
 from tokenwire.bus.messages import Unwatched
+from tokenwire.content import Image
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.parts import Parts
 from tokenwire.protocol import Auth, encode, parse_command
@@ -57,22 +58,28 @@ class Kept:
     """The latest of a socket's responses with `store: false`, which nothing else holds."""
 
     def __init__(self) -> None:
-        self._responses: OrderedDict[tuple[str, str], tuple[Past, int]] = OrderedDict()
-        self._bytes = 0
+        # By owner and id: each with its lane and its size.
+        self._responses: OrderedDict[tuple[str, str], tuple[Past, _Place]] = OrderedDict()
 
     def of(self, caller: Caller) -> dict[str, Past]:
         responses = self._responses.items()
         return {id: past for (owner, id), (past, _) in responses if owner == caller.owner}
 
-    def add(self, caller: Caller, id: str, past: Past) -> None:
-        size = len(to_json(past))
+    def add(self, caller: Caller, id: str, past: Past, lane: str | None = None) -> None:
+        parts = (part for message in past.conversation for part in message.parts)
+        size = len(to_json(past)) + sum(len(p.data or b"") for p in parts if isinstance(p, Image))
+        total = size + sum(place.size for _, place in self._responses.values())
         while self._responses and (
-            len(self._responses) == KEPT_RESPONSES or self._bytes + size > limits.CALL_BYTES
+            len(self._responses) == KEPT_RESPONSES or total > limits.CALL_BYTES
         ):
-            _, (_, freed) = self._responses.popitem(last=False)
-            self._bytes -= freed
-        self._responses[caller.owner, id] = past, size
-        self._bytes += size
+            total -= self._responses.popitem(last=False)[1][1].size
+        self._responses[caller.owner, id] = past, _Place(lane, size)
+
+    def forget(self, id: object, lane: str | None) -> None:
+        """A failed turn takes its parent along, unless it was a fork in another lane."""
+        for key, (_, place) in list(self._responses.items()):
+            if (key[1], place.lane) == (id, lane):
+                del self._responses[key]
 
 
 class _SocketEvents(ResponseEvents):
@@ -149,6 +156,7 @@ class ResponseSocket(Socket):
             try:
                 await self._create(frame)
             except TokenwireError as error:
+                self._kept.forget(frame.get("previous_response_id"), _lane_of(frame))
                 await self.send([self.error_frame(error, frame)])
 
     async def _create(self, frame: dict[str, Any]) -> None:
@@ -156,6 +164,7 @@ class ResponseSocket(Socket):
         with logged_command("response.create", self.caller):
             caller = self.caller.acting_as(frame.get("subject"))
             call = await in_a_turn(validate, _Create, frame)
+            caller = caller.for_user(call.user)
             turn = await self._start(caller, id, call)
         try:
             await self._relay(caller, id, turn, _lane_of(frame))
@@ -178,7 +187,7 @@ class ResponseSocket(Socket):
 
     async def _relay(self, caller: Caller, id: str, turn: Turn, lane: str | None) -> None:
         events, reply = _SocketEvents(id, turn, lane), Parts()
-        stored = turn.data.description["store"]
+        stored, parent = map(turn.data.description.get, ("store", "previous_response_id"))
         # As over HTTP, a prompt that its worker refuses at once gets the error alone.
         announced = False
         try:
@@ -192,7 +201,9 @@ class ResponseSocket(Socket):
                         reply.add(event)
                     if frames[-1].type == "done" and not stored:
                         conversation = turn.data.followed_by(turn.conversation, reply)
-                        self._kept.add(caller, id, Past(conversation, events.body["output"]))
+                        self._kept.add(caller, id, Past(conversation, events.body["output"]), lane)
+                    if events.failure:
+                        self._kept.forget(parent, lane)
                     if announced:
                         await self.send(events.frames)
                         events.frames.clear()
@@ -202,6 +213,7 @@ class ResponseSocket(Socket):
                     await self.generations.abandon(caller, id, error)
             if not announced:
                 raise
+            self._kept.forget(parent, lane)
             # It has no number: a resume over HTTP after that would skip an event.
             await self.send([*events.frames, _encode(_socket_error(error), lane)])
 

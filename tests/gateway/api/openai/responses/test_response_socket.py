@@ -114,7 +114,7 @@ def test_a_stored_response_is_resumed_over_http_and_an_unstored_one_ends(system,
 def test_a_refusal_or_a_failure_leaves_the_socket_usable(system, socket):
     for fields, status, named in (
         ({"input": "Hi", "temperature": "hot"}, 400, "temperature"),
-        ({"input": "a" * 3000}, 400, "input: 30"),
+        ({"input": "a" * 3000}, 400, "input: This model's maximum context length is 2048"),
         ({"input": "Hi", "model": "gpt-9"}, 404, "gpt-9"),
         ({"input": "Hi", "stream_id": 5}, 400, "stream_id"),
         ({"type": "response.dance"}, 400, "response.dance"),

@@ -300,7 +300,7 @@ def test_refusals(sdk):
         ({"tools": [{"type": "web_search"}], "tool_choice": {"type": "web_search"}}, "web_search"),
         ({"tools": TOOLS, "tool_choice": {"type": "custom", "name": "f"}}, "needs the tool 'f'"),
         ({"input": [{"type": "compaction", "id": "x"}]}, "compaction"),
-        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input_image"),
+        ({"input": [{"role": "user", "content": [{"type": "input_image"}]}]}, "input.0.content.0"),
         ({"conversation": "c"}, "conversation: not supported"),
     ):
         with pytest.raises(openai.BadRequestError, match=named):
