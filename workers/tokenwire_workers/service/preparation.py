@@ -45,6 +45,6 @@ class PreparationThreads:
 def _cost_of(claim: Claim) -> Cost:
     request = claim.request
     size = len(request.model_dump_json(exclude_defaults=True))
-    if size > _LARGE_BYTES or len(claim.events) > _LARGE_EVENTS:
+    if size > _LARGE_BYTES or len(claim.events) > _LARGE_EVENTS or request.images:
         return "large"
     return "grammar" if request.needs_grammar else "small"

@@ -66,7 +66,7 @@ class Creator:
             "group": group or False,
             "unwatched": unwatched,
             "timeout": milliseconds(first.timeout or settings.timeout),
-            "retention": milliseconds(settings.retention_for(first.background)),
+            "retention": milliseconds(settings.retention_for(unwatched == "run")),
         }
         copies = (count - 1) * sum(map(len, fields.values()))
         return await self._accept(
