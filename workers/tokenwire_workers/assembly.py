@@ -7,11 +7,13 @@ import ctypes
 import gc
 import hashlib
 import json
+import logging
 import os
 import sys
 import threading
 from collections.abc import Callable
 from contextlib import nullcontext, suppress
+from typing import TYPE_CHECKING
 
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
@@ -26,9 +28,16 @@ from tokenwire_workers.loading.metadata import ModelMetadata
 from tokenwire_workers.text.pipeline import TextPipeline
 from tokenwire_workers.text.vocabulary import Vocabulary
 
+if TYPE_CHECKING:
+    from tokenwire_workers.loading.checkpoint import Checkpoint
+    from tokenwire_workers.loading.hardware import Hardware
+    from tokenwire_workers.vision.reader import ImageReader
+
 _CPU_PREFILL_TOKENS = 96
 _GPU_PREFILL_TOKENS = 1024
 _COMPILES_PER_KEY = max(2, (os.cpu_count() or 1) // 2)  # at once: each may take a core for long
+
+log = logging.getLogger(__name__)
 
 
 class ServedModel:
@@ -43,10 +52,11 @@ class ServedModel:
         self.is_sound: Callable[[], bool] = lambda: True
         self.is_diffusion = False
         self._vocabulary: Vocabulary | None = None  # if the decoder needed one
+        self.images: ImageReader | None = None
         (self._connect_upstream if settings.upstream else self._load_weights)(settings)
         template, reply_format = settings.chat_template, settings.reply_format
         self.text = TextPipeline(
-            self.metadata, self.context, template, reply_format, self._vocabulary
+            self.metadata, self.context, template, reply_format, self._vocabulary, self.images
         )
         self._compiling: dict[str, threading.Semaphore] = {}
         if not settings.upstream:
@@ -55,7 +65,7 @@ class ServedModel:
 
     @property
     def reads_images(self) -> bool:
-        return False
+        return self.images is not None
 
     def count(self, claim: Claim) -> int:
         return self.text.count(claim)
@@ -69,6 +79,7 @@ class ServedModel:
             prompt_ids, text, constraint = self.text.prepare(claim)
         eos_ids = self.metadata.eos_ids
         generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
+        generation.images = self.text.place_images(claim, prompt_ids)
         self.decoder.restore_counters(generation)
         generation.start(self.fingerprint)
         return generation
@@ -93,6 +104,8 @@ class ServedModel:
         from tokenwire_workers.upstream.decoder import UpstreamDecoder
 
         self.metadata = metadata = ModelMetadata(settings.model[0])
+        if hasattr(metadata.config, "vision_config"):
+            self._say_text_only("an upstream engine is sent only tokens")
         client = UpstreamClient(settings, metadata)
         served = client.description
         # Never the URL: replicas of one model must be able to continue each other's replies.
@@ -128,16 +141,38 @@ class ServedModel:
 
             metadata = ModelMetadata(settings.model[0], settings.max_context)
             checkpoint = Checkpoint(metadata, hardware)
+            if settings.images == "auto" and getattr(metadata.config, "vision_config", None):
+                self._load_tower(checkpoint, hardware, settings)  # before the KV cache takes all
             backend = choose_backend(checkpoint, hardware, settings)
+            if self.images and self.images.tower.both_ways and backend.name == "plain":
+                self._say_text_only("the plain back end can't attend both ways inside an image")
             default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
             budget = settings.prefill_tokens or default_budget
             speculate = settings.speculation == "auto"
-            self.decoder = CausalDecoder(backend, metadata.sampling_defaults, budget, speculate)
+            defaults = metadata.sampling_defaults
+            self.decoder = CausalDecoder(backend, defaults, budget, speculate, self.images)
             self.context = min(metadata.context, backend.pages * PAGE)
         self.metadata = checkpoint.metadata
         self.fingerprint = checkpoint.fingerprint + ("-int8" if hardware.int8 else "")
         self.slots, self.device = hardware.max_batch, str(hardware.device)
         self.is_sound, self.is_diffusion = hardware.is_sound, family is not None
+
+    def _load_tower(
+        self, checkpoint: "Checkpoint", hardware: "Hardware", settings: WorkerSettings
+    ) -> None:
+        from tokenwire_workers.backends.interface import Unsupported
+        from tokenwire_workers.vision.reader import ImageReader
+        from tokenwire_workers.vision.tower import Tower
+
+        try:
+            with hardware.explain_full_memory():
+                self.images = ImageReader(Tower(checkpoint, hardware), settings.outage_timeout)
+        except Unsupported as reason:
+            self._say_text_only(str(reason))
+
+    def _say_text_only(self, reason: str) -> None:
+        self.images = None
+        log.warning("%s is served as text only, since %s", self.name, reason)
 
 
 def _return_memory() -> None:

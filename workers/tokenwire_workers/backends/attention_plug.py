@@ -1,6 +1,7 @@
 """Our attention, as transformers calls it, and a probe of what a model asks of it."""
 
 import inspect
+from collections.abc import Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import torch
 from transformers import AttentionInterface
 
+from tokenwire_workers.backends.images import attend_both_ways
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, Cache, Shape, States
 from tokenwire_workers.batch import Chunk, lay_out
@@ -25,6 +27,7 @@ class Pass:
     cache: Cache
     windows: list[int]
     cache_layers: list[int]  # where each of the model's layers has its keys and values
+    chunks: Sequence[Chunk] = ()  # only if some of them hold images
     layer: int = 0
 
 
@@ -50,7 +53,10 @@ def _attention(
     window = others.get("sliding_window", current.windows[current.layer]) or 0
     params = AttentionParams(heads, float(scaling or head_dim**-0.5), window, float(softcap or 0))
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
-    out = current.cache.attend(current.cache_layers[current.layer], States(q, k, v, s_aux), params)
+    layer = current.cache_layers[current.layer]
+    out = current.cache.attend(layer, States(q, k, v, s_aux), params)
+    if window:
+        attend_both_ways(current.chunks, current.cache, layer, q, params, out)
     current.layer += 1
     return out[None], None
 
@@ -100,3 +106,6 @@ class ShapeProbe:
             self._kept.append(states)
         self.cache_layers.append(self._seen[identity])
         return torch.zeros_like(q)
+
+    def gather(self, layer: int, pages: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+        raise NotImplementedError  # it is shown no image

@@ -1,7 +1,7 @@
 """The stock transformers model over packed tokens, with our attention plugged in."""
 
 import logging
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -16,6 +16,7 @@ from tokenwire_workers.backends.attention_plug import (
     attention_windows,
     current_pass,
 )
+from tokenwire_workers.backends.images import showing_images
 from tokenwire_workers.backends.interface import Rules, Unsupported
 from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, TensorCache
 from tokenwire_workers.backends.long_rope import install_long_rope
@@ -69,17 +70,21 @@ class Batched:
         self._check()
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        return self.run(self.cache.begin(chunks))
+        batch = self.cache.begin(chunks)
+        if not any(chunk.shown for chunk in chunks):
+            return self.run(batch)
+        with showing_images(self._model, chunks):
+            return self.run(batch, chunks)
 
     @torch.inference_mode()
-    def run(self, batch: Batch) -> torch.Tensor:
+    def run(self, batch: Batch, chunks: Sequence[Chunk] = ()) -> torch.Tensor:
         if self._long_rope:
             self._long_rope.lengths = batch.lengths
-        before = current_pass.set(Pass(self.cache, self._windows, self._cache_layers))
+        before = current_pass.set(Pass(self.cache, self._windows, self._cache_layers, chunks))
         try:
             logits: torch.Tensor = self._model(
                 input_ids=batch.tokens[None],
-                position_ids=batch.positions[None],
+                position_ids=batch.rotary[None],
                 use_cache=False,
                 logits_to_keep=batch.logit_rows,
             ).logits[0]
@@ -155,7 +160,7 @@ class Batched:
 
 
 def _set_attention(model: Any, name: str) -> None:
-    """Not that of a vision model's towers, which are gone: transformers would warn of them."""
+    """Not that of a vision model's towers, which run apart or are gone."""
     config, text_config = model.config, model.config.get_text_config()
     text = [key for key in config.sub_configs if getattr(config, key) is text_config]
     model.set_attn_implementation(dict.fromkeys(["", *text], name) if text else name)

@@ -33,7 +33,7 @@ class Bucket(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """Those of a layout's columns but the last, `pages`, which needs no padding."""
-        return [*[self.rows] * 4, self.num_logits, 3 * self.blocks]
+        return [*[self.rows] * 5, self.num_logits, 3 * self.blocks]
 
     def pad(self, layout: Layout, spare_slot: int) -> Indices:
         """The layout as one array. Added rows write to the spare slot; added blocks are empty."""
@@ -82,7 +82,8 @@ class Graphed:
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         layout = lay_out(chunks, self._cache.block_tokens)
         index = bisect_left(_ROWS, len(layout.tokens))
-        if index == len(_ROWS) or not self._buckets[index].holds(layout):
+        fits = index < len(_ROWS) and self._buckets[index].holds(layout)
+        if not fits or any(chunk.shown for chunk in chunks):  # a graph takes ids, not embeddings
             return self._eager.forward(chunks)
         self._load(self._buckets[index], layout)
         self._graphs[index].replay()

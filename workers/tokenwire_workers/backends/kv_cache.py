@@ -40,6 +40,7 @@ class Batch(NamedTuple):
     positions: Tensor
     slots: Tensor
     lengths: Tensor
+    rotary: Tensor
     logit_rows: Tensor
     blocks: Tensor
     pages: Tensor
@@ -58,6 +59,9 @@ class Cache(Protocol):
 
     def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
         """Store the step's keys and values, and attend."""
+
+    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        """A copy of these pages' keys and values, each as [tokens, heads, head_dim]."""
 
 
 class CpuCache:
@@ -94,6 +98,12 @@ class CpuCache:
             work, cpu.attention, self._layout, qkv, keys, values, params, scores, scratch, out
         )
         return torch.from_numpy(out).view(q.shape).to(q.dtype)
+
+    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        keys, values = (torch.from_numpy(each[0][pages]) for each in self._layers[layer])
+        keys = keys.permute(0, 2, 4, 1, 3).flatten(0, 2)
+        values = values.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)
+        return keys, values[..., : keys.shape[2]]
 
 
 class TensorCache:
@@ -138,6 +148,11 @@ class TensorCache:
         keys.index_copy_(0, self.batch.slots, states.k)
         values.index_copy_(0, self.batch.slots, states.v)
         return self._read(states, keys, values, params)
+
+    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+        slots = (np.array(pages)[:, None] * PAGE + np.arange(PAGE)).ravel()
+        keys, values = self._layers[layer][:, self._upload(slots)]
+        return keys, values
 
     def _read(
         self, states: States, keys: Tensor, values: Tensor, params: AttentionParams

@@ -4,12 +4,14 @@ import inspect
 import logging
 import math
 from collections.abc import Hashable
+from contextlib import nullcontext
 from dataclasses import replace
 from itertools import pairwise
 from typing import Any
 
 import torch
 
+from tokenwire_workers.backends.images import showing_images
 from tokenwire_workers.backends.interface import Rules
 from tokenwire_workers.backends.long_rope import install_long_rope
 from tokenwire_workers.backends.packed_linear import pack_experts
@@ -82,17 +84,18 @@ class Plain:
             length = max(chunk.length, chunk.end)
             self._long_rope.lengths = torch.tensor([length], device=self._device)
         # A model that returns no cache reads its whole sequence again.
-        start = 0 if cache is None else chunk.start
+        positions = range(chunk.end) if cache is None else chunk.rotary_span
         optional = {
-            "position_ids": torch.arange(start, chunk.end, device=self._device)[None],
+            "position_ids": torch.tensor([positions], device=self._device),
             "logits_to_keep": max(1, chunk.num_logits),
             "use_cache": True,
             self._cache_name: cache,
         }
-        output = self._model(
-            input_ids=torch.tensor([tokens[start:]], device=self._device),
-            **{name: value for name, value in optional.items() if name in self._accepted},
-        )
+        with showing_images(self._model, [chunk]) if chunk.shown else nullcontext():
+            output = self._model(
+                input_ids=torch.tensor([tokens[-len(positions) :]], device=self._device),
+                **{name: value for name, value in optional.items() if name in self._accepted},
+            )
         cache = next((output[name] for name in _CACHE_NAMES if name in output), None)
         self._states[chunk.key] = (cache if self._cache_name else None, tokens)
         logits: torch.Tensor = output.logits[0]

@@ -5,7 +5,8 @@ equals it, its logits are the next step's, and that step needs no pass. So propo
 when logits are computed: each token is still drawn, published and checked for a stop alone.
 
 A grammar's mask is computed on another thread, beside the pass. A reply whose mask is late keeps
-its logits, and sits out the steps until it is there.
+its logits, and sits out the steps until it is there. A prompt waits likewise before an image,
+until the tower's thread has encoded it.
 """
 
 from concurrent.futures import FIRST_COMPLETED, Future, wait
@@ -15,19 +16,22 @@ from typing import Any, NamedTuple
 import torch
 
 from tokenwire.bus import keys
+from tokenwire.errors import TokenwireError
 from tokenwire.request import Request
 from tokenwire_workers.backends.interface import Backend
-from tokenwire_workers.batch import Chunk
+from tokenwire_workers.batch import Chunk, PlacedImage
 from tokenwire_workers.causal.proposer import Proposer
 from tokenwire_workers.causal.scheduler import Scheduler, Sequence
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.sampling import Sampler, sample, score
 from tokenwire_workers.text.constraints.constraint import Choices
+from tokenwire_workers.vision.reader import ImageReader
 
 # A batch waits this long for each mask that has been quick so far, and for this many at most.
 _GRACE_SECONDS, _MOST_GRACES = 0.001, 3
 _IDLE_SECONDS = 0.01  # that a step waits with nobody else to serve, and so an arrival may wait
+_IMAGES_AHEAD = 2  # of a prompt's, whose features are made or held at once
 
 
 class _Proposal(NamedTuple):
@@ -46,6 +50,7 @@ class _State:
     proposals: list[_Proposal] = field(default_factory=list)  # between steps, the first is accepted
     choices: Future[Choices] | None = None
     kept_logits: torch.Tensor | None = None  # while it sits out
+    encoding: dict[PlacedImage, Future[torch.Tensor]] = field(default_factory=dict)
 
     @property
     def lacks_mask(self) -> bool:
@@ -58,11 +63,17 @@ class CausalDecoder:
     available = True
 
     def __init__(
-        self, backend: Backend, defaults: dict[str, Any], prefill_budget: int, speculate: bool
+        self,
+        backend: Backend,
+        defaults: dict[str, Any],
+        prefill_budget: int,
+        speculate: bool,
+        images: ImageReader | None = None,
     ) -> None:
         self.name = backend.name
         self._backend = backend
         self._defaults = defaults
+        self._images = images
         self._scheduler = Scheduler(backend.pages, prefill_budget, backend.rules, backend.release)
         self._proposal_rows = backend.rules.proposal_rows if speculate else 0
         self._masks = MaskThreads()
@@ -94,6 +105,8 @@ class CausalDecoder:
             self._step_on_proposals(ahead)
             return
         scheduled = [(states[c.key], c) for c in self._scheduler.schedule(list(states))]  # type: ignore[index]
+        for state in states.values():
+            self._fetch_features(state)
         for state, _ in scheduled:  # one that sat out may have lost its pages, and starts over
             state.kept_logits = None
             state.proposals.clear()
@@ -102,13 +115,34 @@ class CausalDecoder:
         if scheduled:
             self._step_on_model(scheduled)
         else:
-            wait([s.choices for s in sitting_out if s.choices], _IDLE_SECONDS, FIRST_COMPLETED)
+            awaited: list[Future[Any]] = [s.choices for s in sitting_out if s.choices]
+            awaited += [future for s in states.values() for future in s.encoding.values()]
+            wait(awaited, _IDLE_SECONDS, FIRST_COMPLETED)
         self._step_on_kept_logits([state for state in sitting_out if not state.lacks_mask])
 
     def forget(self, generation: Generation) -> None:
         generation.cancel_choices()
         if state := self._states.pop(generation, None):
             self._scheduler.evict(state.sequence)
+            for future in state.encoding.values():
+                future.cancel()
+
+    def _fetch_features(self, state: _State) -> None:
+        """Only once it has its pages, since an image that lies in cached ones needs none."""
+        sequence, encoding = state.sequence, state.encoding
+        if not (self._images and sequence.pages):
+            return
+        for image in sequence.images:
+            if image.end <= sequence.computed:
+                image.features = None
+        for image in sequence.images_ahead[:_IMAGES_AHEAD]:
+            if image.features is None and image not in encoding:
+                encoding[image] = self._images.encode(state.generation.claim, image.digest)
+        for image in [image for image in encoding if encoding[image].done()]:
+            try:
+                image.features = encoding.pop(image).result()
+            except TokenwireError as error:
+                state.generation.fail(error)
 
     def _state_of(self, generation: Generation) -> _State:
         if generation not in self._states:
@@ -118,7 +152,8 @@ class CausalDecoder:
             tokens = generation.prompt_ids + generation.token_ids
             address = generation.claim.address
             tenant, owner = keys.tenant_of(address), keys.owner_of(address)
-            sequence = Sequence(tokens, tenant, owner, generation.needs_prompt_scores)
+            scoring, images = generation.needs_prompt_scores, generation.images
+            sequence = Sequence(tokens, tenant, owner, scoring, images)
             self._states[generation] = _State(generation, sequence, sampler)
         return self._states[generation]
 
@@ -218,7 +253,7 @@ class CausalDecoder:
         for state, sampled in zip(states, samples, strict=True):
             if state.generation.finished:  # its grammar has come to a dead end
                 continue
-            if not state.generation.token_ids:
+            if not state.generation.new_tokens:
                 state.generation.outbox.record(cached_tokens=state.sequence.reused or 0)
             state.generation.add(sampled)
             if sampled.token_id is not None:

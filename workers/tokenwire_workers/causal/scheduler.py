@@ -9,7 +9,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
 from tokenwire_workers.backends.interface import Rules
-from tokenwire_workers.batch import PAGE, Chunk
+from tokenwire_workers.batch import PAGE, Chunk, PlacedImage
 from tokenwire_workers.causal.pages import PagePool
 
 # With no stream to hold up, a step may prefill this many budgets.
@@ -26,6 +26,7 @@ class Sequence:
     tenant: str = ""  # prefixes are shared within a tenant only
     owner: str = ""  # the tenant itself, or one of its end users
     scoring: bool = False  # needs logits at every position, so it can reuse nothing
+    images: tuple[PlacedImage, ...] = ()
     computed: int = 0  # tokens whose keys and values are in the cache
     reused: int | None = None  # how many of them were there when it was first admitted
     long: bool = False  # it is past the back end's `rope_switch`
@@ -40,11 +41,28 @@ class Sequence:
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
+    @property
+    def images_ahead(self) -> list[PlacedImage]:
+        return [image for image in self.images if image.end > self.computed]
+
+    def chunk_end(self, wanted: int) -> int:
+        """Before an image that has yet to be encoded, and not inside one that can't be cut."""
+        for image in self.images_ahead:
+            if image.start < wanted and image.features is None:
+                return max(image.start, self.computed)
+            if image.start < wanted < image.end and image.tokens.both_ways:
+                return image.end
+        return wanted
+
     def block_hash(self, index: int) -> bytes:
         for page in range(len(self.block_hashes), index + 1):
             before = self.block_hashes[-1] if page else bytes([self.long]) + self.tenant.encode()
             tokens = array("q", self.tokens[page * PAGE : (page + 1) * PAGE])
-            self.block_hashes.append(hashlib.sha256(before + tokens.tobytes()).digest())
+            digest = hashlib.sha256(before + tokens.tobytes())
+            for image in self.images:  # all have the same placeholders
+                if image.start // PAGE == page:
+                    digest.update(f"{image.start}:{image.digest}".encode())
+            self.block_hashes.append(digest.digest())
         return self.block_hashes[index]
 
 
@@ -115,8 +133,9 @@ class Scheduler:
                 if sequence.scoring:
                     max_tokens = min(budget, scores_left)
                     scores_left -= min(max_tokens, sequence.uncomputed)
-                chunks.append(self._chunk(sequence, max_tokens))
-                budget -= len(chunks[-1].tokens)
+                if (chunk := self._chunk(sequence, max_tokens)).tokens:
+                    chunks.append(chunk)
+                    budget -= len(chunk.tokens)
         return chunks
 
     def advance(self, sequence: Sequence, chunk: Chunk) -> None:
@@ -155,10 +174,11 @@ class Scheduler:
 
     def _chunk(self, sequence: Sequence, max_tokens: int) -> Chunk:
         start = sequence.computed
-        tokens = sequence.tokens[start : start + max_tokens]
+        tokens = sequence.tokens[start : sequence.chunk_end(start + max_tokens)]
         reaches_end = start + len(tokens) == len(sequence.tokens)
         num_logits = len(tokens) if sequence.scoring else int(reaches_end)
-        return Chunk(sequence, tokens, start, sequence.pages, num_logits, len(sequence.tokens))
+        length = len(sequence.tokens)
+        return Chunk(sequence, tokens, start, sequence.pages, num_logits, length, sequence.images)
 
     def _missing_pages(self, sequence: Sequence) -> int:
         return math.ceil(len(sequence.tokens) / PAGE) - len(sequence.pages)

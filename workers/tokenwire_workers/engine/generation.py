@@ -13,7 +13,7 @@ from tokenwire.bus.messages import Claim, Update
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire.protocol import FinishReason, Frame, Score
-from tokenwire_workers.batch import Mask, SampledToken
+from tokenwire_workers.batch import Mask, PlacedImage, SampledToken
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.engine.outbox import Outbox, reason_for
 from tokenwire_workers.engine.scores import (
@@ -53,6 +53,7 @@ class Generation:
         self.text = text
         self.outbox = Outbox(claim)
         self.prompt_ids = prompt_ids
+        self.images: tuple[PlacedImage, ...] = ()  # in the prompt
         self.token_ids: list[int] = []
         self.last_token: dict[str, Any] = {}  # the fields of its event
         self.counters: dict[str, int] = {}  # the decoder's own, sent with each token and `done`

@@ -39,6 +39,27 @@ class Checkpoint:
         model, self._model = self._model, None
         return _without_towers(self._load() if model is None else model)
 
+    def take_tower(self) -> Any:
+        """The stock model's body with only its parts for images, which `take_model` then lacks."""
+        model = self._model
+        if not hasattr(model.base_model, "get_image_features"):  # its class for text has none
+            config = copy.deepcopy(self.metadata.config)
+            config.text_config.num_hidden_layers, config.text_config.layer_types = 0, []
+            loader: Any = AutoModelForImageTextToText
+            model, report = loader.from_pretrained(
+                self.metadata.source, config=config, dtype="auto", output_loading_info=True
+            )
+            weights.check_report(model, report | {"unexpected_keys": []})
+        body, decoder = model.base_model, model.get_decoder()
+        tower = copy.copy(body)
+        tower._modules = {}  # torch has no public way to copy a module without its parts
+        for name, part in list(body.named_children()):
+            if decoder not in part.modules() and "audio" not in name:
+                tower.add_module(name, part)
+                setattr(body, name, None)
+        tower.is_quantized = is_quantised(model)
+        return tower.eval().requires_grad_(False)
+
     def _model_class(self) -> Any:
         config = self.metadata.config
         is_causal = type(config) in transformers.MODEL_FOR_CAUSAL_LM_MAPPING

@@ -7,6 +7,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
+from tokenwire_workers.batch import PlacedImage
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.format_choice import choose_format, named
@@ -16,6 +17,7 @@ from tokenwire_workers.text.parsing.declared_parser import declares_thinking
 from tokenwire_workers.text.parsing.factory import ParserFactory
 from tokenwire_workers.text.parsing.parser import Parser
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext, PromptEncoder
+from tokenwire_workers.text.prompting.images import ImageModel
 from tokenwire_workers.text.prompting.renderer import Renderer
 from tokenwire_workers.text.prompting.template import ChatTemplate
 from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
@@ -53,11 +55,12 @@ class TextPipeline:
         template_file: str | None = None,
         reply_format: str = "auto",
         vocabulary: Vocabulary | None = None,
+        images: ImageModel | None = None,
     ) -> None:
         """`vocabulary` is the model's, if that has been built already."""
         tokenizer, eos_ids = model.tokenizer, model.eos_ids
         self._context, self._vocab_size = context, model.vocab_size
-        template = ChatTemplate(tokenizer, template_file)
+        template = ChatTemplate(tokenizer, template_file, images)
         declared = getattr(tokenizer, "response_template", None)
         self._format, shows_tools = choose_format(template, reply_format, declared)
         self._declares_thinking = bool(declared and declares_thinking(declared))
@@ -105,7 +108,12 @@ class TextPipeline:
 
     def count(self, claim: Claim) -> int:
         """The length of a prompt, whether it fits or not."""
-        return self._prompts.count(_without_blank_ending(claim.request), claim.largest_context)
+        prompts = self._prompts.for_claim(claim)
+        return prompts.count(_without_blank_ending(claim.request), claim.largest_context)
+
+    def place_images(self, claim: Claim, prompt_ids: list[int]) -> tuple[PlacedImage, ...]:
+        request = _without_blank_ending(claim.request)
+        return self._prompts.for_claim(claim).place_images(request, prompt_ids)
 
     def _begin(
         self, claim: Claim, request: Request, format: ReplyFormat
@@ -113,11 +121,12 @@ class TextPipeline:
         """A new reply's prompt. If it continues another, that must be the other's too."""
         tenant, earlier = keys.tenant_of(claim.address), Lineage.inherited_by(claim)
         vocabulary = digest(self.vocabulary.digest, self._vocab_size)
-        prompts, largest, context = self._prompts, claim.largest_context, self._context
+        prompts = self._prompts.for_claim(claim)
+        largest, context = claim.largest_context, self._context
         if earlier:
             if earlier.vocabulary != vocabulary:
                 raise cannot_continue("that reply was made with another vocabulary")
-            prompts, largest, context = prompts._for(earlier.context), 0, earlier.context
+            prompts, largest, context = prompts.for_context(earlier.context), 0, earlier.context
             request = request.model_copy(update={"max_tokens": earlier.max_tokens})
         ids = prompts.encode(request, tenant, largest)
         # Two pictures of one size have the same ids.

@@ -43,6 +43,8 @@ class PromptCache:
                 try:
                     entry.ids = encode()
                 except TokenwireError as refusal:
+                    if refusal.code == "stream_lost":  # of an image; the next claim may have it
+                        raise
                     entry.refusal = _without_frames(refusal)
                 self._trim()
         if entry.refusal:

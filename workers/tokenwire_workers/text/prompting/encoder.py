@@ -1,12 +1,17 @@
 """A request's prompt or messages, as token ids."""
 
 from bisect import bisect_left
+from copy import copy
 from functools import cache
+from math import inf
 
+from tokenwire.bus.messages import Claim
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Message, Request
+from tokenwire_workers.batch import PlacedImage
 from tokenwire_workers.text.prompting import truncation
 from tokenwire_workers.text.prompting.cache import PromptCache
+from tokenwire_workers.text.prompting.images import PromptImages
 from tokenwire_workers.text.prompting.renderer import Renderer
 from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 
@@ -32,10 +37,11 @@ class PromptEncoder:
         self._vocab_size = vocab_size
         self._context = context
         self._recent = PromptCache()
+        self._images: PromptImages | None = None
 
     def encode(self, request: Request, tenant: str, largest_context: int) -> list[int]:
         """The same ids on every worker: those that the one with the largest context would make."""
-        encoder = self._for(largest := max(largest_context, self._context))
+        encoder = self.for_context(largest := max(largest_context, self._context))
         may_leave = largest > self._context
         try:
             ids = self._recent.get(tenant, largest, request, lambda: encoder._encode(request))
@@ -51,11 +57,36 @@ class PromptEncoder:
         return ids
 
     def count(self, request: Request, largest_context: int) -> int:
-        encoder = self._for(max(largest_context, self._context))
+        encoder = self.for_context(max(largest_context, self._context))
         return len(encoder._tokenize(request, past_context=True) or ())
 
-    def _for(self, context: int) -> "PromptEncoder":
-        return PromptEncoder(self._tokenizer, self._renderer, self._vocab_size, context)
+    def for_context(self, context: int) -> "PromptEncoder":
+        encoder = copy(self)
+        encoder._context = context
+        return encoder
+
+    def for_claim(self, claim: Claim) -> "PromptEncoder":
+        """One that can read the claim's images."""
+        if not claim.request.images:
+            return self
+        if not (model := self._renderer.images):
+            raise invalid("messages: this model does not support image input.", "messages")
+        encoder, tokenize = copy(self), self._tokenizer.encode_in_windows
+        encoder._images = PromptImages(model, claim, lambda text: tokenize(text, False))
+        return encoder
+
+    def place_images(self, request: Request, ids: list[int]) -> tuple[PlacedImage, ...]:
+        """Where they lie in a prompt, which another worker may have made and truncated."""
+        if not (images := self._images):
+            return ()
+        messages = request.messages or []
+
+        def kept(cut: int) -> list[str]:
+            return self._renderer.image_order(truncation.kept(messages, cut))
+
+        cuts = [0, *(truncation.cuts(messages, 0) if request.truncation == "auto" else ())]
+        index = bisect_left(cuts, True, key=lambda cut: images.held_by(ids, kept(cut)))
+        return images.place(ids, kept(cuts[index]) if index < len(cuts) else [])
 
     def stops(self, request: Request) -> list[str]:
         """A base model would go on to write both sides of a transcript."""
@@ -87,7 +118,14 @@ class PromptEncoder:
         def attempt(cut: int) -> list[int] | None:
             if self._is_hopeless(truncation.kept(messages, cut)):
                 return None
-            return self._tokenizer.encode(text_from(cut), special_tokens, self._context)
+            ids = self._tokenizer.encode(text_from(cut), special_tokens, self._context)
+            return ids and with_images(ids, cut, self._context)
+
+        def with_images(ids: list[int], cut: int, most: float) -> list[int] | None:
+            if not self._images:
+                return ids
+            digests = self._renderer.image_order(truncation.kept(messages, cut))
+            return self._images.expand(ids, digests, most)
 
         def text_from(cut: int) -> str:
             if isinstance(request.prompt, str):
@@ -103,7 +141,8 @@ class PromptEncoder:
             cuts = truncation.cuts(messages, self._step(messages)) or [0]
             cut = cuts[bisect_left(cuts, True, hi=len(cuts) - 1, key=fits)]
         if past_context and attempt(cut) is None:
-            return self._tokenizer.encode_in_windows(text_from(cut), special_tokens)
+            ids = self._tokenizer.encode_in_windows(text_from(cut), special_tokens)
+            return with_images(ids, cut, inf)
         return attempt(cut)
 
     def _is_hopeless(self, messages: list[Message]) -> bool:
@@ -120,7 +159,7 @@ class PromptEncoder:
         texts = (message.content[:_SAMPLE] for message in messages)
         sample = "".join(texts)[: min(_SAMPLE, self._context // 2)]
         ids = self._tokenizer.encode(sample, special_tokens=False, most=self._context)
-        return self._context // 4 * len(sample) // len(ids or [0])
+        return self._context // 4 * max(1, len(sample)) // len(ids or [0])
 
     def _check_ids(self, ids: list[int], field: str) -> None:
         for token in ids:

@@ -10,6 +10,7 @@ from tokenwire.validation import parse_object, validate
 from tokenwire_workers.text.forms import CallForm, ThinkingForm
 from tokenwire_workers.text.prompting.control_tokens import Escaper
 from tokenwire_workers.text.prompting.fitting import ConversationFitter
+from tokenwire_workers.text.prompting.images import IMAGE_MARK, marked
 from tokenwire_workers.text.prompting.template import REFUSALS, ChatTemplate, said
 from tokenwire_workers.text.prompting.tool_schemas import with_nothing_dropped, with_schemas_as_text
 from tokenwire_workers.text.schemas import Json
@@ -32,6 +33,7 @@ class Renderer:
         written_calls: CallForm | None,
     ) -> None:
         self.is_transcript = template.is_transcript
+        self.images = template.images
         self._template = template
         self._thinking = thinking
         self._fitter = ConversationFitter(template, written_calls)
@@ -42,6 +44,7 @@ class Renderer:
         ]
         added = tokenizer.added_tokens_decoder.values()
         special = {token.content for token in added if token.special}
+        special |= {self.images.token} if self.images else set()
         written = template.source + (written_calls.write([("", {})]) if written_calls else "")
         control = special | {t.content for t in added if t.content.strip() and t.content in written}
         self._escaper = Escaper(control)
@@ -72,6 +75,11 @@ class Renderer:
             raise invalid(f"messages: refused by the chat template: {reason}", "messages")
         return plainer
 
+    def image_order(self, messages: list[Message]) -> list[str]:
+        """The digests of the images, as `render` orders them: it may sort a turn's results."""
+        fitted, _ = self._fitter.fit([self._fields(each, False) for each in messages], [])
+        return [digest for each in fitted for digest in IMAGE_MARK.findall(each["content"])]
+
     def _fields(self, message: Message, goes_on: bool) -> Json:
         fields = message.model_dump(exclude_none=True, exclude={"parts"})
         if message.role == "developer":
@@ -86,7 +94,7 @@ class Renderer:
                 with suppress(TokenwireError):
                     parsed = {"arguments": parse_object(function["arguments"] or "{}")}
                     function["arguments"] = validate(FunctionCall, function | parsed).arguments
-        content = self._content(fields["role"], message.content, goes_on)
+        content = self._content(fields["role"], marked(message.parts), goes_on)
         escaped: Json = self._escaper.escape(fields)
         return escaped | {"content": content}
 

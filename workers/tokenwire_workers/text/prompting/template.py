@@ -7,7 +7,9 @@ from typing import Any
 
 from jinja2 import TemplateError
 
+from tokenwire.content import Image
 from tokenwire.errors import SetupError
+from tokenwire_workers.text.prompting.images import IMAGE_MARK, ImageModel, marked
 from tokenwire_workers.text.schemas import Json
 
 # For a model that has no template. docs/protocol.md shows what it makes.
@@ -43,9 +45,12 @@ def short_id(call_id: str) -> str:
 
 
 class ChatTemplate:
-    """Renders messages whose content is text, whichever way the template wants it given."""
+    """Renders messages of text and marks for images, whichever way the template wants them."""
 
-    def __init__(self, tokenizer: Any, file: str | None = None) -> None:
+    def __init__(
+        self, tokenizer: Any, file: str | None = None, images: ImageModel | None = None
+    ) -> None:
+        self.images = images
         self._tokenizer = tokenizer
         self.is_transcript = not (file or tokenizer.chat_template)
         self._override = _read(file) if file else _TRANSCRIPT if self.is_transcript else None
@@ -62,6 +67,12 @@ class ChatTemplate:
         thought = [said("user"), said("assistant", reasoning_content=PROBE)]
         self._thought_as_part = not self.shows(thought)
         self._thought_as_part &= self.shows(thought) and self._thought_part_is_read(thought)
+        self._images_as_parts = {"user", "tool"}  # the roles whose images the template writes
+        shown = PROBE + marked([Image("0" * 64)])
+        call = said("assistant", "", tool_calls=[probe_call()])
+        for messages in ([said("user", shown)], [said("user"), call, probe_result(shown)]):
+            if images and not (self.shows(messages) and images.token in self.try_render(messages)):
+                self._images_as_parts.remove(messages[-1]["role"])
 
     def render(self, messages: list[Json], tools: list[Json] | None = None, **options: Any) -> str:
         """Raises one of REFUSALS."""
@@ -94,10 +105,16 @@ class ChatTemplate:
 
     def _with_parts(self, message: Json) -> Json:
         thought = self._thought_as_part and message.get("reasoning_content")
-        if not (thought or self._text_as_parts):
-            return message
+        first, *others = IMAGE_MARK.split(message["content"])[::2]
+        if self.images and others and message["role"] not in self._images_as_parts:
+            first, others = self.images.spelling.join([first, *others]), []
+        if not (thought or others or self._text_as_parts):
+            return message | {"content": first}
         parts = [{"type": "thinking", "thinking": thought}] if thought else []
-        return message | {"content": [*parts, {"type": "text", "text": message["content"]}]}
+        parts += [{"type": "text", "text": first}] if first or not others else []
+        for text in others:
+            parts += [{"type": "image"}, *([{"type": "text", "text": text}] if text else [])]
+        return message | {"content": parts}
 
 
 def _read(path: str) -> str:

@@ -2,9 +2,11 @@
 
 from itertools import accumulate, takewhile
 
+from tokenwire.content import Image
 from tokenwire.request import Message
 
 _TEMPLATE_SHARE = 16  # characters that stand for what a template adds to a message
+_IMAGE_SHARE = 3000  # and for an image, whose tokens are known only once it is decoded
 
 
 def cuts(messages: list[Message], step: int) -> list[int]:
@@ -37,4 +39,5 @@ def kept(messages: list[Message], cut: int) -> list[Message]:
 
 def _size(message: Message) -> int:
     arguments = sum(len(str(call.function.arguments)) for call in message.tool_calls or ())
-    return _TEMPLATE_SHARE + len(message.content) + arguments
+    images = sum(isinstance(part, Image) for part in message.parts)
+    return _TEMPLATE_SHARE + len(message.content) + arguments + images * _IMAGE_SHARE

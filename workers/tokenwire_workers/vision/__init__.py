@@ -1,0 +1,1 @@
+"""From an image's file to the tokens that stand for it, and to their features."""
