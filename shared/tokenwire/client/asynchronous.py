@@ -11,6 +11,7 @@ from weakref import WeakSet, finalize
 
 from tokenwire import limits
 from tokenwire.client import http
+from tokenwire.client.images import with_images
 from tokenwire.client.link import ApiKey, Gateways, Reconnector, socket_url
 from tokenwire.client.transcript import Draft, Reply, Token, Transcript
 from tokenwire.errors import TokenwireError
@@ -24,11 +25,12 @@ _LEAVE_TIMEOUT = 5.0
 class AsyncStream(Reply):
     """One generation. It starts when it is first awaited, entered or iterated."""
 
-    def __init__(self, gateways: Gateways, transcript: Transcript, live: "WeakSet[AsyncStream]"):
+    def __init__(self, client: "AsyncClient", transcript: Transcript) -> None:
+        self._client = client
         self._transcript = transcript
-        self._link = Reconnector(gateways, transcript)
+        self._link = Reconnector(client._gateways, transcript)
         self._reading = asyncio.Lock()
-        self._live = live
+        self._live = client._live
         self._started = False
         # Or a stream that nobody can read any more would still count as a viewer.
         finalize(self, self._link.abandon)
@@ -81,6 +83,17 @@ class AsyncStream(Reply):
         if self._transcript.error and not self._transcript.finish_reason:
             raise self._transcript.error
 
+    async def end_thinking(self) -> None:
+        """Have the model end its thinking, and answer. A reply that isn't thinking is unchanged."""
+        await self._start()
+        if not self._transcript.ended:
+            path, subject = f"{_path(self.id)}/end_thinking", self._transcript.subject
+            await http.call(self._client._gateways, "POST", path, subject=subject)
+
+    def continue_(self, *, after: int | None = None, **options: Any) -> "AsyncStream":
+        """A new generation that begins with this one's tokens, or those up to the `seq` `after`."""
+        return self._client.generate(**self._transcript.continuation(after, options))
+
     async def close(self) -> None:
         """Stop watching. A generation that this client started is stopped, unless `background`."""
         request = self._transcript.request
@@ -128,21 +141,22 @@ class AsyncClient:
         subject: str | None = None,
         **options: Any,
     ) -> AsyncStream:
-        """Start a generation. `options` are those of the protocol's `generate` command."""
-        # A copy, since a retry must send the very same request.
-        request = json.loads(json.dumps({"prompt": prompt, "messages": messages, **options}))
+        """Start a generation. `options` are those of the protocol's `generate`, and `images`."""
+        request = with_images({"prompt": prompt, "messages": messages, **options})
+        request = json.loads(json.dumps(request))  # a retry must send the very same request
         transcript = Transcript(secrets.token_hex(12) if id is None else id, request, subject)
-        return AsyncStream(self._gateways, transcript, self._live)
+        return AsyncStream(self, transcript)
 
     def attach(self, id: str, *, subject: str | None = None) -> AsyncStream:
         """Watch an existing generation from its first token."""
-        return AsyncStream(self._gateways, Transcript(id, None, subject), self._live)
+        return AsyncStream(self, Transcript(id, None, subject))
 
     async def start(self, prompt: str | Sequence[int] | None = None, **options: Any) -> str:
         """As `generate`, but for someone else to watch. Returns the id."""
         # With an id, a second gateway can be asked without starting a second generation.
         body = {"prompt": prompt, **options, "id": options.get("id") or secrets.token_hex(12)}
-        return str((await http.call(self._gateways, "POST", "/v1/generations", body))["id"])
+        started = await http.call(self._gateways, "POST", "/v1/generations", with_images(body))
+        return str(started["id"])
 
     async def read(self, id: str, *, subject: str | None = None) -> dict[str, Any]:
         """A generation as it stands. Reading it is not watching it."""
@@ -174,6 +188,20 @@ class AsyncClient:
     async def delete(self, id: str, *, subject: str | None = None) -> None:
         """Stop a generation, and erase its prompt and its reply."""
         await http.call(self._gateways, "DELETE", _path(id), subject=subject)
+
+    async def embed(self, inputs: str | Sequence[str], **options: Any) -> list[list[float]]:
+        """A vector for each input. `options` are the other fields of `POST /v1/embeddings`."""
+        texts = [inputs] if isinstance(inputs, str) else list(inputs)
+        body = {"input": texts, **options, "encoding_format": "float"}
+        answer = await http.call(self._gateways, "POST", "/v1/embeddings", body)
+        return [each["embedding"] for each in answer["data"]]
+
+    async def rerank(
+        self, query: str, documents: Sequence[str], **options: Any
+    ) -> list[dict[str, Any]]:
+        """The `index` and `relevance_score` of each document, best first."""
+        body = {"query": query, "documents": documents, **options}
+        return list((await http.call(self._gateways, "POST", "/v1/rerank", body))["results"])
 
     async def mint_token(self, subject: str, **claims: Any) -> str:
         """A token for one end user. `claims` are the other fields of `POST /v1/tokens`."""

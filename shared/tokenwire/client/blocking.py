@@ -64,6 +64,14 @@ class Stream(Reply):
         """Stop the generation for good and wait for its end. Unread tokens can still be read."""
         _run(self._stream.stop())
 
+    def end_thinking(self) -> None:
+        """Have the model end its thinking, and answer. A reply that isn't thinking is unchanged."""
+        _run(self._stream.end_thinking())
+
+    def continue_(self, *, after: int | None = None, **options: Any) -> "Stream":
+        """A new generation that begins with this one's tokens, or those up to the `seq` `after`."""
+        return Stream(self._stream.continue_(after=after, **options))
+
     def close(self) -> None:
         """Stop watching. A generation that this client started is stopped, unless `background`."""
         _run(self._stream.close())
@@ -99,7 +107,7 @@ class Client:
         id: str | None = None,
         **options: Any,
     ) -> Stream:
-        """Start a generation. `options` are those of the protocol's `generate` command."""
+        """Start a generation. `options` are those of the protocol's `generate`, and `images`."""
         return Stream(self._client.generate(prompt, messages=messages, id=id, **options))
 
     def attach(self, id: str, *, subject: str | None = None) -> Stream:
@@ -132,6 +140,14 @@ class Client:
     def delete(self, id: str, *, subject: str | None = None) -> None:
         """Stop a generation, and erase its prompt and its reply."""
         _run(self._client.delete(id, subject=subject))
+
+    def embed(self, inputs: str | Sequence[str], **options: Any) -> list[list[float]]:
+        """A vector for each input. `options` are the other fields of `POST /v1/embeddings`."""
+        return _run(self._client.embed(inputs, **options))
+
+    def rerank(self, query: str, documents: Sequence[str], **options: Any) -> list[dict[str, Any]]:
+        """The `index` and `relevance_score` of each document, best first."""
+        return _run(self._client.rerank(query, documents, **options))
 
     def mint_token(self, subject: str, **claims: Any) -> str:
         """A token for one end user. `claims` are the other fields of `POST /v1/tokens`."""

@@ -12,6 +12,8 @@ from tokenwire.client.link import Gateways, refusal
 from tokenwire.errors import TokenwireError
 
 _TIMEOUT = 20
+# These answer only when all their work is done.
+_LONG_ROUTES, _LONG_TIMEOUT = ("/v1/embeddings", "/v1/rerank", "/v1/admin/generations/stop"), 3600
 
 
 async def call(gateways: Gateways, method: str, path: str, body: Any = None, **query: Any) -> Any:
@@ -37,11 +39,12 @@ def send(url: str, key: str | None, method: str, path: str, body: Any = None) ->
     """One call to the gateway at `url`. Whatever goes wrong is a `TokenwireError`."""
     data = None if body is None else json.dumps(body).encode()
     request = Request(url + path, data, {"Content-Type": "application/json"}, method=method)
+    timeout = _LONG_TIMEOUT if path.startswith(_LONG_ROUTES) else _TIMEOUT
     if key:
         request.add_unredirected_header("Authorization", f"Bearer {key.strip()}")
     try:
         try:
-            with urlopen(request, timeout=_TIMEOUT) as response:
+            with urlopen(request, timeout=timeout) as response:
                 return json.load(response)
         except HTTPError as answer:
             raise refusal(url, answer.code, answer.read(), answer.headers["retry-after"]) from None

@@ -40,6 +40,7 @@ class Transcript:
     ) -> None:
         self.id = generation_id
         self.request = request
+        self.subject = subject
         # How every command names it, since an id is its owner's.
         self._name = {"id": generation_id} | ({} if subject is None else {"subject": subject})
         self.unread: deque[Token] = deque()
@@ -66,6 +67,13 @@ class Transcript:
 
     def stop_command(self) -> dict[str, Any]:
         return {"type": "stop", **self._name}
+
+    def continuation(self, after: int | None, options: dict[str, Any]) -> dict[str, Any]:
+        """The request for a reply that goes on from this one."""
+        if self.request is None and not options.keys() & {"prompt", "messages"}:
+            raise ValueError("this stream was attached to: give its prompt or messages again")
+        origin = {"id": self.id, "after": after}
+        return {**(self.request or {}), "subject": self.subject, **options, "continue_from": origin}
 
     def receive(self, frame: dict[str, Any]) -> None:
         """Take in a frame from the server. A refusal is raised."""
