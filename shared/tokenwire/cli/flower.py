@@ -6,6 +6,7 @@ from typing import Any
 
 from tokenwire.bus.server.connection import check_redis, connect_async
 from tokenwire.bus.tasks.queues import celery_app
+from tokenwire.bus.worker import WorkerBus
 from tokenwire.errors import SetupError, exit_on_setup_error
 from tokenwire.listening import is_loopback, listen
 from tokenwire.logs import configure_logging
@@ -26,7 +27,10 @@ def serve(settings: FlowerSettings) -> None:
     from flower import command, views
     from flower.app import Flower
     from flower.utils.broker import RedisBase
+    from tornado.ioloop import PeriodicCallback
     from tornado.web import ErrorHandler
+
+    from tokenwire.cli.flower_tasks import REVIEW_MS, Controls, Reviewer
 
     class Guarded(Flower):  # type: ignore[misc]
         """Flower that refuses requests from other sites."""
@@ -52,11 +56,16 @@ def serve(settings: FlowerSettings) -> None:
     else:
         os.environ["FLOWER_UNAUTHENTICATED_API"] = "true"
     os.environ.update(FLOWER_ADDRESS=settings.flower_host, FLOWER_PORT=str(settings.flower_port))
-    os.environ.setdefault("FLOWER_TASKS_COLUMNS", "uuid,state,result,received,runtime,worker")
+    os.environ.setdefault(
+        "FLOWER_TASKS_COLUMNS", "uuid,state,kwargs,result,received,runtime,worker"
+    )
     os.environ.setdefault("FLOWER_PURGE_OFFLINE_WORKERS", "600")
     command.apply_env_options()
     command.extract_settings()
-    app = Guarded(capp=celery_app(settings.redis), options=command.options, **command.settings)
+    celery, bus = celery_app(settings.redis), WorkerBus(settings.redis)
+    celery.control = Controls(celery, bus)
+    app = Guarded(capp=celery, options=command.options, **command.settings)
+    PeriodicCallback(Reviewer(app, bus).review, REVIEW_MS).start()
     app.start_http_server()
     with suppress(KeyboardInterrupt):
         app.start()

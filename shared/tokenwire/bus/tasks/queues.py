@@ -80,8 +80,8 @@ class TaskSender:
                 args=[task.address],
                 task_id=f"{task.address}.{secrets.token_hex(4)}",
                 queue=_queue_of(task.worker),
-                # As Python writes them, in ASCII: any character of a subject stays text.
-                kwargsrepr=ascii({"key": task.key, "user": task.subject, "model": task.model}),
+                # As Python writes them, so that a control character in a subject stays text.
+                kwargsrepr=repr({"key": task.key, "user": task.subject, "model": task.model}),
                 declare=[],
                 ignore_result=True,
             )

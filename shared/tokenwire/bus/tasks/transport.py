@@ -31,6 +31,11 @@ class _Channel(kombu_redis.Channel):  # type: ignore[misc]
 class Transport(kombu_redis.Transport):  # type: ignore[misc]
     Channel = _Channel
 
+    def drain_events(self, connection: Any, timeout: float | None = None) -> None:
+        """kombu finds a subscription that has gone silent only in a worker's loop, not Flower's."""
+        self.cycle.maybe_check_subclient_health()
+        super().drain_events(connection, timeout)
+
 
 class _BatchingChannel(_Channel):
     """kombu pops one task a round trip, while the slots that are kept for the others idle."""
