@@ -54,6 +54,16 @@ def refusal_microseconds(pool: HandPool) -> int:
     return script_microseconds(pool.redis) - before
 
 
+def page_milliseconds(pool: HandPool, gateway, **query: object) -> float:
+    """Redis's time for a page of the operator's list, with the sweeps that ran meanwhile."""
+    costs = []
+    for _ in range(9):
+        before = script_microseconds(pool.redis)
+        gateway.http.get("/v1/admin/generations", params=query).raise_for_status()
+        costs.append(script_microseconds(pool.redis) - before)
+    return median(costs) / 1000
+
+
 def longest_pause(gateway, workers) -> float:
     times = []
     with gateway.client().generate("Hi", model="tiny", max_tokens=100, ignore_eos=True) as stream:
@@ -87,6 +97,8 @@ def main() -> None:
 
         threading.Thread(target=beat, daemon=True).start()
         print(f"{waiting} waiting: {idle_share(cluster):.2%} of Redis's core")
+        for query in ({}, {"limit": 500}, {"subject": "nobody"}):
+            print(f"a page of ps, {query}: {page_milliseconds(pool, gateway, **query):.1f} ms")
         workers = {name: cluster.add_worker(name=name, step_seconds=0.02) for name in "ab"}
         print(f"a killed worker's stream pauses for {longest_pause(gateway, workers):.2f} s")
         done.set()

@@ -115,7 +115,7 @@ class Caller:
         if self.claims.max_tokens is not None:
             permitted = cap_tokens(permitted, self.claims.max_tokens)
         if most := self.api_key.policy.max_tokens:
-            permitted = [cap_reply(each, requests[0].max_tokens, most) for each in permitted]
+            permitted = [cap_reply(request, most) for request in permitted]
         return permitted
 
     def check_generation(self, id: str | None) -> None:

@@ -89,12 +89,8 @@ def cap_tokens(requests: Sequence[Request], ceiling: int) -> list[Request]:
     ]
 
 
-def cap_reply(request: Request, asked: int | None, most: int) -> Request:
-    """A key's `max_tokens`, which is for each reply. `asked` is what the caller wrote."""
-    if asked is not None and asked > most:
-        raise forbidden(
-            f"max_tokens: this key allows {most} for a reply, got {asked}", "max_tokens"
-        )
+def cap_reply(request: Request, most: int) -> Request:
+    """A key's `max_tokens`. More is not refused, since agents ask for far more than they use."""
     length = most if request.max_tokens is None else min(most, request.max_tokens)
     return request.model_copy(update={"max_tokens": length})
 

@@ -13,7 +13,7 @@ from tokenwire.listening import is_loopback
 from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.policy import forbidden
 from tokenwire_gateway.web.bodies import read_fields, request_body, validate_body
-from tokenwire_gateway.web.dependencies import BusDep, only_parameters
+from tokenwire_gateway.web.dependencies import GenerationsDep, only_parameters
 
 _PAGE = 500
 _CALLS = 4  # to Redis for one page, however few match
@@ -80,7 +80,7 @@ _PARAMETERS = only_parameters("key", "subject", "model", "state", "limit", "afte
 
 @router.get("", dependencies=[Depends(_PARAMETERS)])
 async def list_open_generations(
-    bus: BusDep,
+    generations: GenerationsDep,
     key: str | None = None,
     subject: str | None = None,
     model: str | None = None,
@@ -89,7 +89,8 @@ async def list_open_generations(
     after: Annotated[str | None, Query(max_length=256)] = None,
 ) -> OpenGenerations:
     """Those that run come first. With a filter, a page that has a `next` may be short or empty."""
-    among, states = Filter(key, subject, model), (state,) if state else STATES
+    among = Filter(key, subject, await generations.pool.served_name(model))
+    bus, states = generations.bus, (state,) if state else STATES
     try:
         after = after and base64.urlsafe_b64decode(after).decode("ascii")
     except ValueError:
@@ -105,17 +106,20 @@ async def list_open_generations(
 
 
 @router.post("/stop", openapi_extra=request_body(Selection))
-async def stop_open_generations(request: Request, bus: BusDep) -> StoppedGenerations:
+async def stop_open_generations(
+    request: Request, generations: GenerationsDep
+) -> StoppedGenerations:
     """Stop every open generation that matches, as its owner could."""
     selection = await validate_body(Selection, await read_fields(request))
-    among, stopped = Filter(**selection.model_dump()), set[str]()
+    selection.model = await generations.pool.served_name(selection.model)
+    bus, among, stopped = generations.bus, Filter(**selection.model_dump()), set[str]()
     for _ in range(_PASSES):
         before, after = len(stopped), None
         while True:
             # Those that wait go first, or they would take the slots that come free.
             found, after = await bus.unfinished(among, STATES[::-1], _PAGE, after)
-            for address in {each.address for each in found} - stopped:
-                await bus.stop(address)
+            for address in (each.address for each in found if each.address not in stopped):
+                await generations.stops.apply(bus.stop, address)
                 stopped.add(address)
             if not after:
                 break
