@@ -110,7 +110,9 @@ class System:
         port = free_port()
         self.server = Server(f"http://127.0.0.1:{port}", DEFAULT_MODEL)
         self.up = Process(
-            [*TOKENWIRE, "up"], Path(folder, str(port)), environment(port=port, **settings)
+            [*TOKENWIRE, "up", "--temporary"],
+            Path(folder, str(port)),
+            environment(port=port, **settings),
         )
         self.up.wait_until(lambda: "is ready" in self.up.output, interval=0.5)
 

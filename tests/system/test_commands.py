@@ -59,7 +59,9 @@ def test_chat_sends_its_history(system):
 def test_a_port_in_use(command):
     with listen("127.0.0.1", 0) as taken:
         port = taken.getsockname()[1]
-        assert_one_line(tokenwire(command, "--port", port), f"port {port} is in use")
+        assert_one_line(
+            tokenwire(command, "--port", port, temporary=True), f"port {port} is in use"
+        )
 
 
 @pytest.mark.parametrize("command", ["gateway", "worker", "up"])
@@ -72,7 +74,7 @@ def test_an_unreachable_redis(command):
 
 
 def test_a_wrong_model(system, tmp_path):
-    result = tokenwire("up", "--model", tmp_path / "missing", port=free_port())
+    result = tokenwire("up", "--temporary", "--model", tmp_path / "missing", port=free_port())
     assert_one_line(result, "missing: no such folder")
     result = tokenwire("worker", "--model", tmp_path, redis_url=system.redis.url)
     assert_one_line(result, "the folder has no config.json")
@@ -93,7 +95,9 @@ def test_up_serves_restarts_its_children_and_leaves_nothing_behind(tmp_path, mod
     url = f"http://127.0.0.1:{port}"
     (scratch := tmp_path / "scratch").mkdir()
     command = [*TOKENWIRE, "up", "--model", model_folder(), "--port", str(port), "--device", "cpu"]
-    up = Process(command, tmp_path / "up.log", environment() | {"TMPDIR": str(scratch)})
+    up = Process(
+        command, tmp_path / "up.log", environment(temporary=True) | {"TMPDIR": str(scratch)}
+    )
     try:
         up.wait_until(lambda: f"chat --url {url}" in up.output)
         request = {"prompt": "Hello", "seed": 1, "max_tokens": 9}

@@ -82,7 +82,11 @@ def test_up_serves_a_reply(sources, kind, tmp_path, model_folder):
     port = str(free_port())
     # Each install compiles the fused kernels anew, which is slow. Once is enough.
     env = ENV | ({"TOKENWIRE_BACKEND": "plain"} if kind == "git" else {})
-    up = Process([program, "up", "--model", model_folder(), "--port", port], tmp_path / "log", env)
+    up = Process(
+        [program, "up", "--temporary", "--model", model_folder(), "--port", port],
+        tmp_path / "log",
+        env,
+    )
     try:
         up.wait_until(lambda: "is ready" in up.output)
         options = [

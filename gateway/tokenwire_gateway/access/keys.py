@@ -11,6 +11,7 @@ from typing import NamedTuple
 from tokenwire.bus.server.failures import carrying_on
 from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
+from tokenwire.settings.toml import read_toml
 from tokenwire_gateway.access import keys_file, tokens
 from tokenwire_gateway.access.caller import ApiKey, Caller, unauthorized
 from tokenwire_gateway.access.policy import Policy, Webhook
@@ -39,7 +40,7 @@ class Authenticator:
         # By digest, so that the time of a look-up says nothing about a key.
         self._keys: dict[bytes, ApiKey] = {}
         path = settings.keys_file
-        self._in_force = keys_file.read(path) if path else ""
+        self._in_force = read_toml(path) if path else ""
         self._apply(self._entries(keys_file.parse(path, self._in_force) if path else {}))
         with ThreadPoolExecutor(_HASHES_AT_START) as threads:
             list(threads.map(tokens.signing_key_of, self._keys.values()))
@@ -65,7 +66,7 @@ class Authenticator:
         previous = None
         while True:
             try:
-                text = await asyncio.to_thread(keys_file.read, path)
+                text = await asyncio.to_thread(read_toml, path)
                 # The start of a file that is being written may well parse, so it must hold still.
                 settled, previous = text == previous, text
                 if settled:

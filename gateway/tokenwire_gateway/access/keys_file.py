@@ -2,7 +2,6 @@
 
 import difflib
 import re
-import tomllib
 from pathlib import Path
 
 from pydantic import Field, ValidationError, field_validator
@@ -11,6 +10,7 @@ from pydantic_core import ErrorDetails
 from tokenwire.bus.accounts.account import Limits
 from tokenwire.errors import SetupError
 from tokenwire.settings.gateway import KEY_PATTERN
+from tokenwire.settings.toml import parse_toml
 from tokenwire_gateway.access.policy import Policy, Webhook
 
 
@@ -25,22 +25,9 @@ class Table(Policy):
         return keys
 
 
-def read(path: Path) -> str:
-    try:
-        return path.read_text(encoding="utf-8-sig")
-    except OSError as error:
-        raise SetupError(f"{path}: {error.strerror}") from None
-    except UnicodeDecodeError:
-        raise SetupError(f"{path}: not UTF-8 text; save it as UTF-8") from None
-
-
 def parse(path: Path, text: str) -> dict[str, Table]:
-    try:
-        tables = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise SetupError(f"{path}: not valid TOML: {error}") from None
     parsed = {}
-    for number, (name, table) in enumerate(tables.items(), 1):
+    for number, (name, table) in enumerate(parse_toml(path, text).items(), 1):
         if not isinstance(table, dict):
             raise SetupError(f"{path}: entry {number} is no table; begin each name with [NAME]")
         if not re.fullmatch(r"[^:\s]([^:]*[^:\s])?", name):

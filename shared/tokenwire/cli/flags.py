@@ -48,6 +48,9 @@ def _diffusion(name: str, kind: type, help: str, shown_default: str = "its famil
 FLAGS = (
     Flag("model", list[str], _UP, "Hub name or folder; repeat for several.", DEFAULT_MODEL),
     Flag("model", str, ("worker",), "Hub name or folder.", DEFAULT_MODEL),
+    Flag("config", str, _UP, "A TOML file with a table of settings for each model."),
+    Flag("served_name", str, _WORKER, "The name that clients ask for.", "the model's"),
+    Flag("aliases", str, _WORKER, "More names for it, with commas between; * is any text."),
     Flag("workers", int, _UP, "Workers for each model.", "1"),
     Flag("host", str, _GATEWAY, _ADDRESS, "127.0.0.1"),
     Flag("port", int, _GATEWAY, "Port to listen on.", "8000"),
@@ -55,6 +58,8 @@ FLAGS = (
     Flag("allow_anonymous", bool, _GATEWAY, "Serve beyond loopback with no API keys."),
     Flag("keys_file", str, _GATEWAY, "A TOML file of keys and their limits; it may change."),
     Flag("redis_url", str, _UP, "Use this Redis.", "start a private one"),
+    Flag("data_dir", str, _UP, "Where the private Redis keeps its data.", "one for each port"),
+    Flag("temporary", bool, _UP, "Keep no data after the end."),
     Flag("name", str, ("worker",), "Its name in Flower.", "host and process id"),
     Flag("device", str, _WORKER, "cpu, cuda, cuda:N or mps.", "the best found"),
     Flag("threads", int, _WORKER, "CPU threads for the model.", "one per core"),

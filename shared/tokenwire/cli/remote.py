@@ -19,9 +19,10 @@ def headers(settings: ClientSettings) -> dict[str, str]:
     return {"Authorization": f"Bearer {settings.api_key}"} if settings.api_key else {}
 
 
-def fetch(settings: ClientSettings, path: str) -> Any:
+def fetch(settings: ClientSettings, path: str, body: Any = None) -> Any:
+    """A GET, or a POST of `body`."""
     try:
-        return send(gateway_url(settings), settings.api_key, "GET", path)
+        return send(gateway_url(settings), settings.api_key, "POST" if body else "GET", path, body)
     except TokenwireError as error:
         if error.code == "unauthorized" and not settings.api_key:
             raise TokenwireError(error.code, "set TOKENWIRE_API_KEY to a key") from None

@@ -21,8 +21,8 @@ def status(settings: ClientSettings, as_json: bool) -> None:
     if as_json:
         print(json.dumps(pool, indent=2))
         return
-    columns = ["model", "workers", "queued", "running", "free_slots"]
-    print_table(columns, [[model[name] for name in columns] for model in pool["models"]])
+    columns = ["model", "kind", "workers", "queued", "running", "free_slots"]
+    print_table(columns, [[model.get(name) for name in columns] for model in pool["models"]])
     print()
     rows = [
         [
@@ -91,6 +91,13 @@ def print_table(columns: list[str], rows: list[list[Any]]) -> None:
         show_edge=False,
     )
     for row in rows:
-        table.add_row(*map(str, row))
+        table.add_row(*map(printable, row))
     # In a pipe, no cell is cut short.
-    Console(markup=False, width=None if sys.stdout.isatty() else 200).print(table)
+    width = None if sys.stdout.isatty() else 10_000
+    Console(markup=False, emoji=False, width=width).print(table)
+
+
+def printable(value: Any) -> str:
+    """A subject could hold a terminal's control sequences."""
+    text = "-" if value in (None, "") else str(value)
+    return text if text.isprintable() else json.dumps(text)

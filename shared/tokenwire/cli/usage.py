@@ -32,16 +32,10 @@ def show_usage(
         cells = ([_as_cell(row[name]) for name in _COLUMNS] for row in rows)
         csv.writer(sys.stdout).writerows([_COLUMNS, *cells])
     else:
-        print_table(_COLUMNS, [[_printable(row[name]) for name in _COLUMNS] for row in rows])
+        print_table(_COLUMNS, [[row[name] for name in _COLUMNS] for row in rows])
 
 
 def _as_cell(value: Any) -> Any:
     """A spreadsheet runs a cell that begins like a formula, unless an apostrophe comes first."""
     is_risky = isinstance(value, str) and value.lstrip(" ").startswith(tuple("=+-@\t\r\n'"))
     return f"'{value}" if is_risky else value
-
-
-def _printable(value: Any) -> str:
-    """A subject could hold a terminal's control sequences."""
-    text = "-" if value in (None, "") else str(value)
-    return text if text.isprintable() else json.dumps(text)

@@ -33,15 +33,21 @@ def load_settings(role: type[Role], /, **flags: Any) -> Role:
             _export_library_variables()
         return role(**given)
     except ValidationError as error:
-        first = error.errors()[0]
-        name = str(first["loc"][0])
+        name, mistake = first_mistake(role, error)
         source = "--" + name.replace("_", "-") if name in given else PREFIX + name.upper()
-        value = f", got {first['input']!r}" if role.model_fields[name].repr else ""
-        raise SetupError(f"{source}: {first['msg'].removeprefix('Value error, ')}{value}") from None
+        raise SetupError(f"{source}: {mistake}") from None
     except OSError as error:
         raise SetupError(f".env: {error.strerror}") from None
     except UnicodeDecodeError:
         raise SetupError(".env: not UTF-8 text; save it as UTF-8") from None
+
+
+def first_mistake(role: type[Settings], error: ValidationError) -> tuple[str, str]:
+    """A setting's name, and what is wrong with its value. A secret is not repeated."""
+    first = error.errors()[0]
+    name = str(first["loc"][0])
+    value = f", got {first['input']!r}" if role.model_fields[name].repr else ""
+    return name, first["msg"].removeprefix("Value error, ") + value
 
 
 def misspelt_variables() -> list[str]:

@@ -10,7 +10,7 @@ OWNER = """
 import time
 from tokenwire.cli.private_redis import private_folder
 with private_folder() as folder:
-    (folder / "redis.conf").touch()
+    (folder.path / "redis.conf").touch()
     time.sleep(300)
 """
 
