@@ -30,8 +30,10 @@ def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster)
             wire.send("generate", id=id, prompt=script.prompt, timeout=2.5)
         wire.send("stop", id="stopped")
         wire.until("done", 2)
-    pool = (keys.WORKER, keys.WORKERS, keys.MEMBER, keys.LOAD, keys.MODELS, keys.SWEEP)
+    pool = (keys.WORKER, keys.WORKERS, keys.MEMBER, keys.LOAD, keys.LANES, keys.SWEEP)
+    pool += (keys.CONTEXTS,)
     sums = (keys.METRICS, keys.TOTALS, keys.USAGE, keys.ROWS, keys.SPENT, keys.SHARE)
+    sums += (keys.BYTES, keys.ITEMS)  # of usage and hints: see below
     lasting = (keys.CELERY + "_kombu.binding", keys.PREFIX, *pool, *sums)
 
     def others():
@@ -40,6 +42,8 @@ def test_after_the_retention_time_redis_holds_nothing_of_any_generation(cluster)
     with suppress(TimeoutError):
         wait_for(lambda: not others(), timeout=30)
     assert others() == []
+    counted = cluster.redis.client.zrange
+    wait_for(lambda: all("-." in item for item in counted(keys.ITEMS, 0, -1)))
     assert cluster.redis.client.pubsub_channels(keys.CHANNEL + "*") == []
     assert (cluster.info(worker).pages_used, cluster.info(worker).busy) == (0, 0)
     assert "@@" not in worker.output + gateway.output
