@@ -298,3 +298,23 @@ def test_a_call_does_not_wait_for_ever_on_a_gateway_that_is_silent(node, system)
     with Forwarder(lambda: [system.gateway.port]) as line:
         line.hold()
         succeeds(node(source, url=line.url))
+
+
+def test_continue_fork_and_end_thinking(node, system):
+    source = """
+    const client = new Client({ url });
+    const cut = await client.generate({ prompt, max_tokens: 2 }).finished();
+    const longer = await cut.continue().finished();
+    assert.deepEqual([longer.text, longer.usage.completion_tokens], ["abcd", 2]);
+    assert.equal((await longer.continue({ max_tokens: 9 }).finished()).text, "abcdef");
+    assert.equal((await longer.continue({ after: 2, seed: 1 }).finished()).text, "abc");
+    const attached = await client.attach(cut.id).finished();
+    assert.throws(() => attached.continue(), /give it to continue/);
+    assert.equal((await attached.continue({ prompt }).finished()).text, "abcdef");
+
+    const hurried = client.generate({ messages: [{ role: "user", content: thinking }], max_tokens: 60 });
+    hurried.endThinking(); // even before it is accepted
+    assert.match((await hurried.finished()).text, /zzz/);
+    """
+    thinking = system.script("<think>", "z" * 99, endless=True)
+    succeeds(node(source, prompt=system.script(*"abcdef").prompt, thinking=thinking.prompt))

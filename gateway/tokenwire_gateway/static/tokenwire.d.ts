@@ -26,6 +26,9 @@ export interface CallOptions {
   subject?: string;
 }
 
+/** A message's part for a PNG, JPEG, WebP or GIF. */
+export function imagePart(image: Blob | ArrayBuffer | ArrayBufferView): Promise<ImagePart>;
+
 export class Client {
   constructor(options?: ClientOptions);
   /** Starts a generation at once. */
@@ -102,6 +105,14 @@ export interface Stream extends AsyncIterable<Token> {
    * Rejects if the stream fails before that end, but is safe to call without waiting.
    */
   stop(): Promise<void>;
+  /** Has the model end its thinking and answer. A reply that isn't thinking is unchanged. */
+  endThinking(): void;
+  /**
+   * Starts a generation that begins with this one's tokens, or with those up to the seq `after`.
+   * `changes` go over this one's request: another `seed` makes a fork. A stream from `attach`
+   * has no request, so give it all.
+   */
+  continue(changes?: Partial<GenerateRequest> & { after?: number }, options?: StreamOptions): Stream;
   /**
    * Stops watching, and drops unread tokens: readers throw the code `closed`.
    * A stream from `generate` also stops its generation, unless that is a `background` one.
@@ -151,7 +162,11 @@ export interface GenerateOptions {
   parallel_tool_calls?: boolean;
   chat_template_kwargs?: Record<string, boolean | number | string>;
   continue_final_message?: boolean;
+  /** An earlier reply to the same request, and the last seq to take over from it. */
+  continue_from?: { id: string; after?: number };
   reasoning_effort?: string;
+  /** The most tokens of thinking. */
+  thinking_budget?: number;
   /** "auto" drops the oldest turns that don't fit the context. */
   truncation?: "auto" | "disabled";
   /** A conversation's id, to list its generations by. */
@@ -171,11 +186,17 @@ export interface GenerateOptions {
 
 export interface Message {
   role: "system" | "developer" | "user" | "assistant" | "tool";
-  content?: string | readonly { type: "text"; text: string }[] | null;
+  content?: string | readonly ({ type: "text"; text: string } | ImagePart)[] | null;
   name?: string;
   reasoning_content?: string;
   tool_calls?: readonly ToolCall[];
   tool_call_id?: string;
+}
+
+export interface ImagePart {
+  type: "image_url";
+  /** A data URL. The gateway fetches nothing. */
+  image_url: { url: string };
 }
 
 export interface Tool {
@@ -195,6 +216,8 @@ export interface Model {
   max_model_len: number;
   chat_template: boolean;
   diffusion: boolean;
+  kind: "generate" | "embed" | "rerank";
+  input_modalities: ("text" | "image")[];
 }
 
 /** What one event adds to the reply. */
@@ -260,7 +283,7 @@ export type StreamEvent =
   | { type: "accepted"; seq: 0; model: string }
   | { type: "attached"; state: Generation["state"]; last_seq: number }
   | { type: "queued"; position: number }
-  | { type: "started"; seq: 1; prompt_tokens: number; prompt?: string }
+  | { type: "started"; seq: 1; prompt_tokens: number; prompt?: string; system_fingerprint?: string }
   | { type: "prompt_scores"; seq: number; offset?: number; more?: boolean; scores: Score[] }
   | ({ type: "token"; seq: number; token_id: number } & Token)
   | { type: "draft"; text: string; token_ids: number[]; token_offset: number; nfe: number }

@@ -10,7 +10,7 @@ const PASSING_ERRORS = ["unavailable", "overloaded", "rate_limited"];
 const MAX_BACKOFF = 1000;
 const STEADY = 5000;
 const PAGE = 100;
-const MAX_FRAME_BYTES = 8 * 2 ** 20;
+const MAX_FRAME_BYTES = 32 * 2 ** 20;
 // Leaving waits this long for its stop to be confirmed. With no viewer it is paused anyway.
 const LEAVE_TIMEOUT = 5000;
 const LONGEST_TIMER = 2 ** 31 - 1;
@@ -26,6 +26,21 @@ export class TokenwireError extends Error {
 
 const failure = (code, message) => new TokenwireError({ code, message });
 
+/** A message's part for a picture, from a Blob or from its file's bytes. */
+export async function imagePart(image) {
+  if (!(image instanceof Blob || image instanceof ArrayBuffer || ArrayBuffer.isView(image))) {
+    throw new TypeError("image: give a Blob or bytes");
+  }
+  const bytes = new Uint8Array(await new Blob([image]).arrayBuffer());
+  let binary = "";
+  // In slices, since a call takes only so many arguments.
+  for (let at = 0; at < bytes.length; at += 8192) {
+    binary += String.fromCharCode.apply(null, bytes.subarray(at, at + 8192));
+  }
+  const url = `data:${image.type || "application/octet-stream"};base64,${btoa(binary)}`;
+  return { type: "image_url", image_url: { url } };
+}
+
 export class Client {
   #gateways;
 
@@ -40,8 +55,7 @@ export class Client {
   }
 
   generate(request, options = {}) {
-    const { id, subject, ...copy } = prepare(request);
-    return new Stream(this.#gateways, { id, subject }, copy, options);
+    return startStream(this.#gateways, request, options);
   }
 
   attach(id, options = {}) {
@@ -114,6 +128,11 @@ export class Client {
   }
 }
 
+function startStream(gateways, request, options) {
+  const { id, subject, ...copy } = prepare(request);
+  return new Stream(gateways, { id, subject }, copy, options);
+}
+
 /** One generation: what has been received of it, and what to send to get the rest. */
 class Stream {
   model = null;
@@ -127,9 +146,10 @@ class Stream {
   usage = null;
   timings = null;
 
+  #gateways;
   #name;
   #request;
-  #link;
+  #connection;
   #onEvent;
   #signal;
   #forgetSignal;
@@ -139,18 +159,19 @@ class Stream {
   #waiting = [];
   #asked = false;
   #stopping = false;
+  #hurrying = false;
   #left = null;
   #ended = false;
   #error = null;
 
   constructor(gateways, name, request, { signal, onEvent }) {
     signal?.throwIfAborted();
-    [this.id, this.#name] = [name.id, name];
+    [this.id, this.#name, this.#gateways] = [name.id, name, gateways];
     [this.#request, this.#onEvent, this.#signal] = [request, onEvent, signal];
     const abort = () => this.#leave(signal.reason);
     signal?.addEventListener("abort", abort);
     this.#forgetSignal = () => signal?.removeEventListener("abort", abort);
-    this.#link = new Link(gateways, {
+    this.#connection = new Connection(gateways, {
       opening: () => this.#opening(),
       accepted: () => this.#seq >= 0,
       isNew: (frame) => frame.seq > this.#seq,
@@ -190,6 +211,20 @@ class Stream {
     return stopped;
   }
 
+  endThinking() {
+    this.#hurrying = true;
+    this.#sendWishes();
+  }
+
+  continue({ after, ...changes } = {}, options = {}) {
+    const { id, subject } = this.#name;
+    const request = { ...this.#request, subject, ...changes, continue_from: { id, after } };
+    if (!request.prompt && !request.messages) {
+      throw new TypeError("request: an attached stream has none, so give it to continue()");
+    }
+    return startStream(this.#gateways, request, options);
+  }
+
   close() {
     return this.#leave(failure("closed", "the stream was closed"));
   }
@@ -214,8 +249,18 @@ class Stream {
 
   #sendStop() {
     this.#stopping = true;
+    this.#sendWishes();
+  }
+
+  #sendWishes() {
     // Until it is accepted, the id may be another request's.
-    if (this.#seq >= 0) this.#link.send({ type: "stop", ...this.#name });
+    if (this.#seq >= 0) for (const command of this.#wishes()) this.#connection.send(command);
+  }
+
+  /** The commands that have no answer, and so are repeated on every socket. */
+  #wishes() {
+    if (this.#stopping) return [{ type: "stop", ...this.#name }];
+    return this.#hurrying ? [{ type: "end_thinking", ...this.#name }] : [];
   }
 
   #opening() {
@@ -223,8 +268,7 @@ class Stream {
     this.#asked = true;
     // Repeating a generate is safe: the same id with the same request attaches.
     if (this.#seq < 0 && this.#request) return [{ ...this.#request, type: "generate", ...name }];
-    const attach = { type: "attach", ...name, after: this.#seq, crc: this.#crc };
-    return this.#stopping ? [attach, { type: "stop", ...name }] : [attach];
+    return [{ type: "attach", ...name, after: this.#seq, crc: this.#crc }, ...this.#wishes()];
   }
 
   #receive(frame) {
@@ -232,7 +276,7 @@ class Stream {
     this.#seq = frame.seq ?? this.#seq;
     if ("seq" in frame || frame.type === "draft") this.position = null;
     if (frame.type === "accepted") this.model = frame.model;
-    if (frame.type === "accepted" && this.#stopping) this.#sendStop();
+    if (frame.type === "accepted") this.#sendWishes();
     if (frame.type === "queued") this.position = frame.position;
     if (frame.type === "draft") this.draft = frame.text;
     if (frame.type === "token") this.#add(frame);
@@ -263,7 +307,7 @@ class Stream {
   #end(error) {
     this.#error ??= error;
     [this.#ended, this.draft, this.position] = [true, "", null];
-    this.#link.close();
+    this.#connection.close();
     this.#forgetSignal();
     this.#wake();
   }
@@ -278,7 +322,7 @@ class Stream {
 }
 
 /** Keeps one stream's frames coming, over as many sockets as it takes. */
-class Link {
+class Connection {
   #gateways;
   #stream;
   #socket = null;
@@ -345,9 +389,12 @@ class Link {
   }
 
   /** A page can't send pings. Asking again is harmless, and a live gateway answers it. */
-  #expectFrames() {
+  #expectFrames(unsentBefore) {
     const { probeAfter } = this.#gateways;
     this.#after("silence", probeAfter, () => {
+      // Images take long to send over a slow line, and no answer can come before that.
+      const unsent = this.#socket.bufferedAmount;
+      if (unsent && unsent !== unsentBefore) return this.#expectFrames(unsent);
       this.#ask();
       this.#after("silence", probeAfter, () => this.#lost({ reason: "it does not answer" }));
     });
