@@ -4,6 +4,7 @@ import random
 import re
 
 import pytest
+from markdown_it import MarkdownIt
 
 DRAW = """async () => {
   const { ReplyText } = await import("/playground/format.js");
@@ -14,8 +15,10 @@ DRAW = """async () => {
     return container;
   };
 }"""
+REFERENCE = MarkdownIt("commonmark", {"html": False})
 ATOMS = ["*", "**", "`", "``", "```", "\n```\n", "\n```py\n", "\n", "\n\n", "\r\n", "# ", "\n## "]
 ATOMS += [" ", " **", "** ", "(", ")", ".", "a", "word", "2", "日本", "😀", "<b>", "long " * 90]
+ATOMS += [" *", "* ", "***", "\n- ```\n", "\n  ", "\U0001d49c"]
 
 
 @pytest.fixture(scope="module")
@@ -68,6 +71,60 @@ def test_what_is_styled(tab):
         assert html(tab, text) == expected
 
 
+def styled(markup):
+    """What is styled and how, without the tags of blocks that the playground leaves as text."""
+    markup = re.sub(
+        r'<pre data-language="(.*?)"><code>', r'<pre><code class="language-\1">', markup
+    )
+    markup = markup.replace("\n</code>", "</code>").replace("&quot;", '"')
+    return re.findall(
+        r"<pre>.*?</pre>|</?(?:strong|em|code)>|[a-zA-Z]+(?![^<>]*>)", markup, re.DOTALL
+    )
+
+
+def test_emphasis_and_code_spans_are_commonmarks(tab):
+    cases = ["**Use `a*b` now**", "***a***", "**Step 1:**Do", "**Step 1:** Do", "**Step**Do", "*a*"]
+    cases += ["***a** b*", "***a* b**", "**a *b* c**", "*a **b***", "**`a`**", "`` `a` ``", "**a*"]
+    cases += [r"\*a\* and **b\***", "Note:**a**-**b**/**c**", "**a `**` b", '*"**a**"*', "**<i>**"]
+    draws = random.Random(4)
+    marks = ["", "", "*", "**", "***"]
+    for _ in range(500):
+        words = draws.choices(["a", "b:", "`c`", "`*`", '"d"', "é."], k=draws.randrange(1, 8))
+        cases.append(" ".join(draws.choice(marks) + word + draws.choice(marks) for word in words))
+    shown = tab.evaluate("texts => texts.map((text) => draw([text]).innerHTML)", cases)
+    expected = [REFERENCE.render(text).strip().replace("&quot;", '"') for text in cases]
+    assert dict(zip(cases, shown, strict=True)) == dict(zip(cases, expected, strict=True))
+
+
+def test_fences_are_commonmarks(tab):
+    for text in (
+        "1. ```py\n   if a:\n       b\n\n   c\n   ```\n2. **Then** run",
+        "- ```\n  a\n  ```\n- ~~~sh\n  b\n  ~~~\n\nafter",
+        "- ```\n  a\nno *longer* code",
+        "1. Run:\n   ```sh\n   make\n     all\n   ```\n2. Done",
+        "~~~py\n**a**\n```\n~~\n~~~~\nafter",
+        "~~~ `x`\na\n~~~",
+        "```\n~~~\n    ```\n- ```\n```\nafter",
+        "```a``` is a span",
+    ):
+        assert styled(html(tab, text)) == styled(REFERENCE.render(text)), text
+
+
+def test_a_selection_outlives_the_next_tokens(tab):
+    selected = """async (pieces) => {
+      const { ReplyText } = await import("/playground/format.js");
+      const container = document.body.appendChild(document.createElement("div"));
+      const reply = new ReplyText(container);
+      let text = pieces.shift();
+      reply.show(text, "");
+      const { firstChild, lastChild } = container.lastChild;
+      getSelection().setBaseAndExtent(firstChild, 2, lastChild, 3);
+      return pieces.map((piece) => (reply.show((text += piece), ""), getSelection().toString()));
+    }"""
+    pieces = ["A **big** red", " fox", " *jum", "ps*", " far" * 500, "\n\nEnd"]
+    assert tab.evaluate(selected, pieces) == ["big re"] * 5
+
+
 def test_any_split_gives_the_same_elements(tab):
     draws = random.Random(1)
     cases = [
@@ -85,7 +142,9 @@ def test_no_text_is_lost(tab):
     """With the markers put back around what is styled, every character but spacing is there."""
     unstyle = """texts => texts.map((text) => {
       const reply = draw([text]);
-      for (const bold of reply.querySelectorAll("strong")) bold.replaceWith(`**${bold.textContent}**`);
+      for (const [tag, stars] of [["strong", "**"], ["em", "*"]]) {
+        for (const node of reply.querySelectorAll(tag)) [node.prepend(stars), node.append(stars)];
+      }
       for (const pre of reply.querySelectorAll("pre")) pre.prepend(pre.dataset.language ?? "");
       return reply.textContent;
     })"""
@@ -95,7 +154,7 @@ def test_no_text_is_lost(tab):
 
 
 @pytest.mark.parametrize(
-    "unit", ["word ", "A **b** `c`.\n\n", " **a", "`", "``a", " ", "```\n", "#"]
+    "unit", ["word ", "A **b** `c`.\n\n", " **a", "`", "``a", " ", "```\n", "#", "*a ", "- "]
 )
 def test_work_is_linear(tab, unit):
     """Counted, not timed: the characters that patterns are given, and the nodes that are added."""

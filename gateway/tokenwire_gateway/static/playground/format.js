@@ -11,13 +11,20 @@ export function element(tag, className, ...children) {
   return node;
 }
 
-/** Shows a growing text. What is settled is never touched again, so a selection in it stays. */
+/** Makes a text node say `text`. A selection in it stays if the text only grew. */
+export function setText(node, text) {
+  if (text.startsWith(node.data)) node.appendData(text.slice(node.length));
+  else node.data = text;
+}
+
+/** Shows a growing text. Nodes are kept wherever they still hold, and so is a selection in them. */
 export class ReplyText {
   #container;
   #markdown = new Markdown();
   #length = 0;
   #draft = "";
-  #unsettled = [];
+  #draftNodes = [];
+  #unsettled = []; // {piece, node}
 
   constructor(container) {
     this.#container = container;
@@ -29,12 +36,16 @@ export class ReplyText {
     if (text.length === this.#length && draft === this.#draft) return;
     const { settled, open } = this.#markdown.push(text.slice(this.#length));
     [this.#length, this.#draft] = [text.length, draft];
-    for (const node of this.#unsettled) node.remove();
-    for (const piece of settled) this.#add(piece);
-    this.#unsettled = open.map((piece) => this.#add(piece));
+    for (const node of this.#draftNodes.splice(0)) node.remove();
+    const [pieces, shown] = [[...settled, ...open], this.#unsettled];
+    let kept = 0;
+    while (kept < shown.length && update(shown[kept], pieces[kept])) kept++;
+    for (const { node } of shown.splice(kept)) node.remove();
+    for (const piece of pieces.slice(kept)) shown.push({ piece, node: this.#add(piece) });
+    shown.splice(0, settled.length);
     if (!draft) return;
-    if (!this.#container.lastChild) this.#unsettled.push(this.#add({ block: "p" }));
-    this.#unsettled.push(this.#end.appendChild(buildDraft(draft)));
+    if (!this.#container.lastChild) this.#draftNodes.push(this.#add({ block: "p" }));
+    this.#draftNodes.push(this.#end.appendChild(buildDraft(draft)));
   }
 
   get #end() {
@@ -42,12 +53,24 @@ export class ReplyText {
     return block.matches("pre") ? block.firstChild : block;
   }
 
-  #add({ block, language, text, style }) {
-    if (!block) return this.#end.appendChild(style ? element(style, "", text) : new Text(text));
+  #add(piece) {
+    const { block, language } = piece;
+    if (!block) return this.#end.appendChild(buildSpan(piece));
     const node = block === "pre" ? element("pre", "", element("code")) : element(block);
     if (language) node.dataset.language = language;
     return this.#container.appendChild(node);
   }
+}
+
+/** Whether a node that is shown could be made to stand for `piece`. */
+function update(shown, piece) {
+  const bothText = typeof piece === "string" && typeof shown.piece === "string";
+  if (bothText) setText(shown.node, piece);
+  return bothText || JSON.stringify(piece) === JSON.stringify(shown.piece);
+}
+
+function buildSpan(span) {
+  return span.style ? element(span.style, "", ...span.spans.map(buildSpan)) : new Text(span);
 }
 
 function buildDraft(draft) {

@@ -1,20 +1,17 @@
-// Reads the Markdown that the playground styles (code, headings and bold) as it arrives.
-// A piece is the start of a block, {block, language}, or text in the latest one, {text, style}.
+// Reads the Markdown that the playground styles (code, headings and emphasis) as it arrives.
+// A piece is the start of a block, {block, language}, or a span in the latest one.
 
-// No pattern reads further than this, so a token costs the same however long the reply is.
-const REACH = 1000;
-const FENCE = /[ \t]{0,40}(`{3,40})([^`\n]{0,100})(?:\n|$)/uy;
+import { readSpans } from "./inline.js";
+
+// Nothing is read further ahead than this, so a token costs the same however long the reply is.
+const REACH = 1300;
+const BULLETS = /(?:(?:[-+*]|\d{1,9}[.)]) {1,4}){0,4}/.source;
+const MARKS = /`{3,40}(?![^\n]{0,100}`)|~{3,40}/.source;
+const FENCE = new RegExp(`([ \t]{0,40})(${BULLETS})(${MARKS})([^\n]{0,100})(?:\n|$)`, "uy");
 const HEADING = /#{1,6} {1,8}(?=\S)/uy;
 const BLANK = /[ \t\r]{0,100}(?:\n|$)/uy;
-const CODE = /(?<!`)(`{1,2})(?!`)([^\n]{1,400}?)(?<!`)\1(?!`)/uy;
-const PLAIN = /[^\n][^\n`*]{0,200}/uy;
-
-// Stars are also powers, pointers, globs and **kwargs. They mean bold only around whole words.
-const UNSPACED = String.raw`\p{scx=Han}\p{scx=Hiragana}\p{scx=Katakana}\p{scx=Hangul}，：；！？（）`;
-const OPENS = String.raw`(?<![^\s(\["'“‘«—–|>${UNSPACED}])\*\*(?![\s,)/])`;
-const CLOSES = String.raw`(?<![\s(\[{/])\*\*(?![^\s.,:;!?)\]"'”’»—–|<\-${UNSPACED}])`;
-const NO_EXPONENT = String.raw`(?![\-.]\d)`;
-const BOLD = new RegExp(String.raw`${OPENS}([^*\n]{1,400})${CLOSES}${NO_EXPONENT}`, "uy");
+const INDENT = /[ \t]{0,100}/uy;
+const CODE_LINE = /[^\n]{1,200}/uy;
 
 /** Gives the same pieces however the text is cut up. */
 export class Markdown {
@@ -27,7 +24,7 @@ export class Markdown {
     const place = this.#place;
     const settled = read(text, place, Math.max(text.lastIndexOf("\n") + 1, text.length - REACH));
     const open = read(text, { ...place }, text.length);
-    const passed = Math.max(0, place.at - 2); // a pattern may look back at one character
+    const passed = Math.max(0, place.at - 4); // a pattern may look back at two characters
     this.#text = text.slice(passed);
     place.at -= passed;
     return { settled, open };
@@ -35,9 +32,12 @@ export class Markdown {
 }
 
 function read(text, place, end) {
-  function take(pattern, acceptable = () => true) {
+  function peek(pattern) {
     pattern.lastIndex = place.at;
-    const found = pattern.exec(text);
+    return pattern.exec(text);
+  }
+  function take(pattern, acceptable = () => true) {
+    const found = peek(pattern);
     if (!found || !acceptable(found)) return null;
     place.at += found[0].length;
     return found;
@@ -45,43 +45,53 @@ function read(text, place, end) {
 
   const pieces = [];
   while (place.at < end) {
-    const piece = place.lineStart ? startLine(take, place) : continueLine(take, place);
-    if (piece) pieces.push(piece);
+    const step = place.lineStart ? (place.fence ? startCodeLine : startLine) : continueLine;
+    pieces.push(...step({ peek, take, place }));
   }
   return pieces;
 }
 
-function startLine(take, place) {
-  if (place.fence) {
-    const closes = ([, fence, rest]) => fence.length >= place.fence.length && !rest.trim();
-    if (take(FENCE, closes)) return (place.block = place.fence = null);
-    const { firstLine } = place;
-    place.lineStart = place.firstLine = false;
-    return firstLine ? null : { text: "\n" };
-  }
+function startLine({ take, place }) {
   const fence = take(FENCE);
   if (fence) {
-    Object.assign(place, { block: "pre", fence: fence[1], firstLine: true });
-    return { block: "pre", language: fence[2].trim() };
+    const [, spaces, bullets, marks, language] = fence;
+    const item = bullets ? startBlock(place, "p").concat(spaces + bullets.trimEnd()) : [];
+    place.fence = { marks, indent: (spaces + bullets).length, inItem: Boolean(bullets) };
+    Object.assign(place, { block: null, firstLine: true });
+    return [...item, { block: "pre", language: language.trim() }];
   }
-  if (take(BLANK)) return (place.block = null);
+  if (take(BLANK)) {
+    place.block = null;
+    return [];
+  }
   place.lineStart = false;
-  const block = take(HEADING) ? "h3" : "p";
-  if (block === "p" && place.block === "p") return { text: "\n" };
-  place.block = block;
-  return { block };
+  return startBlock(place, take(HEADING) ? "h3" : "p");
 }
 
-function continueLine(take, place) {
-  if (!place.fence) {
-    const code = take(CODE);
-    if (code) return { text: code[2], style: "code" };
-    const bold = take(BOLD);
-    if (bold) return { text: bold[1], style: "strong" };
+function startBlock(place, block) {
+  if (block === "p" && place.block === "p") return ["\n"];
+  place.block = block;
+  return [{ block }];
+}
+
+function startCodeLine({ peek, take, place }) {
+  const { fence, firstLine } = place;
+  const indent = peek(INDENT)[0].length;
+  const leavesItem = fence.inItem && indent < fence.indent && !peek(BLANK);
+  const closes = ([, , bullets, marks, rest]) =>
+    marks.startsWith(fence.marks) && indent < fence.indent + 4 && !bullets && !rest.trim();
+  if (leavesItem || take(FENCE, closes)) {
+    place.fence = null;
+    return [];
   }
-  const plain = take(PLAIN);
-  if (plain) return { text: plain[0] };
-  place.at += "\n".length;
-  place.lineStart = true;
-  return null;
+  place.at += Math.min(indent, fence.indent);
+  place.lineStart = place.firstLine = false;
+  return firstLine ? [] : ["\n"];
+}
+
+function continueLine(reader) {
+  const { take, place } = reader;
+  const spans = place.fence ? [...(take(CODE_LINE) ?? [])] : readSpans(reader);
+  if (!spans.length) [place.at, place.lineStart] = [place.at + "\n".length, true];
+  return spans;
 }
