@@ -2,12 +2,13 @@
 
 import re
 
+import pytest
 from playwright.sync_api import expect
 
 from tests.support.cluster import wait_for
 from tests.support.diffusion import Gate
 from tests.support.models import byte_tokenizer, save_model
-from tests.support.playground import last, record_commands, say, visit
+from tests.support.playground import last, list_models, record_commands, say, visit
 from tokenwire import limits
 
 
@@ -169,8 +170,10 @@ def test_it_asks_for_a_key_and_outlives_its_gateway(page, system, locked):
     expect(last(page, "reply")).to_have_text("ébcd")
 
 
-def list_models(page, models):
-    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+def test_only_models_that_write_are_listed(page, system):
+    list_models(page, [{"id": kind, "kind": kind} for kind in ("embed", "generate", "rerank")])
+    visit(page, system.gateway)
+    expect(page.get_by_label("Model").get_by_role("option")).to_have_text(["generate"])
 
 
 def test_the_picked_model_is_picked_again_when_its_worker_is_back(page, system):
@@ -210,16 +213,17 @@ def test_the_system_prompt_is_kept_while_a_model_has_no_use_for_it(page, system)
     expect(page.get_by_label("System prompt")).to_have_value("Be brief.")
 
 
-def test_a_request_over_the_frame_limit_is_not_sent_again(page, system):
+@pytest.mark.parametrize("limit", [limits.MESSAGE_BYTES, limits.REQUEST_BYTES])
+def test_a_request_over_the_frame_limit_is_not_sent_again(page, system, limit):
     visit(page, system.gateway)
     outcome = page.evaluate(
         """async (limit) => {
           const { Client } = await import("/tokenwire.js");
           const events = [], onEvent = (event) => events.push(event.type);
           const client = new Client({ reconnectTimeout: 2000 });
-          const stream = client.generate({ prompt: "é".repeat(limit) }, { onEvent });
+          const stream = client.generate({ prompt: "é".repeat(limit / 2 + 1) }, { onEvent });
           return [await stream.finished().catch((error) => error.code), events];
         }""",
-        limits.MESSAGE_BYTES,
+        limit,
     )
     assert outcome == ["too_large", []]

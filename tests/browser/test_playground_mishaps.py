@@ -5,7 +5,7 @@ from playwright.sync_api import expect
 
 from tests.support.cluster import wait_for
 from tests.support.models import CONTEXT
-from tests.support.playground import last, record_commands, say, visit
+from tests.support.playground import contents, ends, last, press, record_commands, say, visit
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
 
@@ -30,18 +30,6 @@ def network(system):
     network = Network(system.gateway)
     yield network
     network.kill()
-
-
-def press(page, name):
-    page.get_by_role("button", name=name).click()
-
-
-def ends(page, state):
-    expect(last(page, "state")).to_have_text(state)
-
-
-def contents(command):
-    return [message["content"] for message in command["messages"]]
 
 
 def test_a_double_click_sends_one_reply_or_stops_it(page, system):
@@ -173,7 +161,8 @@ def test_a_number_is_sent_as_meant_or_questioned(page, system):
         box.press_sequentially(typed)
         say(page, prompt)
         expect(box).to_be_focused()
-        assert box.evaluate("box => box.validationMessage").startswith(f"{label} takes")
+        complaint = box.evaluate("box => box.validationMessage")
+        assert complaint.startswith(f"{label} takes") and str(2**53 - 1) not in complaint
         box.clear()
     page.get_by_label("Temperature").clear()
     page.get_by_label("Temperature").press_sequentially("0,7")
@@ -230,6 +219,9 @@ def test_a_key_can_be_changed(page, system, locked):
     box.press("Enter")
     for button, key in (("Cancel", locked.key), ("Continue", token)):
         press(page, "Change key")
+        box.fill("a-typo")
+        box.press("Enter")
+        expect(page.get_by_role("alert")).to_have_text("That key is wrong or has expired.")
         box.fill(token)
         press(page, button)
         press(page, "New chat")
@@ -237,3 +229,122 @@ def test_a_key_can_be_changed(page, system, locked):
         say(page, system.script("red").prompt)
         ends(page, "Finished")
         assert commands[-2] == {"type": "auth", "token": key}
+
+
+def test_older_turns_come_back_if_leaving_them_out_did_not_help(page, system):
+    commands = record_commands(page)
+    first, second = system.script("red").prompt, system.script("ab").prompt
+    visit(page, system.gateway)
+    say(page, first)
+    ends(page, "Finished")
+    say(page, "z" * 2 * CONTEXT)
+    press(page, "Leave out older turns")
+    expect(last(page, "edit")).to_be_visible()
+    expect(last(page, "make-room")).to_be_hidden()
+    assert len(contents(commands[-1])) == 1
+    expect(page.locator(".turn:first-child .left-out")).to_be_hidden()
+    press(page, "Edit the message")
+    say(page, second)
+    expect(last(page, "reply")).to_have_text("ab")
+    assert contents(commands[-1]) == [first, "red", second]
+
+
+def test_a_try_that_fails_in_mid_reply_gives_the_good_reply_back(page, system):
+    script = system.script("a", "b", fault="raise", fault_at=4)
+    visit(page, system.gateway)
+    say(page, script.prompt)
+    ends(page, "Finished")
+    script.rewrite(*"uvwxyz")
+    script.allow(2)
+    press(page, "Try again")
+    expect(last(page, "reply")).to_have_text("uv")
+    page.reload()
+    script.allow()
+    expect(last(page, "problem")).to_contain_text("Couldn't try again")
+    expect(last(page, "reply")).to_have_text("ab")
+    ends(page, "Finished")
+
+
+def test_a_complaint_about_an_outage_ends_with_it(page, system, network):
+    visit(page, network)
+    say(page, system.script("red").prompt)
+    ends(page, "Finished")
+    for act in (lambda: press(page, "Try again"), lambda: say(page, "Hello")):
+        network.cut()
+        act()
+        expect(last(page, "problem")).to_contain_text("can't reach a gateway")
+        expect(page.get_by_label("Model")).to_be_disabled()
+        network.mend()
+        expect(last(page, "problem")).to_be_hidden()
+    ends(page, "Cut off by an outage")
+
+
+def test_enter_right_after_escape_sends(page, system):
+    stuck, following = system.script("abc", gated=True), system.script("red")
+    stuck.allow(1)
+    page.clock.install()
+    visit(page, system.gateway)
+    say(page, stuck.prompt)
+    expect(last(page, "reply")).to_have_text("a")
+    page.get_by_label("Message").fill(following.prompt)
+    page.clock.pause_at(page.evaluate("Date.now()") / 1000 + 5)
+    page.keyboard.press("Escape")
+    page.keyboard.press("Enter")
+    page.clock.resume()
+    stuck.allow()
+    expect(page.locator(".state")).to_have_text(["Stopped", "Finished"])
+    expect(page.locator(".reply")).to_have_text(["a", "red"])
+
+
+def test_new_chat_stops_its_own_reply_but_not_that_of_the_tab_it_copies(page, system):
+    commands = record_commands(page)
+    script = system.script("a", endless=True, gated=True)
+    script.allow(2)
+    visit(page, system.gateway)
+    say(page, script.prompt)
+    expect(last(page, "reply")).to_have_text("aa")
+    with page.expect_popup() as opened:  # which gets a copy of the tab's storage
+        page.evaluate("dispatchEvent(new Event('pagehide')), void open(location)")
+    copy = opened.value
+    script.allow(3)
+    expect(last(copy, "reply")).to_have_text("aaa")
+    press(copy, "New chat")
+    expect(copy.locator(".turn")).to_have_count(0)
+    script.allow(20)
+    expect(last(page, "reply")).to_have_text("a" * 20)
+    press(page, "New chat")
+    script.allow()
+    id = commands[0]["id"]
+    assert wait_for(lambda: system.gateway.generation(id)["finish_reason"]) == "user_stopped"
+
+
+def test_a_reply_that_has_expired_is_named_in_words(page, system):
+    commands = record_commands(page)
+    script = system.script("abc", gated=True)
+    script.allow(1)
+    visit(page, system.gateway)
+    say(page, script.prompt)
+    expect(last(page, "reply")).to_have_text("a")
+    page.goto("about:blank")
+    script.allow()
+    system.gateway.client().delete(commands[0]["id"])
+    page.goto(system.gateway.url)
+    expect(last(page, "problem")).to_have_text("The server no longer has this reply.")
+
+
+def test_on_a_phone_a_tap_only_closes_the_settings_and_enter_adds_a_line(browser, system):
+    phone = {"viewport": {"width": 390, "height": 700}, "is_mobile": True, "has_touch": True}
+    with browser.new_context(**phone) as context:
+        page = context.new_page()
+        commands = record_commands(page)
+        visit(page, system.gateway)
+        idea = page.get_by_role("button", name="Write a Python function").bounding_box()
+        page.get_by_role("button", name="Settings").tap()
+        page.touchscreen.tap(idea["x"] + 4, idea["y"] + idea["height"] / 2)
+        expect(page.get_by_label("Top-p")).to_be_hidden()
+        prompt = system.script("red").prompt
+        say(page, prompt)
+        page.keyboard.type("more")
+        page.get_by_role("button", name="Send").tap()
+        ends(page, "Finished")
+        assert [contents(command) for command in commands] == [[f"{prompt}\nmore"]]

@@ -19,6 +19,22 @@ def last(page, part):
     return page.locator(f".turn:last-child .{part}")
 
 
+def press(page, name):
+    page.get_by_role("button", name=name).click()
+
+
+def ends(page, state):
+    expect(last(page, "state")).to_have_text(state)
+
+
+def contents(command):
+    return [message["content"] for message in command["messages"]]
+
+
+def list_models(page, models):
+    page.route("**/v1/models", lambda route: route.fulfill(json={"data": models}))
+
+
 def record_commands(page):
     commands = []
     page.on(

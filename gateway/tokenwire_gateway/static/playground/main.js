@@ -1,13 +1,16 @@
 // The playground: connects the page's controls to the conversation.
 
 import { Client } from "../tokenwire.js";
+import { hasUnsent, setUnsent, suitsModel, unsent } from "./composer.js";
 import { element } from "./format.js";
+import { dropOldImages } from "./images.js";
 import { currentKey, needKey } from "./key.js";
-import { chosenModel, keepChoice, watchModels } from "./models.js";
+import { chosenModel, keepChoice, readsImages, refreshModels, watchModels } from "./models.js";
+import { firstKept, historyOf, requestFor } from "./request.js";
 import { scrollToEnd } from "./scroll.js";
 import { readSettings } from "./settings.js";
 import { thisTab } from "./storage.js";
-import { end, follow, isHistory, newTurn } from "./turn.js";
+import { end, follow, fromText, newTurn, outageEnded, turnFrom } from "./turn.js";
 import { describe, TurnView } from "./view.js";
 
 const CHAT_IDEAS = [
@@ -30,58 +33,85 @@ const busy = () => turns.at(-1)?.ended === false;
 const save = () => thisTab.write("turns", turns);
 
 /** Adds a turn, or puts it in the place of `replaced`, the last one. False if it can't be sent. */
-function send(prompt, replaced) {
+function send(message, replaced, first) {
+  if (busy() && turns.at(-1).stopping) finish(turns.at(-1));
   const model = chosenModel();
-  const settings = model && !busy() && prompt.trim() && readSettings();
+  const settings = model && !busy() && suitsModel(message) && readSettings();
   if (!settings) return false;
   keepChoice();
-  if (replaced) views.get(turns.pop()).element.remove();
-  const turn = { ...newTurn(prompt, turns, model, settings), replaced };
-  turns.push(turn);
-  show(turn);
-  run(turn);
-  scrollToEnd();
+  begin(newTurn(message, { model, ...settings, first: first ?? firstKept(turns) }), replaced);
   return true;
 }
 
+function begin(turn, replaced) {
+  if (turns.length) turns.at(-1).setback = undefined;
+  if (replaced) views.get(turns.pop()).element.remove();
+  turns.push(Object.assign(turn, { replaced }));
+  show(turn);
+  redrawAll();
+  run(turn);
+  scrollToEnd();
+}
+
 function show(turn) {
-  const retry = () => send(turn.prompt, turn) && $("prompt").focus();
-  function makeRoom() {
-    if (!chosenModel()) return;
-    const history = turns.slice(0, -1).filter(isHistory);
-    for (const old of history.slice(0, Math.ceil(history.length / 2))) {
-      old.leftOut = true;
-      views.get(old).draw();
-    }
-    retry();
-  }
-  function edit() {
-    $("prompt").value = [turn.prompt, $("prompt").value].filter(Boolean).join("\n\n");
-    views.get(turns.pop()).element.remove();
-    save();
-    promptChanged();
+  const history = () => historyOf(turns.slice(0, -1), turn.first);
+  const thenFocus = (action) => (argument) => {
+    action(argument);
     $("prompt").focus();
-  }
-  const hasHistory = () => turns.some((other) => other !== turn && isHistory(other));
-  views.set(turn, new TurnView(turn, { retry, makeRoom, edit, hasHistory }));
-  $("turns").append(views.get(turn).element);
+  };
+  const view = new TurnView(turn, {
+    isLatest: () => turn === turns.at(-1),
+    isHistory: () => historyOf(turns, firstKept(turns)).includes(turn),
+    hasHistory: () => history().length > 0,
+    retry: thenFocus(() => send(turn, turn)),
+    goOn: thenFocus((point) => {
+      const settings = readSettings();
+      if (settings) begin(turnFrom(turn, settings.options, point), turn);
+    }),
+    hurry: thenFocus(() => {
+      turn.hurried = true;
+      stream?.endThinking();
+      redrawAll();
+    }),
+    makeRoom: thenFocus(() => {
+      const lastLeftOut = history()[Math.ceil(history().length / 2) - 1];
+      send(turn, turn, turns.indexOf(lastLeftOut) + 1);
+    }),
+    edit: thenFocus(() => {
+      const { prompt, images } = unsent();
+      views.get(turns.pop()).element.remove();
+      setUnsent({
+        prompt: [turn.prompt, prompt].filter(Boolean).join("\n\n"),
+        images: [...(turn.images ?? []), ...images],
+      });
+      redrawAll();
+    }),
+  });
+  views.set(turn, view);
+  $("turns").append(view.element);
 }
 
 async function run(turn) {
   const clock = setInterval(redrawSoon, 500); // silence has to show too
   const isLatest = () => turn === turns.at(-1);
   while (!turn.ended) {
+    stream = null;
+    const request = turn.unaccepted && (await requestFor(turn, turns.slice(0, -1)));
+    if (turn.ended) break;
     const client = new Client({ token: currentKey() });
-    const current = (stream = follow(client, turn, { changed: redrawSoon, isLatest }));
+    const current = (stream = follow(client, turn, request, { changed: redrawSoon, isLatest }));
+    if (turn.hurried) current.endThinking();
     if (turn.stopping) stop();
     save();
     redraw();
     const error = await current.finished().then(() => null, (failure) => failure);
     if (turn.ended) break;
     // The server holds a reply that it has accepted, so an outage of any length is waited out.
-    const held = !turn.request && !current.finishReason;
-    if (error?.code === "unauthorized" && turns.includes(turn)) {
+    const held = !turn.unaccepted && !current.finishReason;
+    if (error?.code === "unauthorized") {
       await needKey();
+    } else if (turn.origin && `${error?.param} ${error?.message}`.includes("continue_from")) {
+      fromText(turn);
     } else if (held && PASSING_ERRORS.includes(error.code)) {
       turn.reconnecting = error.message;
       await new Promise((resolve) => setTimeout(resolve, 1000));
@@ -95,17 +125,16 @@ async function run(turn) {
 function finish(turn, error) {
   if (turn.ended) return;
   end(turn, error);
-  if (!turns.includes(turn)) return;
-  save();
-  redraw();
-  $("announcer").textContent = `${describe(turn)[1]}. ${turn.error ?? turn.setback ?? turn.text}`;
+  if (turn.outage) refreshModels();
+  redrawAll();
+  $("announcer").textContent = `${describe(turn)[1]}. ${turn.setback ?? turn.error ?? turn.text}`;
 }
 
 function stop() {
   if (!busy()) return;
   const turn = turns.at(-1);
   turn.stopping = true;
-  stream.stop();
+  stream?.stop();
   setTimeout(() => finish(turn), STOP_GRACE);
   redraw();
 }
@@ -121,13 +150,13 @@ function redraw() {
   views.get(turn)?.draw();
   if (document.activeElement === $(busy() ? "send" : "stop")) $("prompt").focus();
   $("stop").hidden = !busy();
-  $("send").disabled = busy() || !chosenModel() || !$("prompt").value.trim();
+  $("send").disabled = busy() || !chosenModel() || !hasUnsent();
 }
 
-function promptChanged() {
-  thisTab.write("unsent", $("prompt").value);
-  $("prompt").style.height = "auto";
-  $("prompt").style.height = `${$("prompt").scrollHeight}px`;
+/** After a change that may show on earlier turns too. */
+function redrawAll() {
+  save();
+  for (const turn of turns) views.get(turn).draw();
   redraw();
 }
 
@@ -135,35 +164,33 @@ function modelChanged() {
   const chats = chosenModel()?.chat_template ?? true;
   $("prompt").placeholder = chats ? "Send a message" : "Begin a text for the model to continue";
   $("system").disabled = !chats;
-  const ideas = (chats ? CHAT_IDEAS : TEXT_IDEAS).map((idea) => {
-    const button = element("button", "", idea);
+  $("attach").hidden = !readsImages();
+  const ideas = (chats ? CHAT_IDEAS : TEXT_IDEAS).map((prompt) => {
+    const button = element("button", "", prompt);
     button.disabled = !chosenModel();
-    button.addEventListener("click", () => send(idea) && $("prompt").focus());
+    button.addEventListener("click", () => send({ prompt }) && $("prompt").focus());
     return button;
   });
   $("ideas").replaceChildren(...ideas);
-  redraw();
+  if (chosenModel()) turns.forEach(outageEnded);
+  redrawAll();
 }
 
 $("composer").addEventListener("submit", (event) => {
   event.preventDefault();
-  if (send($("prompt").value)) $("prompt").value = "";
-  promptChanged();
+  if (hasUnsent() && send(unsent())) setUnsent({ prompt: "", images: [] });
 });
-$("prompt").addEventListener("input", promptChanged);
-$("prompt").addEventListener("keydown", (event) => {
-  if (event.key !== "Enter" || event.shiftKey || event.isComposing) return;
-  event.preventDefault();
-  $("composer").requestSubmit();
-});
+$("prompt").addEventListener("input", redraw);
 $("stop").addEventListener("click", stop);
 $("new").addEventListener("click", () => {
-  stop();
+  // Closing stops only a reply that this page began. Any other may be another tab's, of which this
+  // one is a copy, and it pauses if nobody watches.
+  if (busy()) end(turns.at(-1));
+  stream?.close();
   turns.length = 0;
   $("turns").replaceChildren();
   $("announcer").textContent = "";
-  save();
-  redraw();
+  redrawAll();
   $("prompt").focus();
 });
 addEventListener("keydown", (event) => {
@@ -175,7 +202,6 @@ document.addEventListener("visibilitychange", save);
 addEventListener("pagehide", save);
 
 turns.forEach(show);
-$("prompt").value ||= thisTab.read("unsent", "");
-promptChanged();
 if (busy()) run(turns.at(-1));
 watchModels(modelChanged);
+dropOldImages([...turns, unsent()].flatMap(({ images = [] }) => images.map(({ id }) => id)));

@@ -8,20 +8,25 @@ const POLL_INTERVAL = { empty: 1000, serving: 10_000 };
 
 const picker = document.querySelector("#model");
 let models = [];
+let pollNow;
 let wanted = allTabs.read("model"); // outlives a restart of its worker
 
 export const chosenModel = () => models.find((model) => model.id === picker.value);
+
+export const readsImages = () => Boolean(chosenModel()?.input_modalities?.includes("image"));
 
 /** Makes the model in use the one to go back to, should the list change. */
 export function keepChoice() {
   wanted = picker.value;
 }
 
+/** Asks the gateway again at once, as after a request that found it down. */
+export const refreshModels = () => pollNow?.();
+
 /** Keeps the picker up to date, and calls `changed` whenever another model may be chosen. */
 export async function watchModels(changed) {
-  let pollNow;
-  onKeyChange(() => pollNow());
-  addEventListener("online", () => pollNow());
+  onKeyChange(refreshModels);
+  addEventListener("online", refreshModels);
   picker.addEventListener("change", () => {
     keepChoice();
     allTabs.write("model", wanted);
@@ -32,7 +37,9 @@ export async function watchModels(changed) {
     const woken = new Promise((wake) => (pollNow = wake));
     try {
       const served = await new Client({ token: currentKey() }).models();
-      show(served, "Waiting for a worker to load its model", changed);
+      const writers = served.filter(({ kind = "generate" }) => kind === "generate");
+      const awaited = served.length ? "a model that writes text" : "its model";
+      show(writers, `Waiting for a worker to load ${awaited}`, changed);
     } catch (error) {
       if (error.code === "unauthorized") {
         await needKey();
@@ -48,7 +55,7 @@ export async function watchModels(changed) {
 
 function show(served, notice, changed) {
   document.querySelector("#notice").textContent = served.length ? "" : notice;
-  const names = (list) => list.map((model) => model.id).join();
+  const names = (list) => list.map((model) => [model.id, model.input_modalities]).join();
   const same = picker.length && names(served) === names(models);
   wanted ??= chosenModel()?.id;
   models = served;

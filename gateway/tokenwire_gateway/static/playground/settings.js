@@ -42,11 +42,11 @@ function numberIn({ name, whole, min, max = Number.MAX_SAFE_INTEGER }) {
 
 function checkControls() {
   for (const control of CONTROLS) {
-    const { name, label, whole, min, max = Number.MAX_SAFE_INTEGER, slide } = control;
+    const { name, label, whole, min, max, slide } = control;
     const box = form.elements[name];
     const number = numberIn(control);
-    const rule = `${label} takes ${whole ? "digits only," : "a number"} from ${min} to ${max}.`;
-    box.setCustomValidity(Number.isNaN(number) ? rule : "");
+    const rule = whole ? `up to 15 digits, from ${min} up` : `a number from ${min} to ${max}`;
+    box.setCustomValidity(Number.isNaN(number) ? `${label} takes ${rule}.` : "");
     if (!slide) continue;
     const [low, high, , rest] = slide;
     const slider = box.nextElementSibling;
@@ -90,6 +90,21 @@ form.addEventListener("reset", () => {
   setTimeout(checkControls); // the event comes before the values change
 });
 form.addEventListener("submit", (event) => event.preventDefault());
+
+// A browser lets the tap that closes a popover go on to what lies under it.
+let closing = false;
+addEventListener("pointerdown", ({ target }) => {
+  closing = panel.matches(":popover-open") && !panel.contains(target);
+});
+for (const type of ["mousedown", "click"]) {
+  const swallow = (event) => {
+    if (!closing || !event.detail) return; // a key's click has no detail
+    event.preventDefault();
+    event.stopPropagation();
+    panel.hidePopover();
+  };
+  addEventListener(type, swallow, { capture: true });
+}
 
 const root = document.documentElement;
 root.style.colorScheme = allTabs.read("theme", "");
