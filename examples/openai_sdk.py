@@ -9,7 +9,7 @@ KEY = os.environ.get("TOKENWIRE_API_KEY", "none")  # the SDK insists on one
 
 client = OpenAI(base_url=f"{URL}/v1", api_key=KEY)
 with client.chat.completions.create(
-    model=client.models.list().data[0].id,
+    model=next(model.id for model in client.models.list() if model.kind == "generate"),
     messages=[{"role": "user", "content": input("Ask: ")}],
     max_tokens=200,
     stream=True,

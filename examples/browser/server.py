@@ -4,7 +4,7 @@ import os
 from pathlib import Path
 from typing import Annotated
 
-import httpx
+import aiohttp
 import uvicorn
 from fastapi import FastAPI, Header
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -24,17 +24,19 @@ def page() -> HTMLResponse:
 
 
 @app.post("/token")
-def mint_token(origin: Annotated[str, Header()] = "") -> JSONResponse:
+async def mint_token(origin: Annotated[str, Header()] = "") -> JSONResponse:
     try:
-        answer = httpx.post(
+        async with aiohttp.request(
+            "POST",
             f"{URL}/v1/tokens",
             # With the page's origin, a gateway that won't let the page in says why.
             headers={"Authorization": f"Bearer {KEY}", "Origin": origin},
             # Your own login decides the subject. One subject can't see another's generations.
             json={"subject": "ann", "expires_in": 600, "max_tokens": 200},
-        )
-        return JSONResponse(answer.json(), answer.status_code)
-    except (httpx.TransportError, ValueError):
+            timeout=aiohttp.ClientTimeout(5),
+        ) as answer:
+            return JSONResponse(await answer.json(), answer.status)
+    except (aiohttp.ClientError, TimeoutError):
         return JSONResponse({"error": {"message": f"no gateway answers at {URL}"}}, 502)
 
 

@@ -1,9 +1,10 @@
 // A chat on the stock useChat, which talks to the gateway itself.
 
 import { useChat } from "@ai-sdk/react";
-import { DefaultChatTransport, generateId, lastAssistantMessageIsCompleteWithToolCalls } from "ai";
+import { DefaultChatTransport, lastAssistantMessageIsCompleteWithToolCalls } from "ai";
 import { useEffect, useState } from "react";
 import { createRoot } from "react-dom/client";
+import { load, save } from "./storage.js";
 
 const API = `${GATEWAY_URL}/v1/ui/chat`; // server.mjs fills in the address
 const LOCAL_TIME = {
@@ -20,18 +21,25 @@ async function authorization() {
   return { Authorization: `Bearer ${token}` };
 }
 
-const transport = new DefaultChatTransport({
-  api: API,
-  headers: authorization,
-  body: {
-    tools: [{ type: "function", function: LOCAL_TIME }],
-    temperature: 0.5,
-    truncation: "auto",
-  },
-});
+// For the next request only: useChat would repeat a call's own `body` with each tool's result.
+let once = {};
+
+function body() {
+  const tools = [{ type: "function", function: LOCAL_TIME }];
+  const options = { tools, temperature: 0.5, truncation: "auto", ...once };
+  once = {};
+  return options;
+}
+
+const transport = new DefaultChatTransport({ api: API, headers: authorization, body });
+
+async function hasExpired(generation) {
+  const headers = await authorization();
+  return (await fetch(`${GATEWAY_URL}/v1/generations/${generation}`, { headers })).status === 404;
+}
 
 // The conversation is the page's to keep. The gateway keeps the latest reply.
-const saved = JSON.parse(sessionStorage.getItem("chat")) ?? { id: generateId(), messages: [] };
+const saved = await load();
 
 function Chat() {
   const [position, setPosition] = useState(null);
@@ -56,8 +64,9 @@ function Chat() {
   const last = messages.at(-1);
   const busy = status === "submitted" || status === "streaming";
   const cut = last?.role === "assistant" && (error instanceof TypeError || error?.statusCode > 500);
+  const unfinished = last?.role === "assistant" && ENDINGS[last.metadata?.finish_reason] !== "";
 
-  useEffect(() => sessionStorage.setItem("chat", JSON.stringify({ id, messages })), [id, messages]);
+  useEffect(() => save({ id, messages }), [id, messages]);
 
   // useChat doesn't reconnect by itself while its tab is visible.
   useEffect(() => {
@@ -68,8 +77,28 @@ function Chat() {
   function send(event) {
     event.preventDefault();
     setNotice(null);
-    chat.sendMessage({ text: event.target.message.value });
+    const { message, images } = event.target;
+    chat.sendMessage({ text: message.value, files: images.files });
     event.target.reset();
+  }
+
+  // The request that made the last step is sent again, and the step comes back whole. If the
+  // gateway no longer has its tokens, the model goes on from the message's text.
+  async function goOn() {
+    setNotice(null);
+    const { generation } = last.metadata;
+    const expired = await hasExpired(generation).catch(({ message }) => void setNotice(message));
+    if (expired === undefined) return;
+    const step = last.parts.findLastIndex(({ type }) => type === "step-start");
+    const parts = expired ? last.parts : last.parts.slice(0, step);
+    once = {
+      continue_from: expired ? null : { id: generation },
+      continue_final_message: ["text", "reasoning"].includes(parts.at(-1)?.type),
+    };
+    chat.setMessages([...messages.slice(0, -1), { ...last, parts }]);
+    await chat.sendMessage();
+    // A refusal brings no step, so the old one is put back.
+    chat.setMessages((now) => (now.at(-1).metadata?.generation === generation ? messages : now));
   }
 
   // useChat's stop only hangs up, which pauses the reply. The route ends it for good.
@@ -96,8 +125,10 @@ function Chat() {
       {notice && <p role="alert">{notice}</p>}
       {error && <p role="alert">{cut ? "Reconnecting…" : error.message}</p>}
       {error && !cut && <button onClick={() => chat.regenerate()}>Try again</button>}
+      {unfinished && !busy && !cut && <button onClick={goOn}>Continue</button>}
       <form onSubmit={send}>
         <input name="message" aria-label="Message" autoComplete="off" autoFocus required />
+        <input name="images" aria-label="Images" type="file" accept="image/*" multiple />
         <button disabled={busy}>Send</button>
         <button type="button" disabled={!busy && !cut} onClick={stop}>Stop</button>
       </form>
@@ -116,8 +147,9 @@ function Message({ role, parts, metadata, live }) {
   );
 }
 
-function Part({ type, text, input, output, errorText }) {
+function Part({ type, text, url, filename, input, output, errorText }) {
   if (type === "text") return <p>{text}</p>;
+  if (type === "file") return <img src={url} alt={filename} />;
   if (type === "reasoning") return <details><summary>Reasoning</summary>{text}</details>;
   if (type === "tool-local_time") return <code>Time in {input?.zone}: {output ?? errorText}</code>;
   return null;

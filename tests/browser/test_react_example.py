@@ -1,35 +1,23 @@
 """examples/react in Chromium: the AI SDK's own useChat against /v1/ui/chat."""
 
 import json
-import shutil
-from pathlib import Path
 
-import httpx
 import pytest
 from playwright.sync_api import expect
 
-from tests.support.cluster import Process, environment, wait_for
-from tests.support.node import NPM, PACKAGES, needs_packages
+from tests.support.cluster import wait_for
+from tests.support.node import NPM, REACT_EXAMPLE, needs_packages, react_example
 
 pytestmark = needs_packages
 
-EXAMPLE = Path(__file__).parents[2] / "examples/react"
 CALL = '<tool_call>\n{"name": "local_time", "arguments": {"zone": "Europe/Oslo"}}\n</tool_call>'
 
 
 @pytest.fixture(scope="module")
 def origin(locked, tmp_path_factory):
-    folder = tmp_path_factory.mktemp("react") / "app"
-    shutil.copytree(EXAMPLE, folder, ignore=shutil.ignore_patterns("node_modules"))
-    (folder / "node_modules").symlink_to(PACKAGES)
-    env = environment(url=locked.url, api_key=locked.key) | {"PORT": str(locked.page_port)}
-    server = Process(["node", "server.mjs"], folder / "server.log", env)
-    origin = f"http://127.0.0.1:{locked.page_port}"
-    try:
-        server.wait_until(lambda: httpx.get(origin, trust_env=False))
+    folder = tmp_path_factory.mktemp("react")
+    with react_example(folder, locked.url, locked.key, locked.page_port) as origin:
         yield origin
-    finally:
-        server.kill()
 
 
 @pytest.fixture
@@ -66,7 +54,7 @@ class Chat:
 
 
 def test_it_installs_the_versions_that_are_tested():
-    own, tested = (json.loads((each / "package.json").read_text()) for each in (EXAMPLE, NPM))
+    own, tested = (json.loads((each / "package.json").read_text()) for each in (REACT_EXAMPLE, NPM))
     assert own["dependencies"].items() <= tested["dependencies"].items()
 
 
@@ -148,3 +136,32 @@ def test_a_killed_gateway_never_leaves_a_cut_reply_looking_complete(chat, page, 
 def test_under_another_name_it_says_what_to_allow(page, origin):
     page.goto(origin.replace("127.0.0.1", "localhost"))
     expect(page.get_by_role("alert")).to_contain_text("is not in TOKENWIRE_CORS_ORIGINS")
+
+
+def test_continue_in_a_tool_loop_and_after_the_reply_has_expired(chat, page, system):
+    def stop_and_continue(script, *shown, expire=False):
+        expect(chat.replies).to_have_text(list(shown))
+        with page.expect_response("**/stop"):
+            page.get_by_role("button", name="Stop").click()
+        if expire:
+            chat.client.delete(chat.generations()[0]["id"], subject="ann")
+            chat.open()
+        page.get_by_role("button", name="Continue").click()
+        script.allow()
+
+    # The first step is continued into a call, and the request with its result continues nothing.
+    second = system.script("abcdef", gated=True)
+    first = system.script(second.prompt, CALL, gated=True)
+    first.allow(len(second.prompt))
+    second.allow(2)
+    chat.say(first.prompt)
+    stop_and_continue(first, second.prompt)
+    stop_and_continue(second, second.prompt, "ab")
+    chat.shows_whole(second.prompt, "abcdef")
+    expect(page.locator("code")).to_have_count(1)
+
+    third = system.script("xyz", gated=True)
+    third.allow(2)
+    chat.say(third.prompt)
+    stop_and_continue(third, second.prompt, "abcdef", "xy", expire=True)
+    chat.shows_whole(second.prompt, "abcdef", "xy", "xyz")  # a script starts afresh

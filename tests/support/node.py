@@ -1,15 +1,19 @@
 """Programs in Node, which may import the packages of tests/npm."""
 
 import json
+import shutil
 import subprocess
+from contextlib import contextmanager
 from functools import cache
 
+import httpx
 import pytest
 
-from tests.support.cluster import Process
+from tests.support.cluster import Process, environment
 from tests.support.tools import NPM, need
 
 PACKAGES = NPM / "node_modules"
+REACT_EXAMPLE = NPM.parents[1] / "examples/react"
 
 needs_packages = pytest.mark.needs("node", "npm packages")
 
@@ -41,3 +45,19 @@ def run_node(folder, source, **given):
     finally:
         program.kill()
     return program.output
+
+
+@contextmanager
+def react_example(folder, url, key, port):
+    """Serves a copy of examples/react, and gives its origin."""
+    app = folder / "app"
+    shutil.copytree(REACT_EXAMPLE, app, ignore=shutil.ignore_patterns("node_modules"))
+    (app / "node_modules").symlink_to(PACKAGES)
+    env = environment(url=url, api_key=key) | {"PORT": str(port)}
+    server = Process(["node", "server.mjs"], app / "server.log", env)
+    origin = f"http://127.0.0.1:{port}"
+    try:
+        server.wait_until(lambda: httpx.get(origin, trust_env=False))
+        yield origin
+    finally:
+        server.kill()

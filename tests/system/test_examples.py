@@ -2,13 +2,13 @@
 
 import re
 import subprocess
-import sys
 from pathlib import Path
 
 import pytest
 
 from tests.support.cluster import environment
 from tests.support.http import payloads
+from tests.support.installs import as_its_reader
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
 KEY = "k" * 32
@@ -24,9 +24,9 @@ def locked_gateway(_standing_system):
 
 @pytest.fixture
 def run(system, locked_gateway):
-    def run(program, example):
+    def run(*command):
         result = subprocess.run(
-            [program, EXAMPLES / example],
+            command,
             input=f'Where is "Paris" \\ $HOME? {system.script(REPLY).prompt}\n',
             env=environment(url=locked_gateway.url, api_key=KEY),
             capture_output=True,
@@ -48,7 +48,7 @@ def run(system, locked_gateway):
     ],
 )
 def test_in_python(run, example, ending):
-    assert run(sys.executable, example).startswith(f"Ask: {REPLY}\n{ending}")
+    assert run(*as_its_reader(example)).startswith(f"Ask: {REPLY}\n{ending}")
 
 
 @pytest.mark.parametrize("heading", ["OpenAI's SDK", "Anthropic's SDK", "Our clients"])
@@ -65,15 +65,28 @@ def test_the_manuals_snippets_stream_and_stop(system, locked_gateway, capsys, he
 
 @pytest.mark.process
 def test_the_back_end_says_that_it_needs_a_key():
-    command = [sys.executable, EXAMPLES / "browser/server.py"]
+    command = as_its_reader("browser/server.py")
     result = subprocess.run(command, env=environment(), capture_output=True, text=True, timeout=60)
     assert result.returncode == 1
     assert result.stderr.startswith("Set TOKENWIRE_API_KEY")
 
 
+@pytest.mark.process
+def test_a_package_that_only_the_tests_have_is_hidden_from_an_example():
+    *command, _ = as_its_reader("python_client.py")
+    result = subprocess.run([*command, EXAMPLES / "openai_sdk.py"], capture_output=True, text=True)
+    assert "ModuleNotFoundError: import of openai halted" in result.stderr
+
+
+def test_every_example_has_its_line():
+    readme = (EXAMPLES / "README.md").read_text()
+    names = {each.name for each in EXAMPLES.glob("[a-z]*")}
+    assert {name for name in names if f"examples/{name}" not in readme} == set()
+
+
 @pytest.mark.needs("curl")
 def test_with_curl(run):
-    models, events = run("sh", "curl.sh").split("Ask: ")
+    models, events = run("sh", EXAMPLES / "curl.sh").split("Ask: ")
     *chunks, end = payloads(events.splitlines())
     assert '"tiny"' in models
     assert "".join(chunk["choices"][0]["delta"].get("content", "") for chunk in chunks) == REPLY
