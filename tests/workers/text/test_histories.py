@@ -176,3 +176,14 @@ def test_a_thought_that_the_final_message_opens_goes_on():
     prepared = prepare(family.pipeline, messages=history, continue_final_message=True)
     assert prepared.prompt_ids[-2:] == family.encode("<think>I")
     assert read(prepared, family.encode("t is</think>Yes")) == ("t is", "Yes", [])
+
+
+@pytest.mark.parametrize("name", ["qwen3", "qwen3.5", "gemma4", "gpt-oss"])
+def test_a_last_message_with_only_reasoning_goes_on_inside_its_thought(name):
+    family, begun = FAMILIES[name], {"role": "assistant", "reasoning_content": "It begins with its"}
+    prepared = prepare(family.pipeline, messages=[USER, begun], continue_final_message=True)
+    thinking = family.pipeline._format.thinking
+    prompt = family.tokenizer.decode(prepared.prompt_ids)
+    assert re.search(rf"{re.escape(thinking.opener)}\n?It begins with its\Z", prompt)
+    ids = family.tokenizer.encode(f" own{thinking.closer}", add_special_tokens=False)
+    assert read(prepared, ids) == (" own", "", [])

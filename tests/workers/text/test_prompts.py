@@ -110,11 +110,17 @@ def test_ids_are_shortened_for_a_template_that_insists():
     assert (len(of_call), of_result) == (9, of_call)
 
 
-@pytest.mark.parametrize("arguments", ['{"a": "\\ud800"}', "[" * 1500, "half {"], ids=len)
+@pytest.mark.parametrize("arguments", ["[" * 1500, "half {"], ids=len)
 def test_earlier_arguments_that_are_no_sound_object_stay_a_string(arguments):
     call = {"function": {"name": "weather", "arguments": arguments}}
     text = render(byte_tokenizer(), messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
     assert json.dumps(arguments) in text
+
+
+def test_half_a_character_in_earlier_arguments_is_replaced():
+    call = {"function": {"name": "weather", "arguments": '{"a": "\\ud800"}'}}
+    text = render(byte_tokenizer(), messages=[*HI, {"role": "assistant", "tool_calls": [call]}])
+    assert '{"a": "\ufffd"}' in text
 
 
 @pytest.mark.parametrize("is_named", [False, True])

@@ -33,7 +33,8 @@ class ParserFactory:
         if not request.messages:
             return "no thought"
         if request.continue_final_message:
-            begun = request.messages[-1].content.lstrip()
+            last = request.messages[-1]
+            begun = last.content.lstrip() or (opener if last.reasoning_content else "")
             return "in thought" if begun.startswith(opener) and closer not in begun else "continued"
         tail = self._tail(prompt_ids).rstrip()
         if tail.endswith(opener):

@@ -59,6 +59,8 @@ class Renderer:
         offered = request.tools if request.tool_choice != "none" else []
         tools = [t.model_dump(exclude_none=True, exclude={"function": {"strict"}}) for t in offered]
         begun = messages[-1] if request.continue_final_message else None
+        if begun and begun.reasoning_content and not begun.content.strip() and messages[1:]:
+            return self._within_thought(request, messages[:-1], begun.reasoning_content)
         fitted, tools = self._fitter.fit(
             [self._fields(each, each is begun) for each in messages], self._escaper.escape(tools)
         )
@@ -79,6 +81,13 @@ class Renderer:
         """The digests of the images, as `render` orders them: it may sort a turn's results."""
         fitted, _ = self._fitter.fit([self._fields(each, False) for each in messages], [])
         return [digest for each in fitted for digest in IMAGE_MARK.findall(each["content"])]
+
+    def _within_thought(self, request: Request, earlier: list[Message], thought: str) -> str:
+        """A template would close the thought, or drop it. So it follows a turn that is begun."""
+        text = self.render(request.model_copy(update={"continue_final_message": False}), earlier)
+        if not text.rstrip().endswith(opener := self._thinking.opener):
+            text += opener + "\n" * (f"{opener}\\n" in self._template.source)
+        return text + str(self._by_role["assistant"].escape(thought))
 
     def _fields(self, message: Message, goes_on: bool) -> Json:
         fields = message.model_dump(exclude_none=True, exclude={"parts"})
