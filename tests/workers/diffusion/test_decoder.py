@@ -171,6 +171,17 @@ def test_a_stop_string_does_not_wait_for_the_rest_of_its_block(tmp_path):
     assert min(passes) < 16
 
 
+def test_a_budget_ends_a_thought_inside_a_block(babbler):
+    (letter,) = babbler.metadata.tokenizer.encode("a", add_special_tokens=False)
+    messages = [{"role": "user", "content": "a"}, {"role": "assistant", "content": "<think>"}]
+    options = {"messages": messages, "continue_final_message": True, "max_tokens": 20}
+    for budget in range(5):
+        asked = {"thinking_budget": budget, "logit_bias": {str(letter): 100}}
+        (result,) = local.run(babbler, options | asked)
+        assert "".join(token.get("reasoning", "") for token in result.tokens) == "a" * budget
+        assert result.text == "a" * (20 - budget - len("</think>"))
+
+
 def test_the_cache_spares_finished_blocks(babbler):
     generation, widths = local.prepare(babbler, prompt="x" * 39, ignore_eos=True), []
     hook = babbler.decoder._network._model.register_forward_pre_hook(
@@ -192,6 +203,7 @@ def test_the_cache_spares_finished_blocks(babbler):
         ({"grammar": 'start: "a"'}, "grammar"),
         ({"tools": [{"function": {"name": "f"}}], "tool_choice": "required"}, "tool_choice"),
         ({"echo": True, "logprobs": True}, "echo"),
+        ({"continue_from": {"id": "a1"}}, "continue_from"),
     ],
 )
 def test_what_it_cannot_honour_is_refused_by_name(babbler, options, name):

@@ -6,6 +6,7 @@ from decimal import Decimal
 
 import pytest
 
+from tests.support.checking import said
 from tests.support.families import FAMILIES, each_form, prepare
 from tests.workers.text.test_constraints import ASKED, fits
 from tokenwire import TokenwireError
@@ -49,15 +50,17 @@ def test_a_number_that_cannot_be_held_is_refused_by_name(schema, named):
 
 
 @each_form
-def test_a_tools_numbers_are_held_or_refused_in_every_form(family, caplog):
+def test_a_tools_numbers_are_held_or_refused_in_every_form(family):
     call = family.writes(calls=[("f", {"n": 2**63 - 1})])
     assert fits(family, call, tools=[tool(INT64)], tool_choice="required")
     assert not fits(family, call.replace("807", "808"), tools=[tool(INT64)])
     tools = [tool({"type": "integer", "enum": [SNOWFLAKE]})]
-    with pytest.raises(TokenwireError, match=f"tools: .*enum: {SNOWFLAKE}"):
+    with pytest.raises(TokenwireError, match=f"tools: .*tool f, property 'n': enum: {SNOWFLAKE}"):
         prepare(family.pipeline, **ASKED, tools=tools, tool_choice="required")
-    assert prepare(family.pipeline, **ASKED, tools=tools).constraint is None
-    assert f"runs unchecked: enum: {SNOWFLAKE}" in caplog.text
+    for number, finish in ((SNOWFLAKE, "eos_token"), (SNOWFLAKE + 1, "constraint_violation")):
+        assert (
+            said(family, family.writes(calls=[("f", {"n": number})]), tools=tools).finish == finish
+        )
 
 
 @pytest.mark.parametrize(

@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 from transformers import AutoTokenizer
 
+from tests.support.checking import said, settled
 from tests.support.families import (
     CONTEXT,
     FAMILIES,
@@ -146,6 +147,7 @@ def test_a_strict_call_that_came_whole_and_wrong_is_a_violation(city, several):
     for token in family.encode(json.dumps({"parameters": {"city": city}, "name": "weather"})):
         assert generation.fits(token)
         generation.add(SampledToken(token))
+    settled(generation)
     sound = None if several else "stop_sequence"
     assert generation.finish_reason == (sound if city == "Oslo" else "constraint_violation")
 
@@ -206,24 +208,25 @@ def test_a_schema_that_bare_values_cannot_follow_is_forced_as_json():
     jsonschema.validate(json.loads(arguments), schema)
 
 
-def test_alternatives_that_multiply_are_given_up_on(caplog):
+def test_alternatives_that_multiply_are_given_up_on():
     levels = {str(n): {"anyOf": [{"$ref": f"#/$defs/{n + 1}"}] * 2} for n in range(40)}
     schema = {"properties": {"a": {"$ref": "#/$defs/0"}}, "$defs": levels | {"40": SHORT}}
     tools = [{"function": {"name": "deep", "parameters": schema, "strict": True}}]
     family, call = FAMILIES["qwen3-coder"], ("deep", {"a": "12"})
     prepared = prepare(family.pipeline, **ASKED, tools=tools)
-    assert "runs unchecked: too many alternatives" in caplog.text
+    assert not fits(family, family.writes(calls=[("deep", {"b": "12"})]), tools=tools)
     assert read(prepared, family.encode(family.writes(calls=[call])))[2] == [
         ("deep", '{"a": "12"}')
     ]
 
 
-def test_a_strict_tool_that_cannot_be_compiled_runs_unchecked_and_is_logged(caplog):
+def test_a_strict_tool_that_cannot_be_compiled_is_checked_and_spoils_no_other():
     family = FAMILIES["qwen2.5"]
     odd = {"name": "odd", "strict": True, "parameters": {"not": {"required": ["a"]}}}
     tools = [*STRICT, {"function": odd}]
     assert fits(family, family.writes(calls=[("odd", {"a": 1})]), tools=tools)
-    assert "the strict tool odd runs unchecked" in caplog.text
+    reply = said(family, family.writes(calls=[("odd", {"a": 1})]), tools=tools)
+    assert "the call to odd breaks its schema: not fails at $" in reply.error
     assert not fits(family, family.writes(calls=[("weather", {})]), tools=tools)
 
 

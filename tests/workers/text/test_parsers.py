@@ -121,12 +121,11 @@ def test_a_declared_formats_end_tokens_and_blank_lines(closer, said, expected):
     assert read(prepared, tokenizer.encode(said, add_special_tokens=False)) == expected
 
 
-def test_declared_thinking_is_read_beside_calls_in_a_known_form(caplog):
+def test_declared_thinking_is_read_beside_calls_in_a_known_form():
     tokenizer = declaring("<tool_call>", "</tool_call>", FAMILIES["qwen2.5"].template)
     strict = [{"function": TOOLS[0]["function"] | {"strict": True}}]
     prepared = prepare(pipeline_for(tokenizer), messages=ask("Hi"), tools=strict)
     assert read(prepared, tokenizer.encode(f"((Hm)){CALL}")) == ("Hm", "", [OSLO])
-    assert "strict tools run unchecked" in caplog.text
 
 
 @pytest.mark.parametrize("special", [False, True])

@@ -6,24 +6,19 @@ from threading import Event
 
 import pytest
 
+from tests.support.checking import begin
 from tests.support.continuing import claim_for
-from tests.support.families import CONTEXT, FAMILIES, pipeline_for, prepare, read, summary
+from tests.support.families import FAMILIES, pipeline_for, prepare, read, summary
 from tests.support.http import TOOLS, ask
 from tests.support.models import EOS, byte_tokenizer
 from tokenwire.errors import TokenwireError
 from tokenwire.protocol import Frame
 from tokenwire_workers.batch import SampledToken
-from tokenwire_workers.engine.generation import Generation
 
 THINKERS = ("qwen3", "qwen3.5", "ministral3", "gemma4", "gpt-oss")
 each_thinker = pytest.mark.parametrize("family", [FAMILIES[n] for n in THINKERS], ids=THINKERS)
 SCHEMA = {"const": {"a": 1}}
 ASKED = {"messages": ask("Hi"), "reasoning_effort": "low"}
-
-
-def begin(pipeline, claim, eos_ids):
-    prompt_ids, text, constraint = pipeline.prepare(claim)
-    return Generation(claim, prompt_ids, text, eos_ids, CONTEXT, constraint)
 
 
 def play(generation, wishes):

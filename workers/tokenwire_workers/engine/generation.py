@@ -14,6 +14,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire.protocol import FinishReason, Frame, Score
 from tokenwire_workers.batch import Mask, PlacedImage, SampledToken
+from tokenwire_workers.engine.checks import ReplyChecks
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.engine.outbox import Outbox, reason_for
 from tokenwire_workers.engine.scores import (
@@ -72,11 +73,19 @@ class Generation:
         self._constraint = constraint
         self._choices: Future[Choices] | None = None  # for the next token
         self._repeats = 0
+        held_tools = constraint.held_tools if constraint else ()
+        self.checks = ReplyChecks(request, keys.tenant_of(claim.address), held_tools)
+        self._has_last_tail = False
         self._replay(claim.events)
 
     @property
     def finished(self) -> bool:
         return self.finish_reason is not None
+
+    @property
+    def is_withheld(self) -> bool:
+        """What is new is not to be published, until a finished value has passed its check."""
+        return bool(self.checks.pending)
 
     @property
     def new_tokens(self) -> int:
@@ -164,9 +173,9 @@ class Generation:
             fields |= self._score(sampled)
         self.last_token = fields | self.counters
         self.outbox.emit_token(self.last_token)
+        self.checks.close_calls(self.text.closed_calls, self.outbox.seq)
         if self._constraint and self._constraint.is_broken:
-            message = "the model wrote a call that doesn't fit its strict tool, or ended too early"
-            self.fail(TokenwireError("constraint_violation", message))
+            self.fail(TokenwireError("constraint_violation", "the model ended too early"))
         elif reason := self._stop_reason():
             self.finish(reason)
 
@@ -181,13 +190,29 @@ class Generation:
         self.outbox.fail(error)
 
     def take_update(self) -> Update:
-        """All that is new since the last call."""
+        """All that is new since the last call, unless it is withheld."""
         try:
-            self.outbox.record_tail(self.text.tail(final=self.finished) | self.counters)
+            self._record_tail()
         except Exception:  # it would end the engine's loop, and every other reply with it
             log.exception("its held text can't be read", extra=about(self.id))
             self.fail(TokenwireError("engine_error", "the worker failed to read the reply"))
-        return self.outbox.take()
+        if failure := self.checks.take_failure():
+            seq, error = failure
+            if seq < self.outbox.seq:  # whatever followed would make the call look finished
+                del self.token_ids[seq - self.outbox.seq :]
+                self.outbox.rewind(seq)
+                self.outbox.record_tail({"text": ""} | self.counters)
+            self.fail(error)
+        return self.outbox.poll() if self.is_withheld else self.outbox.take()
+
+    def _record_tail(self) -> None:
+        if self._has_last_tail:
+            return
+        tail = self.text.tail(final=self.finished)
+        self.outbox.record_tail(tail | self.counters)
+        self._has_last_tail = self.finished
+        if self.finish_reason in ("eos_token", "stop_sequence"):
+            self.checks.close_reply(tail, self.outbox.seq)
 
     def _fits_constraint(self, token: int) -> bool:
         return not self._constraint or self._constraint.fits(token)
@@ -199,17 +224,19 @@ class Generation:
             raise cannot_continue("can't be combined with echo")
         for token in tokens:
             scores = inherited_scores(token, request)
-            fits = self._fits_constraint(token["token_id"])
-            delta = self._accept(token["token_id"])
-            if not fits or (self._constraint and self._constraint.is_broken):
-                seq = self.outbox.seq + 1
+            id, seq = token["token_id"], self.outbox.seq + 1
+            if not self._fits_constraint(id):
                 raise cannot_continue(f"this request's constraint rejects the token at seq {seq}")
-            self.outbox.emit("token", token_id=token["token_id"], **delta, **scores)
+            self.outbox.emit("token", token_id=id, **self._accept(id), **scores)
+            self.checks.close_calls(self.text.closed_calls, seq)
             if reason := self._stop_reason():
                 self.inherited = len(self.token_ids)
                 self.outbox.record(prompt_tokens=len(self.prompt_ids) + self.inherited)
                 self.finish(reason)
+                self._record_tail()
                 break
+        if failure := self.checks.take_failure(wait=True):
+            raise cannot_continue(f"at seq {failure[0]}, {failure[1].message}")
 
     def _stop_reason(self) -> FinishReason | None:
         """The stop conditions, checked after each token. The first that holds names the end."""
@@ -241,6 +268,7 @@ class Generation:
             if event.type == "token":
                 self.last_token = json.loads(event)
                 self._accept(self.last_token["token_id"])
+        self.checks.skip_calls(self.text.closed_calls)
 
     def _accept(self, token: int) -> dict[str, Any]:
         """Advance by a new or a replayed token, and return its delta."""
@@ -248,6 +276,7 @@ class Generation:
         self.token_ids.append(token)
         self._choices = None
         delta = self.text.add(token)
+        self.checks.add(delta)
         if self._constraint:
             self._constraint.accept(token)
         return delta

@@ -4,7 +4,7 @@ import logging
 import threading
 import time
 from collections.abc import Callable, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from queue import SimpleQueue
 
 from tokenwire.bus.messages import Update
@@ -15,6 +15,7 @@ from tokenwire_workers.engine.generation import Generation
 
 # One that only waits has nothing to publish, but must hear of its stop.
 _POLL_INTERVAL = 0.1
+_IDLE_SECONDS = 0.01  # that a step waits for a check, and so an arrival may wait
 
 log = logging.getLogger(__name__)
 
@@ -97,10 +98,15 @@ class Engine:
         self._isolated[generation] = len(generation.token_ids)
 
     def _step(self) -> None:
-        alone = next(iter(self._isolated), None)
+        alone = next((each for each in self._isolated if not each.finished), None)
+        batch = [alone] if alone else [each for each in self._running if not each.finished]
+        if not batch:
+            checks = [each.checks.pending[0] for each in self._running if each.is_withheld]
+            wait([check.verdict for check in checks], _IDLE_SECONDS, FIRST_COMPLETED)
+            return
         self._stepping_since = time.monotonic()
         try:
-            self._decoder.step([alone] if alone else list(self._running))
+            self._decoder.step(batch)
         except Exception as error:
             if not self._is_sound():
                 raise
@@ -134,7 +140,7 @@ class Engine:
             update = generation.take_update()
             if update["fence"] in self._to_release:
                 update["release"] = True
-            if generation.finished or "release" in update:
+            if "finish" in update or "release" in update:
                 leaving[generation] = self._remove(generation)  # or it would run past its end
             elif not (generation in polled or _has_news(update)):
                 continue
@@ -169,6 +175,7 @@ class Engine:
 
     def _remove(self, generation: Generation) -> Future[str]:
         self._decoder.forget(generation)
+        generation.checks.cancel()
         self._isolated.pop(generation, None)
         self._to_release.discard(generation.claim.fence)
         return self._running.pop(generation)

@@ -67,6 +67,16 @@ class Outbox:
         self._update = self._empty_update()
         return update
 
+    def poll(self) -> Update:
+        """An update that keeps back all that is new, and only reads the stop key."""
+        return self._empty_update() | {"after": self._update["after"]}
+
+    def rewind(self, seq: int) -> None:
+        """Drop the tokens after `seq`, none of which has been taken."""
+        del self._update["events"][seq - self._update["after"] :]
+        self._update["tokens"] -= self.seq - seq
+        self.seq = seq
+
     def _empty_update(self) -> Update:
         address, fence = self._claim.address, self._claim.fence
         return Update(address=address, fence=fence, after=self.seq, events=[], tokens=0, record=[])

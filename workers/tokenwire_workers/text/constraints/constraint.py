@@ -35,7 +35,8 @@ class Constraint:
     """Bans the tokens that would leave a grammar, from the reply's first token to its last."""
 
     ends_reply = True
-    is_broken = False  # by a token that could not be steered
+    is_broken = False  # by an end token that could not be steered
+    held_tools: Collection[str] = ()  # those whose whole schema it was made from
 
     def __init__(self, matcher: LLMatcher, vocab_size: int, eos_ids: Collection[int]) -> None:
         self._matcher: LLMatcher | None = matcher  # None while the model is free
@@ -60,7 +61,7 @@ class Constraint:
             self._spare_seconds = min(self._spare_seconds + _SECONDS_PER_TOKEN, _SPARE_SECONDS)
         if self._matcher:
             self._unread = token
-            if token in self._eos_ids:
+            if self.ends_reply and token in self._eos_ids:
                 self._catch_up()
                 self.is_broken |= not self._matcher.is_accepting()
 
@@ -149,10 +150,9 @@ class StrictCalls(Constraint):
             self._matcher = None
         elif cue and not self._matcher:
             matcher = self._one_call.deep_copy()
+            # A call that has begun in another way goes on freely, and is only checked.
             if self._timed(matcher.consume_tokens, self._tokenize(cue.text)):
                 self._matcher = matcher
-            elif cue.tool:  # a loose opening is let by, but not loose arguments
-                self.is_broken = True
         if self._matcher and self._matcher.is_accepting():
             self._matcher = None
 

@@ -16,7 +16,14 @@ from tokenwire_workers.text.schemas import (
     walk,
 )
 
-_OPEN_ENDED = ("additionalProperties", "patternProperties", "enum", "const", *SAME_VALUE)
+_OPEN_ENDED: tuple[str, ...] = (
+    "additionalProperties",
+    "patternProperties",
+    "enum",
+    "const",
+    *SAME_VALUE,
+)
+_OPEN_ENDED += ("if", "dependencies", "dependentRequired", "dependentSchemas")
 _ONLY_FOR = {
     "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
     "object": ("propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
@@ -73,6 +80,10 @@ def closed(schema: Json) -> Json:
     schemas, waiting, seen = list(walk(root)), [root], set()
     if "allOf" not in root and not any(map(_adds_to_another, schemas)):
         waiting += [resolve(each.get("$ref"), root) for each in schemas]
+        waiting += [each for each in schemas[1:] if "$anchor" in each or "$id" in each]
+    if joined := list(filter(_joins, schemas)):  # another schema may add keys to these
+        seen = {id(resolve(each.get("$ref"), root)) for each in walk(root, *joined)} - {id(root)}
+        seen |= {id(part) for each in joined for part in listed(each.get("allOf"))}
     while waiting:
         if isinstance(each := waiting.pop(), dict) and "allOf" not in each and id(each) not in seen:
             seen.add(id(each))
@@ -93,6 +104,13 @@ def _close(schema: Json) -> list[Any]:
         if not isinstance(least, int) or least <= len(properties):
             schema["additionalProperties"] = False
     return inner
+
+
+def _joins(schema: Json) -> bool:
+    """Whether it applies several schemas to one value, or to the values within it."""
+    has_own = not schema.keys().isdisjoint(("properties", "items"))
+    combines = not schema.keys().isdisjoint(COMBINERS)
+    return len(listed(schema.get("allOf"))) > 1 or (has_own and combines)
 
 
 def _adds_to_another(schema: Json) -> bool:

@@ -70,7 +70,7 @@ class ParserFactory:
             "no thought" if constrained and not format.thinks else opening,
             markers=self._markers(str(forms)),
             id_prefix=id_prefix,
-            blank="\n" if constrained else None,  # a grammar may want its answer's leading space
+            constrained=constrained,
             midway=request.continue_final_message and begun != format.thinking.opener,
         )
 

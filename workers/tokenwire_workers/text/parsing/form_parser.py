@@ -36,10 +36,10 @@ class FormParser:
         *,
         markers: dict[int, str] | None = None,
         id_prefix: str = "call_",
-        blank: str | None = None,
+        constrained: bool = False,
         midway: bool = False,
     ) -> None:
-        """`tools` has each one's parameters. `blank` is what counts as layout after a marker.
+        """`tools` has each one's parameters. A `constrained` answer is all one message.
 
         If the prompt has left a thought `midway`, a leading space is part of its text.
         """
@@ -49,9 +49,10 @@ class FormParser:
         self._form, self._thinking = calls, thinking = format.calls, format.thinking
         self._tools = tools
         self._id_prefix = id_prefix
-        self._blank = blank
+        self._blank = "\n" if constrained else None  # a grammar may want a leading space
         self._thought_ends = _with_layout(thinking.closer, 1 if thinking.trims else 0)
-        self._answer_ends: tuple[str, ...] = (thinking.closer,) if thinking.turn else ()
+        has_messages = thinking.turn and not constrained
+        self._answer_ends: tuple[str, ...] = (thinking.closer,) if has_messages else ()
         if tools and calls.opener:
             self._answer_ends += _with_layout(calls.opener, 2 if calls.trims else 0)
         self._state = "think" if opening == "in thought" else "start"
