@@ -377,3 +377,31 @@ def test_replies_that_overflow_a_shared_context_take_turns(small):
         ends = [frame for frame in wire.until("done", 4) if frame["type"] == "done"]
     assert [end["usage"]["completion_tokens"] for end in ends] == [8] * 4
     assert small.worker.output.count("give llama-server --parallel") == 1
+
+
+def test_thinking_is_ended_by_a_budget_and_by_a_command(pool, wire):
+    begun = {"role": "assistant", "content": "<think>Let me list the rivers of Europe:"}
+    asked = {"messages": [*ask("Name a river."), begun], "continue_final_message": True}
+    asked |= {"temperature": 0, "ignore_eos": True}
+    frames = wire.generate(**asked, thinking_budget=4, max_tokens=12)
+    assert sum("reasoning" in frame for frame in frames) == 4
+    assert text_of(frames)
+
+    wire.send("generate", id="hurried", max_tokens=200, **asked)
+    frames = wire.until("token", 2)
+    assert pool.gateway.http.post("/v1/generations/hurried/end_thinking").is_success
+    while not text_of(frames):
+        frames += wire.until("token")
+    wire.send("stop", id="hurried")
+    assert wire.until("done")[-1]["finish_reason"] == "user_stopped"
+
+
+def test_a_reply_is_continued_where_that_is_exact(pool, wire):
+    asked = {"prompt": "Once upon a time", "temperature": 0}
+    whole = wire.generate(**asked, max_tokens=8)
+    place = {"id": whole[0]["id"], "after": 4}
+    assert ids_of(wire.generate(**asked, max_tokens=5, continue_from=place)) == ids_of(whole)
+    sampled = asked | {"temperature": 1, "max_tokens": 2, "continue_from": place}
+    assert ids_of(wire.generate(**sampled, seed=1))[:3] == ids_of(whole)[:3]
+    inexact = wire.generate(**sampled, presence_penalty=1)
+    assert inexact[-1]["error"]["param"] == "continue_from"

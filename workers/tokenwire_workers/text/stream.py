@@ -59,6 +59,10 @@ class TextStream:
         return self._stops.stopped
 
     @property
+    def has_stops(self) -> bool:
+        return self._stops.has_stops
+
+    @property
     def closed_calls(self) -> int:
         return self._parser.closed_calls if self._parser else 0
 

@@ -72,11 +72,14 @@ class Continuation:
             max_tokens=generation.max_tokens - len(generation.token_ids),
         )
         if not self._refused:
-            return call
+            return replace(
+                call, needs_early_count=not self._knows_cache and _may_be_cut(generation)
+            )
+        fitting = frozenset(allowed[:MOST_LISTED_TOKENS].tolist())
         repair = replace(call, max_tokens=1, refusals=len(self._refused))
         if len(allowed) > MOST_LISTED_TOKENS and len(self._refused) < _MOST_REDRAWS:
-            return replace(repair, banned=tuple(self._refused))
-        return replace(repair, allowed=frozenset(allowed[:MOST_LISTED_TOKENS].tolist()))
+            return replace(repair, banned=tuple(self._refused), fitting=fitting)
+        return replace(repair, allowed=fitting)
 
     def take(self, output: Output) -> None:
         generation = self.generation
@@ -122,6 +125,14 @@ class Continuation:
     def _add(self, sampled: SampledToken) -> None:
         self._refused = []
         self.generation.add(sampled)
+
+
+def _may_be_cut(generation: Generation) -> bool:
+    """Whether the request has a reason, which the engine doesn't know, to drop a call."""
+    request = generation.request
+    limits = (request.thinking_budget, request.max_nfe, request.max_repetition_run)
+    is_steered = request.needs_grammar or not request.parallel_tool_calls
+    return generation.text.has_stops or is_steered or any(each is not None for each in limits)
 
 
 def sampling_of(generation: Generation, defaults: dict[str, Any]) -> dict[str, Any]:

@@ -25,7 +25,8 @@ from tokenwire_workers.upstream.slots import Slot, Slots
 
 _FORCE = 1000  # a bias that no difference between logits outweighs, at a temperature of 1
 _LOWEST_LOGPROB = -9999.0  # as vLLM and our own sampler give for an impossible token
-_INVALID_TEXT = "Failed to parse input"
+# Builds word it in one way or the other.
+_INVALID_TEXT = ("Failed to parse input", "does not match the expected Content-only format")
 _CONTEXT_FULL = "Context size has been exceeded"
 # The order that our own sampler has. Naming them also turns off the server's others.
 _SAMPLERS = ["penalties", "temperature", "top_k", "top_p", "min_p"]
@@ -110,7 +111,7 @@ class LlamaServer:
                 else:
                     raise EngineFailure("ended a stream before its last event")
         except EngineFailure as failure:
-            if _INVALID_TEXT not in str(failure):
+            if not any(words in str(failure) for words in _INVALID_TEXT):
                 raise
             yield Output([await self._likeliest(call, context, lambda token: True)])
             return

@@ -31,6 +31,8 @@ class UpstreamCall:
     logit_bias: dict[int, float] = field(default_factory=dict)
     allowed: Collection[int] = ()  # if any, nothing else may be drawn
     banned: Collection[int] = ()
+    fitting: Collection[int] = ()  # to be allowed instead, by a server that can ban nothing
+    needs_early_count: bool = False  # of cached tokens, since the call may be dropped unfinished
     top_logprobs: int | None = None  # None asks for no logprobs at all
     ignore_eos: bool = False
     tenant: str = ""

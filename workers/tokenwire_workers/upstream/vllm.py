@@ -3,10 +3,11 @@
 import asyncio
 from collections.abc import AsyncGenerator, Iterable
 from contextlib import aclosing
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from tokenwire.errors import invalid
+from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import Request
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.text.lineage import cannot_continue
@@ -17,6 +18,8 @@ _SLOTS = 128  # it doesn't tell its --max-num-seqs, and no default of that is lo
 _MOST_BIASES = MOST_LISTED_TOKENS - 24  # the rest is room for a repair's bans
 _SCORES_AT_ONCE = 32  # of a prompt, which is what a step then takes of them
 _BAN = -100  # the lowest bias that it takes
+_SPECULATES = "not yet supported with speculative decoding"  # of a bias, and so of a ban
+_REPLY_PENALTIES = ("presence_penalty", "frequency_penalty")  # which count one call's tokens
 
 
 class Vllm:
@@ -27,6 +30,8 @@ class Vllm:
     def __init__(self, http: Http, model: str) -> None:
         self._http = http
         self._model = model
+        # It tells neither, so both are learnt from its answers.
+        self._counts_cache = self._speculates = False
 
     async def describe(self) -> Description:
         await self._http.json("/health")
@@ -47,17 +52,38 @@ class Vllm:
             raise invalid(message, "logit_bias")
 
     def check_inheritance(self, sampling: dict[str, Any], is_fork: bool) -> None:
-        for name in ("presence_penalty", "frequency_penalty"):
+        for name in _REPLY_PENALTIES:
             if sampling[name]:
                 raise cannot_continue(f"vLLM can't count the earlier tokens for {name}")
 
     async def stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
+        if call.needs_early_count and self._counts_cache and call.max_tokens > 1:
+            # The count comes only with a call's end. A later call's penalties would miss its token.
+            is_penalised = any(call.sampling[name] for name in _REPLY_PENALTIES)
+            async with aclosing(self._stream(replace(call, max_tokens=1))) as outputs:
+                async for output in outputs:
+                    yield output._replace(tokens=[]) if is_penalised else output
+            if not is_penalised:
+                return
+        if call.banned and self._speculates:
+            call = replace(call, banned=(), allowed=call.fitting)
+        try:
+            async with aclosing(self._stream(call)) as outputs:
+                async for output in outputs:
+                    yield output
+        except TokenwireError as refusal:
+            if not (call.banned and _SPECULATES in refusal.message):
+                raise
+            self._speculates = True  # the decoder calls again
+
+    async def _stream(self, call: UpstreamCall) -> AsyncGenerator[Output]:
         body = self._body(call) | {"stream": True, "stream_options": {"include_usage": True}}
         last: list[SampledToken] = []  # kept for the usage, which comes after them
         async with aclosing(self._http.events("/v1/completions", body)) as events:
             async for event in events:
                 if not event["choices"]:
                     details = event["usage"].get("prompt_tokens_details") or {}
+                    self._counts_cache |= "cached_tokens" in details
                     yield Output(last, details.get("cached_tokens"))
                     return
                 (choice,) = event["choices"]
