@@ -25,7 +25,12 @@ RUN apt-get update && apt-get install -y --no-install-recommends gcc libc6-dev \
     && rm -rf /var/lib/apt/lists/*
 # A layer of its own, since it is gigabytes. TORCH_INDEX picks a build for a CPU or an older driver.
 ARG TORCH_INDEX=
-RUN pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} torch
+# torch itself comes from that index alone, or pip would fall back on the default build in silence.
+RUN pip download --no-deps --dest /tmp/torch ${TORCH_INDEX:+--index-url "$TORCH_INDEX"} torch \
+    && pip install ${TORCH_INDEX:+--extra-index-url "$TORCH_INDEX"} /tmp/torch/*.whl \
+    && rm -r /tmp/torch
+# Where GKE mounts the driver.
+ENV LD_LIBRARY_PATH=/usr/local/nvidia/lib64 PATH=$PATH:/usr/local/nvidia/bin
 COPY . /src
 RUN pip install "/src[worker,otel]"
 USER tokenwire
