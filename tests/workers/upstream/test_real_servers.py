@@ -402,6 +402,7 @@ def test_a_reply_is_continued_where_that_is_exact(pool, wire):
     place = {"id": whole[0]["id"], "after": 4}
     assert ids_of(wire.generate(**asked, max_tokens=5, continue_from=place)) == ids_of(whole)
     sampled = asked | {"temperature": 1, "max_tokens": 2, "continue_from": place}
-    assert ids_of(wire.generate(**sampled, seed=1))[:3] == ids_of(whole)[:3]
+    fork = wire.generate(**sampled, seed=1)
+    assert ids_of(fork)[:3] == ids_of(whole)[:3], json.dumps(fork[-1])
     inexact = wire.generate(**sampled, presence_penalty=1)
     assert inexact[-1]["error"]["param"] == "continue_from"

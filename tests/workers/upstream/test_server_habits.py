@@ -136,3 +136,17 @@ def test_llama_servers_words_for_a_text_that_is_not_utf8(pipeline, words):
         news.append,
     )
     assert [token.token_id for token in news[0].tokens] == [200]
+
+
+def test_llama_server_forks_a_sampled_reply_but_cannot_continue_it(pipeline, vllm):
+    earlier = vllm.generate(prompt="Hi", seed=5)
+    client = SimpleNamespace(server=LlamaServer(None, pipeline.vocabulary, 256))
+
+    def take_up(**options):
+        generation = begin(pipeline, claim_for(earlier, 3, prompt="Hi", **options), [EOS])
+        UpstreamDecoder(client, DEFAULTS).restore_counters(generation)
+
+    take_up(seed=1)
+    take_up(seed=5, temperature=0)
+    with pytest.raises(TokenwireError, match=r"continue_from: .*give another seed"):
+        take_up(seed=5)
