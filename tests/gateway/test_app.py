@@ -26,6 +26,9 @@ COUNTING = {
         ("responses", "/v1/responses/input_tokens"),
     ]
 }
+RANKED = {"query": "a", "documents": ["b"]}
+ENCODING = {"POST /v1/embeddings": {"input": "a"}}
+ENCODING |= dict.fromkeys(("POST /v1/rerank", "POST /v2/rerank"), RANKED)
 NAMING_ONE = [
     "GET /v1/generations/{id}",
     "GET /v1/generations/{id}/events",
@@ -139,6 +142,15 @@ class Walk:
         )
         assert led - plain == len("[system]" + SYSTEM) + 1
 
+    def encoding(self, body):
+        for claims, more in [
+            ({"models": ["other"]}, {}),
+            ({"generation": "another"}, {}),
+            ({}, {"subject": "another"}),
+        ]:
+            fields, token = body | {"model": "tiny"} | more, self.token(**claims)
+            assert self.gateway.http.post(self.path, json=fields, headers=token).status_code == 403
+
     def refusals(self, dialect):
         for claims, options in [
             ({"models": ["other"]}, {"model": "tiny"}),
@@ -185,7 +197,7 @@ class Walk:
 def test_on_no_route_does_a_token_pass_its_claims_or_reach_another_user(system, locked, subtests):
     routes = all_routes(locked)
     assert routes == sorted(
-        [*GENERATING, *COUNTING, *NAMING_ONE, *LISTING, *ABOUT_MODELS, *FOR_KEYS]
+        [*GENERATING, *COUNTING, *ENCODING, *NAMING_ONE, *LISTING, *ABOUT_MODELS, *FOR_KEYS]
     )
     for route in routes:
         with subtests.test(route):
@@ -195,6 +207,8 @@ def test_on_no_route_does_a_token_pass_its_claims_or_reach_another_user(system, 
                 walk.continuing(GENERATING[route])
             elif route in COUNTING:
                 walk.counting(COUNTING[route])
+            elif route in ENCODING:
+                walk.encoding(ENCODING[route])
             elif route in NAMING_ONE:
                 walk.naming_one()
             elif route in LISTING:

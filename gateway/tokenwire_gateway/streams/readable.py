@@ -13,6 +13,8 @@ from tokenwire.request import Message, Request
 from tokenwire_gateway.access.calls import current_call
 from tokenwire_gateway.streams.pictures import fault_of
 
+NO_IMAGES = "does not support image input."
+
 
 async def readable(requests: Sequence[Request], model: str, sees: bool) -> Sequence[Request]:
     """With only text and, for a model that `sees`, sound images. They have the same messages."""
@@ -30,7 +32,7 @@ async def readable(requests: Sequence[Request], model: str, sees: bool) -> Seque
                 given, part = part, await _as_read(part, message, sees)
                 if isinstance(part, Unread) and number == newest and not given.earlier:
                     place = f"{given.within or f'messages.{number}.content'}.{given.index}"
-                    raise _refusal(part, place, model, sees)
+                    raise _refusal(part, place, requests[0].model or model, sees)
             images += isinstance(part, Image)
             notes += isinstance(part, Unread)
             parts.append(Text(part.text) if isinstance(part, Unread) else part)
@@ -60,6 +62,6 @@ async def _as_read(part: Image | Unread, message: Message, sees: bool) -> Image 
 
 
 def _refusal(part: Unread, place: str, model: str, sees: bool) -> TokenwireError:
-    if part.is_image and not sees:  # on these words, Claude Code drops the image and goes on
-        return invalid(f"{place}: {model} does not support image input.", place)
+    if part.is_image and not sees:
+        return invalid(f"{place}: {model} {NO_IMAGES}", place)
     return invalid(f"{place}: {model} can't read {part.what}", place)

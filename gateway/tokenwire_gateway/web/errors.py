@@ -56,9 +56,10 @@ def headers_of(error: TokenwireError) -> dict[str, str]:
 def error_body(error: TokenwireError) -> dict[str, Any]:
     status = status_of(error)
     kind = _TYPE.get(status, "invalid_request_error" if status < 500 else "server_error")
-    return {
-        "error": {"message": error.message, "type": kind, "param": error.param, "code": error.code}
-    }
+    message = error.message
+    if error.code == "context_length_exceeded":  # LangChain goes by these words, not by the code
+        message += ". The prompt is too long: it exceeds the context window"
+    return {"error": {"message": message, "type": kind, "param": error.param, "code": error.code}}
 
 
 def error_response(

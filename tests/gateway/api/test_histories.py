@@ -106,3 +106,16 @@ def test_a_route_that_we_lack_is_named_as_unsupported(system, path, status):
     answer = system.gateway.http.post(path, json={})
     assert answer.status_code == status
     assert f"POST {path}: this route is unsupported" in answer.json()["error"]["message"]
+
+
+def test_refusals_have_the_words_that_clients_act_on(system):
+    def refusal(route, content):
+        body = {"messages": ask(content), "max_tokens": 1}
+        return system.gateway.http.post(f"/v1/{route}", json=body).json()["error"]["message"]
+
+    assert refusal("messages", [PNG_BLOCK]) == "tiny does not support image input."
+    pdf = {"type": "document", "source": {"type": "base64", "data": "AAAA"}}
+    assert refusal("messages", [pdf]).endswith("does not support PDF input")
+    overflow = refusal("chat/completions", "a" * 3000)
+    assert "maximum context length is 2048 tokens" in overflow  # LiteLLM
+    assert "prompt is too long" in overflow  # LangChain

@@ -95,5 +95,9 @@ def test_a_bad_picture_is_refused_by_its_place_and_leaves_no_trace(pool):
     for data in (PNG[:-99], b"only text", blank_png(12_000, 12_000)):
         error = start(pool, image_part(PNG), image_part(data)).json()["error"]
         assert (error["code"], error["param"]) == ("invalid_request", "messages.0.content.1")
+    block = {"type": "image", "source": {"type": "base64", "data": "AAAA"}}
+    body = {"messages": [said("user", [block])], "max_tokens": 1}
+    message = pool.gateway.http.post("/v1/messages", json=body).json()["error"]["message"]
+    assert message.startswith("Could not process image: messages.0.content.0: ")  # for Claude Code
     assert not pool.redis.client.keys(keys.IMAGE + "*")
     assert "Warning" not in pool.gateway.output

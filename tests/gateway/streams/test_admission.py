@@ -1,4 +1,5 @@
 import json
+import select
 import socket
 
 import pytest
@@ -166,4 +167,19 @@ def test_a_reader_that_stays_stalled_is_dropped(system):
             stalled.send("generate", **WORDY | {"max_tokens": 2000})
         wait_for(lambda: system.record("dropped").get("state") == "running")
         wait_for(lambda: system.record("dropped")["state"] == "paused")
+    gateway.kill()
+
+
+def test_a_large_body_that_only_trickles_gives_up_its_place(system):
+    gateway = system.add_gateway(send_timeout=0.5)
+    head = b"POST /v1/completions HTTP/1.1\r\nHost: localhost\r\nContent-Length: 999999\r\n\r\n"
+    with socket.create_connection(("127.0.0.1", gateway.port)) as connection:
+        connection.sendall(head + b" " * (2**18 + 1))
+
+        def is_refused():
+            connection.sendall(b" ")
+            return select.select([connection], [], [], 0.05)[0]
+
+        wait_for(is_refused, timeout=20)
+        assert connection.recv(1000).startswith(b"HTTP/1.1 400")
     gateway.kill()
