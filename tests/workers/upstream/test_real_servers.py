@@ -398,11 +398,11 @@ def test_thinking_is_ended_by_a_budget_and_by_a_command(pool, wire):
 
 def test_a_reply_is_continued_where_that_is_exact(pool, wire):
     asked = {"prompt": "Once upon a time", "temperature": 0}
-    whole = wire.generate(**asked, max_tokens=8)
+    whole = wire.generate(**asked, max_tokens=8, seed=7)
     place = {"id": whole[0]["id"], "after": 4}
     assert ids_of(wire.generate(**asked, max_tokens=5, continue_from=place)) == ids_of(whole)
     sampled = asked | {"temperature": 1, "max_tokens": 2, "continue_from": place}
     fork = wire.generate(**sampled, seed=1)
-    assert ids_of(fork)[:3] == ids_of(whole)[:3], json.dumps(fork[-1])
+    assert ids_of(fork)[:3] == ids_of(whole)[:3]
     inexact = wire.generate(**sampled, presence_penalty=1)
     assert inexact[-1]["error"]["param"] == "continue_from"
