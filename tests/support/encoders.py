@@ -15,16 +15,16 @@ _SIZES = {"hidden_size": 32, "intermediate_size": 64, "num_hidden_layers": 2}
 _SIZES |= {"num_attention_heads": 4, "max_position_embeddings": CONTEXT, "initializer_range": 0.2}
 
 
-def _save_network(folder, auto_class, kind, seed=0, padding_side="right", **config):
+def _save_network(folder, auto_class, kind, padding_side="right", template=None, **config):
     import torch
     from transformers import AutoConfig
 
     from tests.support.models import byte_tokenizer
 
-    tokenizer = byte_tokenizer(template=None)
+    tokenizer = byte_tokenizer(template)
     tokenizer.pad_token, tokenizer.model_max_length = "</s>", CONTEXT
     tokenizer.init_kwargs["padding_side"] = padding_side
-    torch.manual_seed(seed)
+    torch.manual_seed(0)
     config = AutoConfig.for_model(kind, vocab_size=len(tokenizer), **_SIZES | config)
     auto_class.from_config(config).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
@@ -53,6 +53,22 @@ def save_reranker(folder, num_labels=1):
     from transformers import AutoModelForSequenceClassification
 
     return _save_network(folder, AutoModelForSequenceClassification, "bert", num_labels=num_labels)
+
+
+def save_causal_reranker(folder):
+    """As Qwen3's: a chat template, and the difference of two logits at the last position."""
+    from sentence_transformers import CrossEncoder
+    from sentence_transformers.base.modules import Transformer
+    from sentence_transformers.cross_encoder.modules import LogitScore
+    from transformers import AutoModelForCausalLM
+
+    from tests.support.models import CHAT_TEMPLATE
+
+    with tempfile.TemporaryDirectory() as network:
+        _save_network(network, AutoModelForCausalLM, "llama", template=CHAT_TEMPLATE)
+        layers = [Transformer(network, transformer_task="text-generation"), LogitScore(40, 41)]
+        CrossEncoder(modules=layers, device="cpu").save(str(folder), create_model_card=False)
+    return str(folder)
 
 
 class EncoderWorker(Process):

@@ -1,11 +1,14 @@
 """Embedding and reranking through a whole pool, with the SDKs that users have."""
 
 import json
+import os
 import socket
 import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
+from unittest.mock import patch
 
 import cohere
 import numpy as np
@@ -16,11 +19,13 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.cluster import Cluster, environment, wait_for
 from tests.support.encoders import CONTEXT, add_encoder, save_embedder, save_reranker
-from tests.support.teams import log_lines, metric, mint, using
+from tests.support.teams import Receiver, log_lines, metric, mint, using
+from tests.support.traces import export_to, spans_at
 from tokenwire.bus import keys
+from tokenwire.bus.messages import MAX_STRIKES
 
-KEYS = {name: name + "-0123456789abcdef0123456789" for name in ("shop", "lab", "few", "poor")}
-KEYS |= {name: name + "-0123456789abcdef0123456789" for name in ("kill", "chat", "gone")}
+NAMES = ("shop", "lab", "few", "poor", "kill", "chat", "gone")
+KEYS = {name: name + "-0123456789abcdef0123456789" for name in NAMES}
 POLICIES = {
     "few": "requests_per_minute = 2\nmax_open = 1",
     "poor": "tokens_per_day = 100",
@@ -38,12 +43,14 @@ def standing(tmp_path_factory, model_folder):
     folder = tmp_path_factory.mktemp("embeddings")
     tables = (f'[{name}]\nkeys = ["{KEYS[name]}"]\n{POLICIES.get(name, "")}\n' for name in KEYS)
     (folder / "keys.toml").write_text("".join(tables))
-    with Cluster(folder, model_folder()) as pool:
+    with Receiver() as receiver, Cluster(folder, model_folder()) as pool:
+        pool.receiver = receiver
         pool.embedder = save_embedder(folder / "embedder")
         pool.reranker = save_reranker(folder / "reranker")
-        pool.worker = add_encoder(pool, pool.embedder, False, served_name="vectors")
         ranker = add_encoder(pool, pool.reranker, False, served_name="ranks", truncation="auto")
-        pool.gateway = pool.add_gateway(keys_file=folder / "keys.toml", log_format="json")
+        with patch.dict(os.environ, export_to(receiver)):
+            pool.worker = add_encoder(pool, pool.embedder, False, served_name="vectors")
+            pool.gateway = pool.add_gateway(keys_file=folder / "keys.toml", log_format="json")
         pool.add_worker()
         pool.library = SentenceTransformer(pool.embedder, device="cpu")
         for worker in (pool.worker, ranker):
@@ -200,6 +207,19 @@ def test_budgets_policies_and_claims_hold(pool):
     assert post(pool, key="wrong", input="a").status_code == 401
 
 
+def test_a_call_is_one_trace_with_a_span_for_each_piece(pool):
+    trace = "0af7651916cd43dd8448eb211c80319c"
+    headers = using(SHOP) | {"traceparent": f"00-{trace}-b7ad6b7169203331-01"}
+    answer = pool.gateway.http.post("/v1/embeddings", json={"input": documents(200)}, headers=headers)
+
+    def tokens():
+        spans = (span for span in spans_at(pool.receiver) if span.trace == trace)
+        own = [span for span in spans if span.name == "embeddings vectors"]
+        return sum(span.values["gen_ai.usage.input_tokens"] for span in own)
+
+    wait_for(lambda: tokens() == answer.json()["usage"]["prompt_tokens"])
+
+
 def running(pool):
     return [a for a in pool.open_addresses() if pool.redis.client.hget(keys.RECORD + a, "part")]
 
@@ -250,20 +270,7 @@ def test_a_killed_worker_loses_no_vector_and_nothing_stays_in_redis(pool):
     vector = post(pool, input=texts[0], encoding_format="base64").json()["data"][0]["embedding"]
     assert b"vectors" in stored
     assert b"Confidential" not in stored
-    assert vector[:2].encode() + vector[2:12].encode() not in stored
-
-
-def test_a_job_that_waited_for_a_model_of_another_kind_is_refused_by_its_worker(pool):
-    gateway = pool.add_gateway(expected_models="later")
-    with ThreadPoolExecutor() as threads:
-        body = CHAT | {"model": "later"}
-        chat = threads.submit(gateway.http.post, "/v1/chat/completions", json=body)
-        wait_for(pool.open_addresses)
-        worker = add_encoder(pool, pool.reranker, served_name="later")
-        assert "'later' is a reranking model" in chat.result().json()["error"]["message"]
-    worker.signal(15)
-    assert worker.wait() == 0
-    gateway.kill()
+    assert vector[:12].encode() not in stored
 
 
 def test_the_example_answers_from_a_folder(pool, tmp_path):
@@ -281,3 +288,27 @@ def test_the_example_answers_from_a_folder(pool, tmp_path):
     assert done.stdout.count("[from a.txt, b.md]") == 2
     requests = {model: count for _, model, count, _ in used(pool, "lab")}
     assert requests["ranks"] == requests["tiny"] == 2
+
+
+@pytest.fixture
+def expectant(pool):
+    """A gateway that takes calls for a model which has no worker."""
+    gateway = pool.add_gateway(expected_models="later")
+    yield gateway
+    gateway.kill()
+
+
+def test_a_late_worker_refuses_a_chat_and_a_piece_that_kills_workers_fails(pool, expectant):
+    with ThreadPoolExecutor() as threads:
+        send = partial(threads.submit, expectant.http.post, timeout=300)
+        rerank = send("/v1/rerank", json=RERANK | {"model": "later"})
+        (address,) = wait_for(pool.open_addresses)
+        pool.redis.client.hset(record := keys.RECORD + address, "strikes", MAX_STRIKES - 1)
+        chat = send("/v1/chat/completions", json=CHAT | {"model": "later"})
+        wait_for(lambda: len(pool.open_addresses()) == 2)
+        worker = add_encoder(pool, pool.reranker, False, served_name="later")
+        worker.allow(1)  # its trial at start-up
+        assert "'later' is a reranking model" in chat.result().json()["error"]["message"]
+        wait_for(lambda: pool.redis.client.hget(record, "on_trial") == "1")
+        worker.kill()
+        assert "3 workers died on this request" in rerank.result().json()["error"]["message"]

@@ -9,11 +9,13 @@ from types import SimpleNamespace
 
 import numpy as np
 import pytest
+import torch
 from safetensors.torch import load_file, save_file
-from sentence_transformers import SentenceTransformer
+from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.cluster import wait_for
-from tests.support.encoders import save_embedder, save_reranker
+from tests.support.encoders import save_causal_reranker, save_embedder, save_reranker
+from tests.support.models import CHAT_TEMPLATE
 from tokenwire.errors import SetupError, TokenwireError
 from tokenwire.pieces import Piece
 from tokenwire.settings import WorkerSettings
@@ -23,7 +25,7 @@ from tokenwire_workers.embedding.reader import Row
 from tokenwire_workers.embedding.recognition import kind_of
 
 TEXTS = ["a", "Hello, 日本", "http://127.0.0.1/cat.png", " spaces ", "A longer text. " * 5]
-MANY = [f"{number} " + "word " * 20 for number in range(5)]  # enough to be run in halves
+MANY = [f"{number} " + "word " * 16 for number in range(7)]  # enough to be run in halves
 
 
 def load(folder):
@@ -35,19 +37,28 @@ def load(folder):
     "options",
     [
         {"kind": "llama", "pooling": "lasttoken", "padding_side": "left"},
+        {"kind": "llama", "pooling": "lasttoken", "template": CHAT_TEMPLATE},
         {"kind": "bert", "pooling": "cls"},
         {"kind": "t5", "pooling": "mean", "d_kv": 8, "d_ff": 64, "num_decoder_layers": 1},
         {"kind": "bert", "pooling": "mean", "include_prompt": False},
     ],
-    ids=str,
+    ids=lambda options: "-".join([options["kind"], options["pooling"], *list(options)[2:3]]),
 )
 def test_a_padded_pass_gives_each_input_the_vector_that_it_has_alone(tmp_path, options):
     folder = save_embedder(tmp_path, **options)
     encoder, library = load(folder), SentenceTransformer(folder, device="cpu")
     for texts in (TEXTS, MANY):
-        rows = encoder.reader.read(Piece(inputs=texts, input_type="query"))
+        rows = encoder.reader.read(Piece(inputs=texts, input_type="query", truncation="auto"))
         expected = library.encode_query(texts, batch_size=1)
         np.testing.assert_allclose(encoder.run(rows), expected, atol=1e-5)
+
+
+def test_a_reranker_that_is_a_language_model_gives_the_librarys_logits(tmp_path):
+    folder, texts = save_causal_reranker(tmp_path), [*TEXTS, "Too long. " * 30]
+    pairs, encoder = [("Which?", text) for text in texts], load(folder)
+    expected = CrossEncoder(folder).predict(pairs, batch_size=1, activation_fn=torch.nn.Identity())
+    rows = encoder.reader.read(Piece(inputs=texts, query="Which?", truncation="auto"))
+    np.testing.assert_allclose(encoder.run(rows)[:, 0], expected, atol=1e-4)
 
 
 @pytest.mark.parametrize(

@@ -27,7 +27,7 @@ Values = NDArray[np.float32]
 _CPU_PASS_WORK = 10**10
 _CPU_PASS_TOKENS = (128, 1024)
 _GPU_PASS_TOKENS = 16_384
-_HALF_TOKENS = 128  # fewer would not repay a second walk through the layers
+_HALF_TOKENS = 256  # fewer would not repay a second walk through the layers
 
 
 class Encoder:

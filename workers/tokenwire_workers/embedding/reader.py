@@ -77,7 +77,8 @@ class Reader:
         size = sum(map(len, texts)) + len(texts) * len(piece.query or "")
         module, lock = self._large if size > _SMALL_CHARACTERS else self._small
         cut = {"truncation": "longest_first" if limit else False, "max_length": limit}
-        options = {"text": {"padding": False, **cut}, "common": {"return_tensors": None}}
+        text = {"padding": False, "verbose": False, **cut}  # or it warns of what `read` refuses
+        options = {"text": text, "common": {"return_tensors": None}}
         with lock:
             features = module.preprocess(
                 inputs, self._prompt(piece), processing_kwargs=options, task=piece.input_type
