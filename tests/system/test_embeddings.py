@@ -4,10 +4,8 @@ import json
 import os
 import socket
 import subprocess
-import sys
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
-from pathlib import Path
 from unittest.mock import patch
 
 import cohere
@@ -19,6 +17,7 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 
 from tests.support.cluster import Cluster, environment, wait_for
 from tests.support.encoders import CONTEXT, add_encoder, save_embedder, save_reranker
+from tests.support.installs import as_its_reader
 from tests.support.teams import Receiver, log_lines, metric, mint, using
 from tests.support.traces import export_to, spans_at
 from tokenwire.bus import keys
@@ -210,7 +209,9 @@ def test_budgets_policies_and_claims_hold(pool):
 def test_a_call_is_one_trace_with_a_span_for_each_piece(pool):
     trace = "0af7651916cd43dd8448eb211c80319c"
     headers = using(SHOP) | {"traceparent": f"00-{trace}-b7ad6b7169203331-01"}
-    answer = pool.gateway.http.post("/v1/embeddings", json={"input": documents(200)}, headers=headers)
+    answer = pool.gateway.http.post(
+        "/v1/embeddings", json={"input": documents(200)}, headers=headers
+    )
 
     def tokens():
         spans = (span for span in spans_at(pool.receiver) if span.trace == trace)
@@ -276,9 +277,8 @@ def test_a_killed_worker_loses_no_vector_and_nothing_stays_in_redis(pool):
 def test_the_example_answers_from_a_folder(pool, tmp_path):
     for name, text in {"a.txt": "Cats purr.\n\nDogs bark.", "b.md": "Cows moo."}.items():
         (tmp_path / name).write_text(text)
-    example = Path(__file__).parents[2] / "examples/ask_documents.py"
     done = subprocess.run(
-        [sys.executable, example, tmp_path],
+        [*as_its_reader("ask_documents.py"), tmp_path],
         input="Who purrs?\nWho moos?\n",
         env=environment(url=pool.gateway.url, api_key=KEYS["lab"]),
         capture_output=True,

@@ -30,10 +30,6 @@ from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 router = APIRouter()
 
 _Text = Annotated[str, Field(min_length=1, max_length=pieces.INPUT_CHARACTERS)]
-_TOKEN_IDS = (
-    "token ids are not supported, since they would be another tokenizer's; send text "
-    "(in LangChain, set check_embedding_ctx_length=False)"
-)
 
 
 def _text_of(document: Any) -> Any:
@@ -76,7 +72,8 @@ def _refuse_token_ids(fields: dict[str, Any]) -> None:
     given = fields.get("input")
     while isinstance(given, list) and given:
         if type(given := given[0]) is int:
-            raise invalid(f"input: {_TOKEN_IDS}", "input")
+            advice = "send text (in LangChain, set check_embedding_ctx_length=False)"
+            raise invalid(f"input: token ids would be another tokenizer's; {advice}", "input")
 
 
 @router.post("/v1/embeddings", openapi_extra=request_body(EmbeddingRequest))
@@ -88,13 +85,12 @@ async def embeddings(http: Request, generations: GenerationsDep, caller: CallerD
     caller = caller.acting_as(body.subject).for_user(body.user)
     options = body.model_dump(include={"input_type", "dimensions", "truncation"})
     piece = Piece(inputs=body.input, **options)
-    model, values, tokens = await _run(http, generations, caller, body.model, piece)
+    model, values, usage = await _run(http, generations, caller, body.model, piece)
     turns, data = Turns(), []
     for index, encoded in enumerate(values):
         vector = encoded if body.encoding_format == "base64" else _floats(encoded)
         data.append({"object": "embedding", "index": index, "embedding": vector})
         await turns.yield_if_due()
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     return await json_response({"object": "list", "data": data, "model": model, "usage": usage})
 
 
@@ -108,40 +104,38 @@ async def rerank(http: Request, generations: GenerationsDep, caller: CallerDep) 
         message = f"its length times the documents may be at most {limits.MESSAGE_BYTES}"
         raise invalid(f"query: {message}", "query")
     piece = Piece(inputs=body.documents, query=body.query, truncation=body.truncation)
-    model, values, tokens = await _run(http, generations, caller, body.model, piece)
+    model, values, usage = await _run(http, generations, caller, body.model, piece)
     logits = [_floats(encoded)[0] for encoded in values]
     results = [
         {"index": index, "relevance_score": _sigmoid(logits[index])}
         | ({"document": {"text": body.documents[index]}} if body.return_documents else {})
         for index in sorted(range(len(logits)), key=lambda index: -logits[index])[: body.top_n]
     ]
-    usage = {"prompt_tokens": tokens, "total_tokens": tokens}
     id = f"rerank_{secrets.token_hex(12)}"
     return await json_response({"id": id, "model": model, "results": results, "usage": usage})
 
 
 async def _run(
     http: Request, generations: Generations, caller: Caller, name: str | None, whole: Piece
-) -> tuple[str, list[str], int]:
-    """The model, each input's values, and the tokens. A hang-up stops what is left to do."""
+) -> tuple[str, list[str], dict[str, int]]:
+    """The model, each input's values, and the usage. A hang-up stops what is left to do."""
     caller.check_generation(None)
     model = await generations.pool.resolve(await generations.model_for(caller, name), whole.job)
     caller.choose_model(model)
     await http.state.held.aclose()  # a large body's place, which its key's other calls may need
     work = PiecewiseCall(generations, caller, model, whole)
+    endings = {
+        "the client has left": http.receive,
+        "the gateway is shutting down": generations.drain_expired.wait,
+    }
 
-    async def fail_on(event: Any, reason: str) -> None:
-        await event()
+    async def fail_if(reason: str) -> None:
+        await endings[reason]()
         raise unavailable(reason)
 
     try:
         async with asyncio.TaskGroup() as group:
-            watchers = [
-                group.create_task(fail_on(http.receive, "the client has left")),
-                group.create_task(
-                    fail_on(generations.drain_expired.wait, "the gateway is shutting down")
-                ),
-            ]
+            watchers = [group.create_task(fail_if(reason)) for reason in endings]
             await work.run()
             for watcher in watchers:
                 watcher.cancel()
@@ -150,7 +144,7 @@ async def _run(
         while isinstance(failure, BaseExceptionGroup):
             failure = failure.exceptions[0]
         raise failure from None
-    return model, work.values, work.tokens
+    return model, work.values, {"prompt_tokens": work.tokens, "total_tokens": work.tokens}
 
 
 def _floats(encoded: str) -> tuple[float, ...]:

@@ -75,6 +75,9 @@ class Batcher:
             self._arrived.notify()
         return piece.result.result()
 
+    def release(self, fences: list[str]) -> None:
+        """A piece is soon done, so a worker that is leaving finishes what it has."""
+
     def is_healthy(self, longest_step: float) -> bool:
         since = self._busy_since
         return self._thread.is_alive() and (not since or time.monotonic() - since < longest_step)

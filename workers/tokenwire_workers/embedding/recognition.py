@@ -1,7 +1,6 @@
 """Tells a model's kind from its small files, so that one which generates loads nothing more."""
 
 import json
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -20,11 +19,10 @@ def kind_of(name: str) -> Kind:
         if (saved_as := config.get("model_type", "SentenceTransformer")) not in _KINDS:
             raise SetupError(f"can't load model {name}: it is a {saved_as}, not a dense embedder")
         return _KINDS[saved_as]
-    with suppress(SetupError):  # loading it will say what is wrong with this file
-        classes = (read_json(name, "config.json") or {}).get("architectures") or []
-        if any(each.endswith("ForSequenceClassification") for each in classes):
-            return "rerank"
-    return "generate"
+    config = read_json(name, "config.json") or {}
+    return (
+        "rerank" if "ForSequenceClassification" in str(config.get("architectures")) else "generate"
+    )
 
 
 def read_json(name: str, file: str) -> Any:

@@ -8,7 +8,7 @@ import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import wait
 from contextlib import contextmanager, nullcontext
-from typing import TypeVar
+from typing import Any, Generic, TypeVar
 
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Job, Task, Update, WorkerInfo, lane_of
@@ -25,6 +25,7 @@ from tokenwire_workers.service.preparation import PreparationThreads
 from tokenwire_workers.service.reports import PREEMPTED, report_attempt
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext
 
+Model = TypeVar("Model")
 Result = TypeVar("Result")
 _RETRY_INTERVAL = 0.1
 _POLL_INTERVAL = 0.5  # of a claim that waits to be prepared
@@ -36,13 +37,13 @@ class GenerationFailed(Exception):
     """Marks the task as failed in Flower. It holds the error's code, and no text of a request."""
 
 
-class Attempts:
+class BaseAttempts(Generic[Model]):
     """This worker's claims, each from its task's arrival to its outcome."""
 
     def __init__(
         self,
         info: WorkerInfo,
-        model: ServedModel,
+        model: Model,
         bus: WorkerBus,
         send: Callable[[list[Task]], None],
         outage_timeout: float,
@@ -56,6 +57,14 @@ class Attempts:
         self._send = send
         self._outage_timeout = outage_timeout
         self._isolation = threading.Lock()
+
+    def _retry(self, call: Callable[[], Result]) -> Result | None:
+        return persist(call, self._outage_timeout, lambda: self.draining)
+
+
+class Attempts(BaseAttempts[ServedModel]):
+    def __init__(self, info: WorkerInfo, model: ServedModel, *others: Any) -> None:
+        super().__init__(info, model, *others)
         self._threads = PreparationThreads()
         self._errors: dict[str, str] = {}  # error codes by fence
         self._refused: dict[str, int] = {}  # by fence: tokens that came too late for the log
@@ -68,9 +77,6 @@ class Attempts:
         info.pages_used, info.pages = decoder.page_use
         info.tokens_computed, info.available = decoder.tokens_computed, decoder.available
         info.drafts_run, info.drafts_accepted = decoder.proposals_run, decoder.proposals_accepted
-
-    def release(self, fences: list[str]) -> None:
-        self.engine.release(fences)
 
     def run(self, job: Job, address: str) -> dict[str, str | int]:
         if self.draining or not self._model.decoder.available:
@@ -171,9 +177,6 @@ class Attempts:
             if outcome == "lost":
                 self._refused[update["fence"]] = update["tokens"]
         return outcomes
-
-    def _retry(self, call: Callable[[], Result]) -> Result | None:
-        return persist(call, self._outage_timeout, lambda: self.draining)
 
 
 @contextmanager

@@ -80,7 +80,7 @@ class Heartbeat:
         with self._outage:
             for job, own in claims.items():
                 tasks, wanted_elsewhere = self._bus.heartbeat(info, own.copy(), job)
-                self._attempts.release(wanted_elsewhere)
+                self._attempts.engine.release(wanted_elsewhere)
                 self._send(tasks)
             stop_revoked(self._bus)
 

@@ -2,54 +2,31 @@
 
 import base64
 import secrets
-import threading
 import time
-from collections.abc import Callable
 from contextlib import nullcontext
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
 from tokenwire.bus.lifecycle.pieces import PieceClaim
-from tokenwire.bus.messages import Job, Task, WorkerInfo
-from tokenwire.bus.server.failures import persist
-from tokenwire.bus.worker import WorkerBus
+from tokenwire.bus.messages import Job, WorkerInfo
 from tokenwire.errors import TokenwireError
 from tokenwire.pieces import Piece, Plan
 from tokenwire_workers.embedding.batcher import Batcher, passes
-from tokenwire_workers.service.attempts import GenerationFailed, Result, reading
+from tokenwire_workers.service.attempts import BaseAttempts, GenerationFailed, reading
 from tokenwire_workers.service.reports import report_attempt
 
 if TYPE_CHECKING:
     from tokenwire_workers.embedding.model import Encoder
 
 
-class PieceAttempts:
-    """This worker's claims, each from its task's arrival to its outcome."""
-
-    def __init__(
-        self,
-        info: WorkerInfo,
-        encoder: "Encoder",
-        bus: WorkerBus,
-        send: Callable[[list[Task]], None],
-        outage_timeout: float,
-    ) -> None:
-        self.claims: dict[Job, dict[str, str]] = {info.kind: {}}
-        self.draining = False
-        self._info = info
-        self._encoder = encoder
-        self._bus = bus
-        self._send = send
-        self._outage_timeout = outage_timeout
-        self._isolation = threading.Lock()
-        self.engine = Batcher(encoder)
+class PieceAttempts(BaseAttempts["Encoder"]):
+    def __init__(self, info: WorkerInfo, model: "Encoder", *others: Any) -> None:
+        super().__init__(info, model, *others)
+        self.engine = Batcher(model)
 
     def describe(self, info: WorkerInfo) -> None:
         info.tokens_computed = self.engine.tokens_computed
-
-    def release(self, fences: list[str]) -> None:
-        """A piece is soon done, so a worker that is leaving finishes what it has."""
 
     def run(self, job: Job, address: str) -> dict[str, str | int]:
         if self.draining:
@@ -86,12 +63,12 @@ class PieceAttempts:
                 return error, 0
 
     def _compute(self, piece: Piece, alone: bool) -> tuple[str, int]:
-        self._encoder.check(piece)
-        rows = self._encoder.reader.read(piece)
+        self._model.check(piece)
+        rows = self._model.reader.read(piece)
         if piece.plan:
-            cut = list(passes(rows, self._encoder.pass_tokens))
+            cut = list(passes(rows, self._model.pass_tokens))
             return Plan(pieces=cut, weights=self._info.weights).model_dump_json(), 0
-        values = self._encoder.shorten(self.engine.compute(rows, alone), piece.dimensions)
+        values = self._model.shorten(self.engine.compute(rows, alone), piece.dimensions)
         if not np.isfinite(values).all():
             raise TokenwireError("engine_error", "the model's output is not finite")
         result = b" ".join(base64.b64encode(each.tobytes()) for each in values)
@@ -104,6 +81,3 @@ class PieceAttempts:
         tasks, outcome = answer or ([], "lost")
         self._send(tasks)
         return outcome
-
-    def _retry(self, call: Callable[[], Result]) -> Result | None:
-        return persist(call, self._outage_timeout, lambda: self.draining)
