@@ -97,7 +97,7 @@ def main() -> None:
 
         threading.Thread(target=beat, daemon=True).start()
         print(f"{waiting} waiting: {idle_share(cluster):.2%} of Redis's core")
-        for query in ({}, {"limit": 500}, {"subject": "nobody"}):
+        for query in ({}, {"limit": 200}, {"subject": "nobody"}):
             print(f"a page of ps, {query}: {page_milliseconds(pool, gateway, **query):.1f} ms")
         workers = {name: cluster.add_worker(name=name, step_seconds=0.02) for name in "ab"}
         print(f"a killed worker's stream pauses for {longest_pause(gateway, workers):.2f} s")

@@ -15,8 +15,7 @@ from tokenwire_gateway.access.policy import forbidden
 from tokenwire_gateway.web.bodies import read_fields, request_body, validate_body
 from tokenwire_gateway.web.dependencies import GenerationsDep, only_parameters
 
-_PAGE = 500
-_CALLS = 4  # to Redis for one page, however few match
+_PAGE = 200
 _PASSES = 3  # a generation that changes its state during one may be met only by the next
 
 
@@ -90,17 +89,13 @@ async def list_open_generations(
 ) -> OpenGenerations:
     """Those that run come first. With a filter, a page that has a `next` may be short or empty."""
     among = Filter(key, subject, await generations.pool.served_name(model))
-    bus, states = generations.bus, (state,) if state else STATES
+    states = (state,) if state else STATES
     try:
         after = after and base64.urlsafe_b64decode(after).decode("ascii")
     except ValueError:
         raise invalid("after: must be the `next` of an earlier page", "after") from None
-    data: list[OpenGeneration] = []
-    for _ in range(_CALLS):
-        found, after = await bus.unfinished(among, states, limit - len(data), after)
-        data += (OpenGeneration(id=keys.id_of(each.address), **each._asdict()) for each in found)
-        if not after or len(data) == limit:
-            break
+    found, after = await generations.bus.unfinished(among, states, limit, after)
+    data = [OpenGeneration(id=keys.id_of(each.address), **each._asdict()) for each in found]
     cursor = after and base64.urlsafe_b64encode(after.encode()).decode()
     return OpenGenerations(data=data, has_more=bool(after), next=cursor)
 

@@ -18,7 +18,7 @@ from tokenwire.settings import ClientSettings
 
 _ROUTE = "/v1/admin/generations"
 _NAMES = ["id", "key", "subject", "model", "state", "worker"]
-_PAGE = 500
+_PAGE = 200
 
 Filters = dict[str, str | None]
 
