@@ -5,6 +5,7 @@ from typing import Literal
 from pydantic import BaseModel
 
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.jobs import Kind
 from tokenwire.request import Truncation
 from tokenwire.tracing import Attributes
 
@@ -14,7 +15,6 @@ TOKENS = 300_000
 INPUT_CHARACTERS = 1_000_000
 QUERY_CHARACTERS = 16_384
 
-Kind = Literal["generate", "embed", "rerank"]  # of a model
 InputType = Literal["query", "document"]
 
 _KINDS = {

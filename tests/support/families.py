@@ -18,7 +18,7 @@ import pytest
 from tests.support.models import EOS, byte_tokenizer, save_model
 from tests.support.tools import TEMPLATES, need
 from tokenwire.bus.messages import Claim
-from tokenwire.parts import Parts
+from tokenwire.deltas import Parts
 from tokenwire.request import Request
 from tokenwire_workers.text.pipeline import TextPipeline
 

@@ -11,7 +11,7 @@ from tests.support.http import CALL, TOOLS, ask, payloads
 from tests.support.models import save_model
 from tests.support.wire import ids_of, seqs_of, text_of
 from tokenwire.bus import keys
-from tokenwire.parts import Parts
+from tokenwire.deltas import Parts
 
 SCHEMA = {
     "type": "array",

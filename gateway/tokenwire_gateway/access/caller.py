@@ -9,8 +9,9 @@ from dataclasses import dataclass, field, replace
 from pydantic import BaseModel, Field
 
 from tokenwire.bus.accounts.account import Account, Limits
-from tokenwire.bus.messages import RANKS, Job
+from tokenwire.bus.messages import RANKS
 from tokenwire.errors import TokenwireError, invalid
+from tokenwire.jobs import Job
 from tokenwire.protocol import ID_PATTERN
 from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings

@@ -8,8 +8,8 @@ from pydantic import BaseModel, ConfigDict, Field
 
 from tokenwire import limits
 from tokenwire.bus.accounts.lists import PLACE_PATTERN
+from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError
-from tokenwire.parts import Parts
 from tokenwire.protocol import Generate, State, Usage
 from tokenwire.request import ChatId, Lenient, ToolCall
 from tokenwire_gateway.access.caller import Caller

@@ -6,7 +6,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.errors import TokenwireError
-from tokenwire.pieces import Kind
+from tokenwire.jobs import Kind
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()

@@ -3,7 +3,7 @@
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from tokenwire.pieces import Kind
+from tokenwire.jobs import Kind
 from tokenwire_gateway.streams.pool import PoolStats, kinds_of
 from tokenwire_gateway.web.dependencies import ApiKeyCaller, GenerationsDep
 

@@ -16,10 +16,11 @@ from tokenwire.bus.accounts.lists import Page
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.lifecycle.watch import Progress
 from tokenwire.bus.log.entries import Entry
-from tokenwire.bus.messages import Job, Unwatched
+from tokenwire.bus.messages import Unwatched
 from tokenwire.bus.server.failures import RedisUnavailable
+from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError
-from tokenwire.parts import Parts
+from tokenwire.jobs import Job
 from tokenwire.protocol import ID_PATTERN, Event, Usage
 from tokenwire.request import ContinueFrom, Request
 from tokenwire.settings import GatewaySettings

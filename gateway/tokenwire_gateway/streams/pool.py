@@ -10,7 +10,8 @@ from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.server.failures import Outage, carrying_on
 from tokenwire.bus.tasks.queues import TaskSender, celery_app
 from tokenwire.errors import TokenwireError, invalid, unavailable
-from tokenwire.pieces import Kind, name_of, wrong_kind
+from tokenwire.jobs import Kind
+from tokenwire.pieces import name_of, wrong_kind
 from tokenwire_gateway.streams.shared_reading import SharedReading
 
 SWEEP_INTERVAL = 0.2

@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, NotRequired, TypedDict
 from pydantic import BaseModel
 
 from tokenwire import limits
-from tokenwire.pieces import Kind
+from tokenwire.jobs import SIDE_SLOTS, Job, Kind
 from tokenwire.protocol import Frame
 from tokenwire.request import Request
 
@@ -25,11 +25,6 @@ LARGE_BYTES = 2**18  # larger calls and answers go one at a time, to spare Redis
 # The upper bounds of the histograms of waits, of time to first token and of time between tokens.
 BUCKETS_MS = (2, 5, 10, 20, 35, 50, 75, 100, 200, 500, 1000, 2000, 5000, 10_000, 30_000, 120_000)
 
-# What a worker is asked to do. A model has a *lane*, which is a queue and slots, for the job of its
-# kind. Counts have another, so that they never wait behind, or preempt, a generation.
-Job = Literal[Kind, "count"]
-_COUNT_SLOTS = 2
-
 # What becomes of a generation that nobody watches.
 Unwatched = Literal["pause", "stop", "run"]
 
@@ -41,11 +36,6 @@ RESUMED_RANK = 0  # a generation that has begun goes ahead of its owner's new wo
 NORMAL_RANK = 2
 RANKS = {"high": 1, "normal": NORMAL_RANK, "low": 3}
 LONG_RANK = 4  # of one that waits for a worker with a larger context
-
-
-def lane_of(name: str, job: str) -> str:
-    """A model's lane for a kind of job, or a worker's id in that lane."""
-    return f"{name}\n{job}" if job == "count" else name
 
 
 class Task(NamedTuple):
@@ -111,9 +101,8 @@ class WorkerInfo(BaseModel):
 
     @property
     def slots_by_job(self) -> dict[Job, int]:
-        if self.kind != "generate":
-            return {self.kind: self.slots}
-        return {"count": _COUNT_SLOTS, "generate": self.slots}
+        side = SIDE_SLOTS.items() if self.kind == "generate" else ()
+        return dict[Job, int](side) | {self.kind: self.slots}
 
     @property
     def free_slots(self) -> int:

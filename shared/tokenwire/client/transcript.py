@@ -5,8 +5,8 @@ from collections import deque
 from dataclasses import dataclass
 from typing import Any
 
+from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError
-from tokenwire.parts import Parts
 from tokenwire.protocol import Score, Usage
 
 

@@ -9,7 +9,7 @@ from tests.support import local
 from tests.support.families import FAMILIES, pipeline_for, prepare, read
 from tests.support.http import CALL, TOOLS, ask
 from tests.support.models import EOS, byte_tokenizer, save_model
-from tokenwire.parts import Parts
+from tokenwire.deltas import Parts
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.text.forms import FIRST_RELEASE
 from tokenwire_workers.text.parsing.form_parser import FormParser

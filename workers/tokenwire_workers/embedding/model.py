@@ -12,7 +12,8 @@ from sentence_transformers import CrossEncoder, SentenceTransformer
 from sentence_transformers.base.modules import Transformer
 
 from tokenwire.errors import SetupError, invalid
-from tokenwire.pieces import Kind, Piece
+from tokenwire.jobs import Kind
+from tokenwire.pieces import Piece
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.backends.packed_linear import PackedLinear
 from tokenwire_workers.embedding.reader import Reader, Row

@@ -7,7 +7,7 @@ from typing import Any
 from transformers.utils.hub import cached_file
 
 from tokenwire.errors import SetupError
-from tokenwire.pieces import Kind
+from tokenwire.jobs import Kind
 from tokenwire_workers.loading.metadata import source_of
 
 _KINDS: dict[str, Kind] = {"SentenceTransformer": "embed", "CrossEncoder": "rerank"}

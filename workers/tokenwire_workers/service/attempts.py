@@ -11,10 +11,11 @@ from contextlib import contextmanager, nullcontext
 from typing import Any, Generic, TypeVar
 
 from tokenwire.bus import keys
-from tokenwire.bus.messages import Claim, Job, Task, Update, WorkerInfo, lane_of
+from tokenwire.bus.messages import Claim, Task, Update, WorkerInfo
 from tokenwire.bus.server.failures import Outage, persist
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.errors import TokenwireError
+from tokenwire.jobs import Job, lane_of
 from tokenwire.logs import about
 from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation

@@ -9,8 +9,9 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from tokenwire.bus.lifecycle.pieces import PieceClaim
-from tokenwire.bus.messages import Job, WorkerInfo
+from tokenwire.bus.messages import WorkerInfo
 from tokenwire.errors import TokenwireError
+from tokenwire.jobs import Job
 from tokenwire.pieces import Piece, Plan
 from tokenwire_workers.embedding.batcher import Batcher, passes
 from tokenwire_workers.service.attempts import BaseAttempts, GenerationFailed, reading

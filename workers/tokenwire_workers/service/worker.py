@@ -15,9 +15,10 @@ from typing import TYPE_CHECKING, Any, get_args
 from celery import signals
 from celery.exceptions import SecurityWarning
 
-from tokenwire.bus.messages import Job, WorkerInfo
+from tokenwire.bus.messages import WorkerInfo
 from tokenwire.bus.tasks.queues import TASK_PREFIX, TaskSender, celery_app, consume_own_queue
 from tokenwire.bus.worker import WorkerBus
+from tokenwire.jobs import Job
 from tokenwire.pieces import name_of, wrong_kind
 from tokenwire.settings import WorkerSettings
 from tokenwire.tracing import exporting_spans

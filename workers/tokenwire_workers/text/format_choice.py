@@ -6,8 +6,8 @@ from contextlib import suppress
 from os.path import commonprefix
 from typing import NamedTuple
 
+from tokenwire.deltas import Parts
 from tokenwire.errors import SetupError
-from tokenwire.parts import Parts
 from tokenwire_workers.text.forms import (
     CALL_FORMS,
     DECLARED,

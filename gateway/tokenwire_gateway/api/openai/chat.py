@@ -6,8 +6,8 @@ from fastapi import APIRouter
 from pydantic import Discriminator, Field, Tag
 
 from tokenwire import limits
+from tokenwire.deltas import Parts
 from tokenwire.errors import invalid
-from tokenwire.parts import Parts
 from tokenwire.protocol import Event, Score
 from tokenwire.request import (
     ChatOptions,

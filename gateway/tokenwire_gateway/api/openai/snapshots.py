@@ -1,6 +1,6 @@
 """`stream_mode: denoise`: one reply as snapshots of ranges of its tokens, then as a whole."""
 
-from tokenwire.parts import Parts
+from tokenwire.deltas import Parts
 from tokenwire.protocol import Event
 from tokenwire_gateway.api.answer import Json
 

@@ -14,11 +14,12 @@ from tokenwire.bus.accounts import limits
 from tokenwire.bus.accounts.account import Account
 from tokenwire.bus.lifecycle.images import upload
 from tokenwire.bus.lifecycle.requests import Stored, store
-from tokenwire.bus.messages import LARGE_BYTES, RANKS, Job, Task, Unwatched, lane_of
+from tokenwire.bus.messages import LARGE_BYTES, RANKS, Task, Unwatched
 from tokenwire.bus.server.clients import SHORT_OF_CPU, AsyncClient
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.bus.server.primary import TIMEOUT
 from tokenwire.errors import TokenwireError, invalid, unavailable
+from tokenwire.jobs import Job, lane_of
 from tokenwire.limits import CHOICE_IMAGES
 from tokenwire.pieces import Piece
 from tokenwire.request import Priority, Request

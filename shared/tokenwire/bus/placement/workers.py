@@ -1,9 +1,10 @@
 """The pool's workers: each says that it is alive, and has its free slots filled."""
 
 from tokenwire.bus import keys
-from tokenwire.bus.messages import Job, Task, WorkerInfo, lane_of
+from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.server.clients import AsyncClient, BlockingClient
 from tokenwire.bus.server.failures import answer, carrying_on
+from tokenwire.jobs import Job, lane_of
 
 
 def heartbeat(

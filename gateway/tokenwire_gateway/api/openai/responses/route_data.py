@@ -4,7 +4,7 @@ import json
 from dataclasses import dataclass, field
 
 from tokenwire.content import joined
-from tokenwire.parts import Parts
+from tokenwire.deltas import Parts
 from tokenwire.request import Message
 from tokenwire_gateway.api.answer import Json
 

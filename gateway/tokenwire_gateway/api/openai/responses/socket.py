@@ -13,8 +13,8 @@ from starlette.websockets import WebSocket
 from tokenwire import limits
 from tokenwire.bus.messages import Unwatched
 from tokenwire.content import Image
+from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError, invalid
-from tokenwire.parts import Parts
 from tokenwire.protocol import Auth, encode, parse_command
 from tokenwire.request import Lenient
 from tokenwire.validation import validate
