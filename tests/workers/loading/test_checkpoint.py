@@ -18,6 +18,7 @@ from tests.support import local
 from tests.support.cluster import environment
 from tests.support.models import CHAT_TEMPLATE, load_stock, reference, save_model, save_vision_model
 from tests.support.tools import fetched
+from tests.support.vision import claim_for, picture, save_seeing_model
 from tokenwire.errors import SetupError
 from tokenwire_workers.loading.checkpoint import Checkpoint
 from tokenwire_workers.loading.metadata import ModelMetadata
@@ -255,8 +256,9 @@ class HalvedQuantiser(HfQuantizer):
         return False
 
     def _process_model_after_weight_loading(self, model, **_):
-        layer = model.get_submodule(DOWN.removesuffix(".weight"))
-        layer.__class__, layer.weight.data = HalvedLinear, layer.weight.half()
+        for block in model.get_decoder().layers[1:2]:
+            layer = block.mlp.down_proj
+            layer.__class__, layer.weight.data = HalvedLinear, layer.weight.half()
 
 
 @pytest.mark.parametrize(("backend", "chosen"), [("auto", "batched"), ("plain", "plain")])
@@ -271,3 +273,25 @@ def test_a_model_that_stays_quantised_is_not_cast(tmp_path, monkeypatch, backend
     model = local.load(folder, backend=backend)
     assert model.decoder.name == chosen
     check_reply(model, stock)
+
+
+@pytest.mark.parametrize("method", ["halved", "fp8"])
+@pytest.mark.parametrize("family", ["qwen3_vl", "qwen3_5"])
+def test_a_quantised_model_reads_images(tmp_path, monkeypatch, family, method):
+    def logprobs():
+        model = local.load(folder, threads=1)
+        return local.finish(model, model.prepare(claim_for([("user", picture(0))])))[0].logprobs
+
+    monkeypatch.setitem(AUTO_QUANTIZATION_CONFIG_MAPPING, "halved", HalvedConfig)
+    monkeypatch.setitem(AUTO_QUANTIZER_MAPPING, "halved", HalvedQuantiser)
+    folder, weights = save_seeing_model(tmp_path, family), load_file(tmp_path / "model.safetensors")
+    (down,) = (key for key in weights if key.endswith(DOWN.removeprefix("model")))
+    small = weights[down].to(torch.float8_e4m3fn)
+    rewrite(tmp_path, lambda w: w | {down: 2 * small.float()})
+    expected = logprobs()
+    stored, stated = {down: small.float()}, {"quant_method": method}
+    if method == "fp8":
+        stored = {down: small, f"{down}_scale_inv": torch.tensor(2.0)}
+        stated["weight_block_size"] = None
+    rewrite(tmp_path, lambda w: w | stored, quantization_config=stated)
+    assert logprobs() == pytest.approx(expected, abs=1e-3)

@@ -22,8 +22,9 @@ from tests.support.vision import (
 )
 from tokenwire import TokenwireError
 from tokenwire_workers.backends.batched import Batched
-from tokenwire_workers.backends.kv_cache import TensorCache
-from tokenwire_workers.batch import PAGE
+from tokenwire_workers.backends.graphs import Bucket
+from tokenwire_workers.backends.kv_cache import Batch, TensorCache
+from tokenwire_workers.batch import PAGE, Chunk, ImageTokens, PlacedImage, lay_out
 
 WORDS = "Some words that fill more than one page. "
 CHAT = [
@@ -109,6 +110,18 @@ def test_the_accelerators_cache_attends_both_ways_too(folder_of, monkeypatch):
     monkeypatch.setattr(Batched, "_make_cache", tensor_cache)
     folder = folder_of(name := "gemma4_both_ways")
     check_logits(local.load(folder, prefill_tokens=10), folder, name, monkeypatch)
+
+
+def test_a_graphs_input_has_the_positions_that_an_image_shifts():
+    grid = PlacedImage("", 1, ImageTokens([0] * 12, list(range(12)), columns=4))
+    chunks = [Chunk(0, [7], 20, [3], 1, images=(grid,)), Chunk(1, [8], 5, [0], 1)]
+    bucket, layout = Bucket(4, 2, 3), lay_out(chunks, 128)
+    flat = torch.from_numpy(bucket.pad(layout, 999))
+    batch = Batch.over(flat, [*bucket.sizes, len(layout.pages)])
+    assert batch.rotary.tolist() == [20 - 12 + 4, 5, 0, 0]
+    assert batch.positions.tolist() == [20, 5, 0, 0]
+    assert batch.slots.tolist() == [3 * PAGE + 20, 5, 999, 999]
+    assert (batch.logit_rows.tolist(), batch.pages.tolist()) == ([0, 1], [3, 0])
 
 
 @pytest.mark.gpu

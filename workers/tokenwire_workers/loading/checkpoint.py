@@ -46,9 +46,9 @@ class Checkpoint:
             config = copy.deepcopy(self.metadata.config)
             config.text_config.num_hidden_layers, config.text_config.layer_types = 0, []
             loader: Any = AutoModelForImageTextToText
-            model, report = loader.from_pretrained(
-                self.metadata.source, config=config, dtype="auto", output_loading_info=True
-            )
+            with quantiser_options(config, self._device) as options:
+                options = {"config": config, "dtype": "auto", "output_loading_info": True} | options
+                model, report = loader.from_pretrained(self.metadata.source, **options)
             weights.check_report(model, report | {"unexpected_keys": []})
         body, decoder = model.base_model, model.get_decoder()
         tower = copy.copy(body)

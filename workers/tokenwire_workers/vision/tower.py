@@ -9,7 +9,7 @@ from tokenwire.errors import SetupError
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.batch import ImageTokens
 from tokenwire_workers.loading.checkpoint import Checkpoint
-from tokenwire_workers.loading.hardware import Hardware
+from tokenwire_workers.loading.hardware import Hardware, is_quantised
 from tokenwire_workers.vision.processors import PROCESSORS, load_processor
 
 Pixels = dict[str, torch.Tensor]  # the arguments of the stock `get_image_features`
@@ -36,7 +36,8 @@ class Tower:
         # Qwen's template writes the markers around an image, where others' processors do.
         start, end = (getattr(self._processor, f"vision_{at}_token", "") for at in ("start", "end"))
         self.spelling: str = start + self.token + end
-        hardware.place(self._body)
+        if not is_quantised(self._body):  # or its quantiser has placed it
+            hardware.place(self._body)
         self._is_cpu, self._device = hardware.is_cpu, hardware.device
         self._accepted = inspect.signature(self._body.get_image_features).parameters
 
