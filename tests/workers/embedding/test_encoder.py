@@ -53,6 +53,15 @@ def test_a_padded_pass_gives_each_input_the_vector_that_it_has_alone(tmp_path, o
         np.testing.assert_allclose(encoder.run(rows), expected, atol=1e-5)
 
 
+def test_a_documents_prompt_may_be_named_passage(tmp_path):
+    folder, file = save_embedder(tmp_path), tmp_path / "config_sentence_transformers.json"
+    file.write_text(file.read_text().replace('"document"', '"passage"'))
+    encoder, library = load(folder), SentenceTransformer(folder, device="cpu")
+    rows = encoder.reader.read(Piece(inputs=TEXTS, input_type="document"))
+    expected = library.encode(TEXTS, prompt_name="passage")
+    np.testing.assert_allclose(encoder.run(rows), expected, atol=1e-5)
+
+
 def test_a_reranker_that_is_a_language_model_gives_the_librarys_logits(tmp_path):
     folder, texts = save_causal_reranker(tmp_path), [*TEXTS, "Too long. " * 30]
     pairs, encoder = [("Which?", text) for text in texts], load(folder)

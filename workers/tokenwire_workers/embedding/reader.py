@@ -91,10 +91,10 @@ class Reader:
         ]
 
     def _prompt(self, piece: Piece) -> str | None:
-        """As `encode_query`, `encode_document` and `encode` choose."""
-        names = [*_PROMPT_NAMES.get(piece.input_type or "", []), self._model.default_prompt_name]
+        """As the library chooses, but the empty `document` that it adds hides no `passage`."""
+        names = _PROMPT_NAMES.get(piece.input_type or "", [self._model.default_prompt_name])
         prompts = self._model.prompts
-        return next((prompts[name] for name in names if name in prompts), None)
+        return max((prompts[name] for name in names if name in prompts), key=bool, default=None)
 
 
 def _too_long(param: str, piece: Piece, length: int, limit: int) -> TokenwireError:
