@@ -121,18 +121,24 @@ class EarlierResponses:
         spelt: list[InputItem] = []
         size = 0
         for item in items:
-            if not isinstance(item, ItemReference):
+            if not isinstance(item, ItemReference) or not (found := await self._item(item.id)):
                 spelt.append(item)
                 continue
-            found = await self._item(item.id)
             size += len(to_json(found))
             if size > limits.MESSAGE_BYTES:
                 most = limits.MESSAGE_BYTES
                 raise invalid(f"input: references may stand for at most {most} bytes", "input")
             spelt.append(_ITEM.validate_python(found))
+        if spelt and isinstance(last := spelt[-1], ItemReference):  # an earlier one becomes a note
+            message = (
+                f"input: the item {last.id[:80]!r} is not stored, or has expired. "
+                "Set `store: false`, so that your client sends each item whole, "
+                "or raise the server's `retention`"
+            )
+            raise TokenwireError("not_found", message, param="input")
         return spelt
 
-    async def _item(self, id: str) -> Json:
+    async def _item(self, id: str) -> Json | None:
         """An item's id is its kind, its response's id and its index."""
         response_id = PREFIX + id.partition("_")[2].rpartition("_")[0]
         if response_id not in self._outputs:
@@ -142,11 +148,7 @@ class EarlierResponses:
                 raise invalid(f"input: the item {id} has not ended", "input")
             if item["id"] == id:
                 return item
-        message = (
-            f"input: the item {id[:80]!r} is not stored, or has expired. Set `store: false`, so "
-            "that your client sends each item whole, or raise the server's `retention`"
-        )
-        raise TokenwireError("not_found", message, param="input")
+        return None
 
     async def _output(self, id: str) -> list[Json]:
         try:

@@ -7,7 +7,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Discriminator, Tag
 
-from tokenwire.content import Content, Part, joined, of_type, placed
+from tokenwire.content import Content, Part, Unread, joined, of_type, placed
 from tokenwire.errors import invalid
 from tokenwire.request import Lenient, Message, ToolCall
 from tokenwire_gateway.api.openai.requests import NEVER_REFUSED
@@ -54,6 +54,8 @@ class InputReasoning(Lenient):
 
 
 class ItemReference(Lenient):
+    """Replaced by its item before messages are made, unless that is no longer stored."""
+
     id: str
 
 
@@ -107,6 +109,7 @@ def as_messages(
     added: dict[int, list[Part]] = defaultdict(list)  # by the index of their message
     # By id: whether the prompt has the call, as opposed to a note.
     shown = {call.id: True for message in before for call in message.tool_calls or ()}
+    calls_lost = False  # with their ids, so that any output may be theirs
     for number, item in enumerate(items):
         if isinstance(item, InputReasoning):
             thoughts += [each.text for each in item.content or item.summary or ()]
@@ -122,7 +125,15 @@ def as_messages(
             note = [of_type(item.type, "an item")]
             added[len(messages) - 1] += placed(note, within="input", index=number, earlier=earlier)
             continue
-        if isinstance(item, InputCallOutput):
+        if isinstance(item, ItemReference):
+            if item.id.startswith("rs_"):  # thinking leaves no gap
+                continue
+            calls_lost |= not item.id.startswith("msg_")
+            _open_reply(messages)
+            added[len(messages) - 1].append(Unread("an earlier reply, which is no longer stored"))
+        elif isinstance(item, InputCallOutput):
+            if calls_lost and item.call_id is not None:
+                shown.setdefault(item.call_id, False)
             messages.append(_result(item, number, shown))
         elif isinstance(item, InputMessage):
             parts = tuple(placed(item.content, within=f"input.{number}.content"))
@@ -131,8 +142,7 @@ def as_messages(
             else:
                 messages.append(Message(role=item.role, content=parts))
         elif isinstance(item, InputCall | InputCustomCall):
-            if not messages or messages[-1].role != "assistant":
-                messages.append(Message(role="assistant", content=()))
+            _open_reply(messages)
             name = function_name(item.name, item.namespace)
             calls = messages[-1].tool_calls = messages[-1].tool_calls or []
             calls.append(ToolCall.of(item.call_id, name, item.arguments))
@@ -145,6 +155,11 @@ def as_messages(
     for index, more in added.items():
         messages[index].parts = joined([*messages[index].parts, *more], "")
     return messages
+
+
+def _open_reply(messages: list[Message]) -> None:
+    if not messages or messages[-1].role != "assistant":
+        messages.append(Message(role="assistant", content=()))
 
 
 def _result(item: InputCallOutput, number: int, shown: Mapping[str, bool]) -> Message:

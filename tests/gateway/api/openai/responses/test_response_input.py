@@ -48,6 +48,17 @@ def test_a_reference_stands_for_its_item(system, sdk, other_sdk):
     )
 
     other_sdk.responses.delete(first.id)
+    note = "[Left out: an earlier reply, which is no longer stored.]"
+    for items, expected in [
+        ([*references[:2], *ask("And?")], [("assistant", note), ("user", "And?")]),
+        ([*references[:2], first.output[2], result], [("assistant", note), ("tool", "Sun")]),
+        ([references[2], result], [("assistant", note), ("user", "Sun")]),
+    ]:
+        later = sdk.responses.create(input=[*opening, *items], max_output_tokens=1)
+        messages = request_of(system, later)["messages"][1:]
+        assert [(each["role"], each["content"]) for each in messages] == expected
+    with pytest.raises(openai.BadRequestError, match="no call before it"):
+        sdk.responses.create(input=[*opening, *references[:2], result])
     for id in (first.output[0].id, "nonsense", "msg_ä_0"):
         with pytest.raises(openai.NotFoundError, match=r"`store: false`.*`retention`"):
             sdk.responses.create(input=[{"type": "item_reference", "id": id}])
@@ -123,7 +134,7 @@ def test_vercels_ai_sdk_holds_three_turns_one_with_a_tool(system, tmp_path, stor
         const model = createOpenAI({ baseURL: url, apiKey: "unused" })("tiny");
         const execute = async ({ city }) => (assert.equal(city, "Oslo"), result);
         const tools = { weather: tool({ inputSchema: z.object({ city: z.string() }), execute }) };
-        const messages = [], texts = [], sizes = [];
+        const messages = [], texts = [], sizes = [], ids = [];
         for (const [turn, content] of prompts.entries()) {
           messages.push({ role: "user", content });
           const reply = await (turn < 2 ? streamText : generateText)({
@@ -134,13 +145,24 @@ def test_vercels_ai_sdk_holds_three_turns_one_with_a_tool(system, tmp_path, stor
           texts.push(await reply.text);
           assert.equal(await reply.finishReason, "stop");
           for (const step of await reply.steps) sizes.push(step.usage.inputTokens);
+          for (const step of await reply.steps) ids.push(step.response.id);
           messages.push(...(await reply.responseMessages));
         }
         assert.deepEqual(texts, ["Hello", "Sunny", "Bye"]);
         // The second prompt has the first reply in it, whether by reference or not.
         assert.equal(sizes[1] - sizes[0], "Hello_[user]_[assistant]".length + prompts[1].length);
         assert.equal(sizes.length, 4);
+
+        // The chat goes on once the replies that it refers to are gone.
+        for (const id of store ? ids : []) {
+          assert.ok((await fetch(`${url}/responses/${id}`, { method: "DELETE" })).ok);
+        }
+        messages.push({ role: "user", content: again });
+        const providerOptions = { openai: { store } };
+        const last = await generateText({ model, messages, tools, providerOptions, maxRetries: 0 });
+        assert.equal(last.text, "Still");
     """
     prompts = [system.script(said).prompt for said in ("<think>Hm</think>Hello", CALL, "Bye")]
     given = {"prompts": prompts, "result": system.script("Sunny").prompt, "store": store}
+    given["again"] = system.script("Still").prompt
     run_node(tmp_path, source, url=f"{system.gateway.url}/v1", **given)
