@@ -16,7 +16,7 @@ from pydantic_core import PydanticKnownError
 from tokenwire.validation import FROM_A_CALLER
 
 _DATA_URL = re.compile(r"data:([^,;]{0,200})([^,]{0,400}),", re.IGNORECASE)
-_TEXT_TYPE = re.compile(r"text/.*|.*[/+-](json|jsonl|ndjson|xml|yaml|toml|javascript|sql|sh)")
+TEXT_TYPE = re.compile(r"text/.*|.*[/+-](json|jsonl|ndjson|xml|yaml|toml|javascript|sql|sh)")
 _CHARSET = re.compile(r"charset=(utf-16(?:[lb]e)?|iso-8859-1[35]?|iso-8859-[2-9]|windows-125[0-8])")
 
 
@@ -62,15 +62,28 @@ def of_type(kind: object, noun: str = "a part") -> Unread:
     return Unread(f"{noun} of type {str(kind)[:40]!r}")
 
 
+def _from_base64(data: str) -> bytes:
+    """In either alphabet, padded or not. Other characters would be skipped, and garble a text."""
+    data = "".join(data.split()).rstrip("=")
+    return b64decode(data + "=" * (-len(data) % 4), b"-_", validate=True)
+
+
+def type_of_file(source: str, media_type: str, name: str) -> str:
+    """As its caller gives it, or else as its data URL or its name does."""
+    url = _DATA_URL.match(source)
+    media_type = (media_type or (url[1] if url else "")).partition(";")[0][:100].lower()
+    if media_type in ("", "application/octet-stream"):
+        return mimetypes.guess_type(name[-100:])[0] or media_type
+    return media_type
+
+
 def attached(source: Any, media_type: str = "", name: Any = None) -> Part:
     """A file from a data URL or from bare base64. Nothing is fetched."""
     source, name = (each if isinstance(each, str) else "" for each in (source, name))
     url = _DATA_URL.match(source)
     parameters = url[2].lower() if url else ";base64"
-    media_type = (media_type or (url[1] if url else "")).partition(";")[0][:100].lower()
-    if media_type in ("", "application/octet-stream"):
-        media_type = mimetypes.guess_type(name[-100:])[0] or media_type
-    is_text = bool(_TEXT_TYPE.fullmatch(media_type))
+    media_type = type_of_file(source, media_type, name)
+    is_text = bool(TEXT_TYPE.fullmatch(media_type))
     is_image = media_type.startswith("image/") and not is_text
     what = "an image" if is_image else f"a file of type {media_type or 'unknown'}"
     what += f" ({name[:100]})" if name else ""
@@ -80,7 +93,7 @@ def attached(source: Any, media_type: str = "", name: Any = None) -> Part:
         return Unread(f"{what} that was given by a URL or an id, and not as data", is_image)
     try:
         data = source[url.end() :] if url else source
-        file = b64decode(data + "==") if parameters.endswith(";base64") else unquote_to_bytes(data)
+        file = _from_base64(data) if parameters.endswith(";base64") else unquote_to_bytes(data)
     except ValueError:
         return Unread(f"{what} that is not valid base64", is_image)
     if is_image:

@@ -4,11 +4,13 @@ from itertools import islice
 from typing import Any
 
 from tokenwire import limits
+from tokenwire.content import TEXT_TYPE, type_of_file
 from tokenwire.errors import TokenwireError
 
 # The fields that lead to a file in any dialect, and those that hold its data.
 _PATH = ("content", "parts", "output", "value", "source", "image_url", "file", "input_audio")
 _URLS = ("url", "image_url", "file_data", "audio_url")
+_TYPES = ("media_type", "mediaType", "mimeType", "format")
 
 
 def too_large(size: int) -> TokenwireError:
@@ -33,8 +35,9 @@ def _file_bytes(request: dict[str, Any]) -> int:
 
 
 def _is_file(part: dict[str, Any], name: str) -> bool:
-    if not isinstance(data := part[name], str):
+    if name not in (*_URLS, "data") or not isinstance(data := part[name], str):
         return False
-    if name in _URLS:
-        return not data.startswith("data:text/")
-    return name == "data" and part.get("type") != "text"
+    # Data of no stated type is a tool's own JSON, or a text document.
+    stated = next((str(part[each]) for each in _TYPES if part.get(each)), "")
+    media_type = type_of_file(data, stated, str(part.get("filename")))
+    return bool(stated or name in _URLS) and not TEXT_TYPE.fullmatch(media_type)

@@ -121,9 +121,8 @@ def test_every_item_of_openais_sdk_may_be_in_a_history():
     items = samples(response_types.ResponseInputItemParam)
     assert len({item.get("type") for item in items}) >= 38
     for item in items:
-        if item.get("type") != "item_reference":  # which needs a pool, and has tests of its own
-            request = responses({"input": [ASKED, FUNCTION_CALL, item, ANSWERED, ASKED]})
-            assert as_read(request)[-1].content == "Well?", item
+        request = responses({"input": [ASKED, FUNCTION_CALL, item, ANSWERED, ASKED]})
+        assert as_read(request)[-1].content == "Well?", item
 
 
 def test_every_chat_message_of_openais_sdk_may_be_in_a_history():
@@ -198,6 +197,7 @@ FOUND = {"type": "search_result", "title": "T", "source": "s", "content": [text(
         (chat, {"type": "file", "file": {"file_data": "e30", "filename": "a.json"}}, "a.json\n{}"),
         (responses, {"type": "input_file", "file_data": "data:text/csv,a%2Cb"}, "a,b"),
         (responses, {"type": "input_file", "file_data": "data:text/x;charset=ISO-8859-1,%E9"}, "é"),
+        (responses, {"type": "input_file", "file_data": "data:text/x;base64,Pz8_\nfn5-"}, "???~~~"),
         (use_chat, file_part("née".encode(), "text/plain"), "née"),
         (anthropic, FOUND, "T\ns\nnée"),
         (anthropic, {"type": "document", "source": {"type": "content", "content": "née"}}, "née"),
@@ -227,6 +227,7 @@ def large_jpeg():
         ({"type": "image_url", "image_url": "data:image/png;base64,é"}, "not valid base64"),
         ({"type": "image_url", "image_url": {"url": "http://127.0.0.1/a.png"}}, "by a URL"),
         ({"type": "file", "file": {"file_data": "data:application/pdf;base64,AA=="}}, "pdf"),
+        ({"type": "file", "file": {"file_data": "Hi, you", "filename": "a.txt"}}, "not valid base"),
         ({"type": "input_audio"}, "'input_audio'"),
         ({"type": "stored_image", "digest": "0" * 64}, "'stored_image'"),
     ],
