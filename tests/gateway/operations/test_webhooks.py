@@ -124,7 +124,7 @@ def add_gateway(pool, name, receiver, **settings):
 def test_each_arrives_though_its_receiver_was_down_and_its_gateway_was_killed(pool):
     killed = threading.Event()
     receiver = Receiver(lambda post: killed.wait(120) and 200)
-    first = add_gateway(pool, "shop", receiver, retention=0.2)
+    first = add_gateway(pool, "shop", receiver, background_retention=0.2)
     ids = [start(first, "key").json()["id"] for _ in range(5)]
     wait_for(
         lambda: (metric(first, 'webhooks_total{key="shop",outcome="failed"}') or 0) >= 10,
