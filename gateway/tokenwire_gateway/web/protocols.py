@@ -47,7 +47,7 @@ class _Paced(ABC):
         for start in range(0, len(data), _SLICE_BYTES):
             if not self._is_open():
                 return
-            if time.perf_counter() - began > _PARSE_SECONDS:
+            if start and time.perf_counter() - began > _PARSE_SECONDS:
                 self._unparsed = data[start:]
                 return
             self._parse(data[start : start + _SLICE_BYTES])
@@ -58,7 +58,8 @@ class _Paced(ABC):
             await take_turn()
             self._parse_some()
         self._catching_up = None
-        if self._is_open() and self._wants_more():
+        reader = self.transport.get_protocol()  # another, if what we parsed was an upgrade
+        if isinstance(reader, _Paced) and reader._is_open() and reader._wants_more():
             self.transport.resume_reading()
 
     def _is_open(self) -> bool:

@@ -1,11 +1,17 @@
 """What a connection sends is bounded, and is taken in turns with nothing lost."""
 
+import asyncio
 import json
 import socket
 from concurrent.futures import ThreadPoolExecutor
 
+import uvicorn
+from websockets.asyncio.client import connect
+
+from tests.support.ports import free_port
 from tests.support.teams import using
 from tokenwire_gateway.streams.fairness import PLACES_PER_KEY
+from tokenwire_gateway.web import protocols
 from tokenwire_gateway.web.protocols import HEAD_BYTES
 
 
@@ -51,3 +57,29 @@ def test_unfinished_uploads_hold_up_only_their_own_keys_large_bodies(teams):
         for upload in uploads:
             upload.close()
         assert (waited, waiting.result()) == (True, 400)
+
+
+def test_a_socket_is_read_although_its_handshake_was_parsed_in_turns(monkeypatch):
+    monkeypatch.setattr(protocols, "_PARSE_SECONDS", -1)
+
+    async def echo(scope, receive, send):
+        await receive()
+        await send({"type": "websocket.accept"})
+        await send({"type": "websocket.send", "text": (await receive())["text"]})
+
+    async def main():
+        port, kinds = free_port(), {"http": protocols.HttpProtocol, "ws": protocols.SocketProtocol}
+        server = uvicorn.Server(
+            uvicorn.Config(echo, port=port, lifespan="off", log_config=None, **kinds)
+        )
+        serving = asyncio.create_task(server.serve())
+        while not server.started:
+            await asyncio.sleep(0.01)
+        long = {"cookie": "x" * 6000}
+        async with connect(f"ws://127.0.0.1:{port}", additional_headers=long, proxy=None) as socket:
+            await socket.send("heard")
+            assert await asyncio.wait_for(socket.recv(), 30) == "heard"
+        server.should_exit = True
+        await serving
+
+    asyncio.run(main())
