@@ -33,6 +33,19 @@ def test_a_cut_reply_goes_on_with_its_seed_and_counts_only_what_is_new(system, w
     assert refused[-1]["error"]["param"] == "continue_from"
 
 
+def test_one_of_several_choices_is_continued_by_its_own_id(system):
+    def complete(**fields):
+        body = {"prompt": "Once", "max_tokens": 3} | SAMPLED | fields
+        return system.gateway.http.post("/v1/completions", json=body).json()
+
+    id = complete(n=2, seed=1)["id"]
+    refusal = complete(n=2, continue_from={"id": id})["error"]
+    assert (refusal["code"], refusal["param"]) == ("not_found", "continue_from")
+    assert f"{id}-0" in refusal["message"]
+    (second,) = complete(continue_from={"id": f"{id}-1"})["choices"]
+    assert second["text"] == complete(n=2, seed=1, max_tokens=6)["choices"][1]["text"]
+
+
 def test_a_fork_of_a_running_reply_keeps_its_start_and_its_cache(system, wire):
     asked = {"prompt": "word " * 380, "max_tokens": 140} | SAMPLED
     with system.other_gateway.wire() as other:

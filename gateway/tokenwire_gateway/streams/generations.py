@@ -144,8 +144,13 @@ class Generations:
         try:
             record, log = await self.read(caller, place.id, *origins.FIELDS)
         except TokenwireError as error:
+            first = member_ids(place.id, 2)[0]
+            address = keys.address(caller.owner, first)
+            if error.code == "not_found" and await self.bus.record(address, "state"):
+                message = f"{place.id} has several choices; continue one of them, such as {first}"
+                error = TokenwireError("not_found", message)
             error.param = "continue_from"
-            raise
+            raise error from None
         return record, await origins.inherit(place, record, log, request.wants_logprobs)
 
     async def count_tokens(self, caller: Caller, request: Request) -> int:

@@ -114,6 +114,31 @@ def test_the_check_refuses_only_what_is_wrong(name, schema, good, bad):
     assert error["message"].endswith("$.v")
 
 
+@pytest.mark.parametrize(
+    ("pattern", "good", "bad"),
+    [
+        (r"^a$", "a", "a\n"),
+        (r"^\d[\d.]$", "1.", "1٣"),
+        (r"^\D\W[^\w]$", "٣éé", "٣é_"),
+        (r"^[\w-.]+[\W][\D]$", "a-._^٣", "é^a"),
+        (r"^\x{61}[\u{1F600}-\u{1F64F}]$", "a😀", "aa"),
+        (r"^[^]*[$]\$\\d$", "\n$$\\d", "$$1"),
+        (r"^[^]$]$", "a", "$"),
+        (r"^(?<n>.)\k<n>$", "aa", "ab"),
+    ],
+)
+def test_a_pattern_is_read_as_ecma_reads_it(pattern, good, bad):
+    schema = holding({"type": "string", "pattern": pattern})
+    assert call(QWEN, good, schema, is_steered=False).finish == "eos_token"
+    assert "pattern fails" in call(QWEN, bad, schema, is_steered=False).error
+
+
+def test_dependencies_hold_in_a_schema_that_names_no_draft():
+    schema = holding({"type": "object", "dependencies": {"a": ["b"]}})
+    assert call(QWEN, {"a": 1, "b": 2}, schema).finish == "eos_token"
+    assert "dependencies fails" in call(QWEN, {"a": 1}, schema).error
+
+
 @each_form
 def test_what_can_be_enforced_still_is(family):
     odd = {"type": "string", "pattern": "^(?!x).$", "maxLength": 1}

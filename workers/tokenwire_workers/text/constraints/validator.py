@@ -10,6 +10,8 @@ import sys
 from collections.abc import Iterator
 from contextlib import suppress
 from fractions import Fraction
+from functools import lru_cache
+from types import SimpleNamespace
 from typing import Any
 
 import jsonschema
@@ -23,6 +25,17 @@ _MOST_BYTES = 2**30
 _HUNG_SECONDS = 60  # in code that hears no signal; the process then ends
 _LATEST = jsonschema.Draft202012Validator
 _OLDER = (jsonschema.Draft201909Validator, jsonschema.Draft4Validator)
+# A schema's patterns are ECMA's, in which digits and words are ASCII, and `$` is the very end.
+_RANGES = {
+    r"\d": "0-9",
+    r"\D": r"\x00-/:-\U0010ffff",
+    r"\w": "0-9_A-Za-z",
+    r"\W": r"\x00-/:-@\[-\^`{-\U0010ffff",
+}
+_ALONE = {"$": r"\Z", "[^]": r"[\s\S]", r"\k<": r"\g<"}
+_ALONE |= {escape: f"[{ranges}]" for escape, ranges in _RANGES.items()}
+_ESCAPE = r"\\[ux]\{(\p{Hex_Digit}+)\}|\\k<|\\."
+_PART = rf"{_ESCAPE}|\$|\[\^\](?![^\[]*\])|\[\^?\]?(?:\\.|[^\]\\])*\]"
 
 
 class _OutOfTime(BaseException):
@@ -49,8 +62,10 @@ def _is_written_in(draft: Any, schema: dict[str, Any]) -> bool:
 
 
 def _fault_by(draft: Any, value: Any, schema: dict[str, Any]) -> str:
+    # Later drafts have split `dependencies` in two, and would pass over it.
+    keywords = {"multipleOf": _multiple_of, "dependencies": _OLDER[-1].VALIDATORS["dependencies"]}
     # With a registry of its own it fetches no `$ref`. With no `$schema` it keeps our keywords.
-    validator = extend(draft, {"multipleOf": _multiple_of})(  # type: ignore[no-untyped-call]
+    validator = extend(draft, keywords)(  # type: ignore[no-untyped-call]
         {key: each for key, each in schema.items() if key != "$schema"},
         format_checker=_LATEST.FORMAT_CHECKER,
         registry=Registry(),
@@ -71,13 +86,25 @@ def _multiple_of(validator: Any, step: Any, value: Any, schema: Any) -> Iterator
         yield ValidationError("not a multiple")
 
 
+@lru_cache(256)
+def _compiled(pattern: str) -> regex.Pattern[str]:
+    def in_class(escape: regex.Match[str]) -> str:
+        return rf"\U{escape[1]:0>8}" if escape[1] else _RANGES.get(escape[0], escape[0])
+
+    def translated(part: regex.Match[str]) -> str:
+        return _ALONE.get(part[0]) or regex.sub(_ESCAPE, in_class, part[0])
+
+    return regex.compile(regex.sub(_PART, translated, pattern))
+
+
 def _time_is_up(*_: object) -> None:
     raise _OutOfTime
 
 
 def main() -> None:
     # The library has no setting for this, and `re` lacks ECMA's `\p{L}` and `(?<name>`.
-    vars(_keywords)["re"] = vars(_utils)["re"] = regex
+    patterns = SimpleNamespace(search=lambda pattern, text: _compiled(pattern).search(text))
+    vars(_keywords)["re"] = vars(_utils)["re"] = patterns
     with suppress(ValueError, OSError):  # macOS has no such limit
         resource.setrlimit(resource.RLIMIT_AS, (_MOST_BYTES, _MOST_BYTES))
     sys.setrecursionlimit(5000)
