@@ -107,13 +107,20 @@ class Pool:
 
 
 def _models_called(name: str, workers: list[WorkerInfo]) -> list[str]:
-    if any(worker.model == name for worker in workers):
+    # A model that has just left may be restarting, unless its very name has become an alias.
+    is_passed_on = any(name in each.aliases for each in workers if each.serving)
+    if any(each.model == name and (each.alive or not is_passed_on) for each in workers):
         return [name]
-    claimed = [each for each in workers if any(fnmatchcase(name, alias) for alias in each.aliases)]
+    claimed = [each for each in workers if any(_fits(name, alias) for alias in each.aliases)]
     # One that has just left keeps its aliases only until another model claims them.
     return sorted(
         {each.model for each in claimed if each.serving} or {each.model for each in claimed}
     )
+
+
+def _fits(name: str, alias: str) -> bool:
+    """Only * is special: Claude Code has names such as `opus[1m]`."""
+    return fnmatchcase(name, alias.replace("[", "[[]").replace("?", "[?]"))
 
 
 def kinds_of(workers: list[WorkerInfo]) -> dict[str, Kind]:

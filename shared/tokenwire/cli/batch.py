@@ -51,7 +51,8 @@ class _Batch:
         self._settings, self._subject, self._most = settings, subject, most
         self._requests, self._results = requests, results
         self._answers: SimpleQueue[tuple[Line, str, Answer]] = SimpleQueue()
-        self._models: set[str] = set()  # known to the pool, so that a 404 is only an outage
+        self._served: set[str] = set()  # the models that the pool has had
+        self._answered: set[str] = set()  # the names that have worked, aliases among them
         self._open, self._room = 0, 1
         self._next_send = self._next_status = 0.0
 
@@ -90,7 +91,7 @@ class _Batch:
             pool = fetch(self._settings, "/v1/status")
             slots = sum(worker["slots"] for worker in pool["workers"])
             self._room = min(self._most, int(slots * _SPARE) + 1)
-            self._models.update(model["model"] for model in pool["models"])
+            self._served.update(model["model"] for model in pool["models"])
         except TokenwireError as error:
             if error.code != "unavailable":
                 raise
@@ -104,8 +105,9 @@ class _Batch:
         message = answer.error.get("message", "")
         if answer.status == 401:
             raise TokenwireError("unauthorized", message)
-        is_away = answer.status == 404 and model in self._models and message.startswith("model:")
-        if answer.is_worth_retrying or is_away:
+        if answer.is_worth_retrying or (
+            message.startswith("model:") and self._is_away(model, answer)
+        ):
             self._unsent.append(line)  # at the back, where it holds up no other
             self._room = max(1, self._open)
             self._next_send = time.monotonic() + min(answer.retry_after, _LONGEST_WAIT)
@@ -115,7 +117,13 @@ class _Batch:
         self._progress.advance(line, answer.status, message)
         self._next_send = 0  # its end may be what a refused one was waiting for
         if answer.status == 200:
-            self._models.add(model)
+            self._answered.add(model)
+
+    def _is_away(self, model: str, answer: Answer) -> bool:
+        """An alias goes with its workers, and is then a name outside the key's `models`."""
+        if answer.status == 403:
+            return model in self._answered - self._served
+        return answer.status == 404 and model in self._answered | self._served
 
 
 class _Progress:

@@ -7,6 +7,7 @@ from tests.support.cluster import TOKENWIRE, Process, environment, wait_for
 from tests.support.commands import tokenwire
 from tests.support.ports import free_port
 from tests.support.proxy import Proxy
+from tests.support.teams import using
 from tokenwire.bus import keys
 
 
@@ -151,3 +152,29 @@ def test_a_wrong_key_ends_it_with_nothing_written(system, files):
     ran = tokenwire("batch", *files, url=gateway.url, api_key="wrong")
     gateway.kill()
     assert (ran.code, files[1].read_text()) == (1, "") and "unauthorized" in ran.err
+
+
+def test_an_alias_whose_workers_are_away_is_waited_for(system, files):
+    keys_file, held = files[0].with_name("keys.toml"), system.script("red", gated=True)
+    keys_file.write_text('shop = { keys = ["shop"], models = ["tiny"] }')
+    files[0].write_text("".join(line(id, model="gpt-4o", prompt=held.prompt) for id in "ab"))
+    # The alias is known only from the record of a worker that has just left.
+    gateway, redis = system.add_gateway(keys_file=keys_file), system.redis.client
+    info = system.info(system.worker).model_copy(update={"id": "left", "aliases": ["gpt-4o"]})
+    redis.zadd(keys.WORKERS, {"left": system.now() - 1})
+    redis.set(keys.WORKER + "left", info.model_dump_json())
+    command = [*TOKENWIRE, "batch", *files, "--url", gateway.url, "--parallel", "1"]
+    batch = Process(command, files[0].with_name("log"), environment(api_key="shop"))
+    try:
+        batch.wait_until(system.open_addresses)
+        redis.delete(keys.WORKER + "left")
+        wait_for(lambda: gateway.http.get("/v1/models/gpt-4o", headers=using("shop")).is_error)
+        held.allow()
+        batch.wait_until(lambda: "waiting: model: you may not use" in batch.output)
+        redis.set(keys.WORKER + "left", info.model_dump_json())
+        assert batch.wait() == 0
+    finally:
+        redis.delete(keys.WORKER + "left")
+        batch.kill()
+        gateway.kill()
+    assert [each["status_code"] for each in results(files[1]).values()] == [200, 200]
