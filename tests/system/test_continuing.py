@@ -108,3 +108,13 @@ def test_a_strict_call_that_breaks_its_schema_is_no_success(system, wire):
         assert frames[-1]["finish_reason"] == finish
         assert frames[-1]["usage"]["completion_tokens"] == len(ids_of(frames))
         assert seqs_of(frames) == list(range(len(frames)))
+
+
+def test_a_continuation_that_never_began_passes_on_what_it_took_over(system, wire):
+    asked = {"prompt": "Once", "temperature": 1, "ignore_eos": True, "max_tokens": 4}
+    first = wire.generate(id="root", seed=1, **asked)
+    wire.send("stop", id="unbegun")  # it overtakes its generate
+    wire.until("error")
+    assert not ids_of(wire.generate(id="unbegun", seed=2, continue_from={"id": "root"}, **asked))
+    ids = ids_of(wire.generate(continue_from={"id": "unbegun"}, **asked))
+    assert (ids[:4], len(ids)) == (ids_of(first), 8)

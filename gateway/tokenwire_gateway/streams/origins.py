@@ -10,7 +10,7 @@ from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import ContinueFrom
 from tokenwire_gateway.streams.events import parsed
 
-FIELDS = ("seed", "lineage", "holder")  # of the earlier record, beside the usual ones
+FIELDS = ("seed", "lineage", "holder", "origin", "inherited")  # of the earlier record, beside the usual ones
 _SCORES = ("token_id", "logprob", "bytes", "special", "top_logprobs")
 
 
@@ -25,6 +25,8 @@ async def inherit(
         raise _refused(f"{place.id} ended by itself; give `after` to go on from an earlier point")
     if place.after is not None and place.after > last:
         raise _refused(f"after is {place.after}, and the log of {place.id} ends at seq {last}")
+    if place.after is None and "origin" in record and "lineage" not in record:
+        return {name: record[name] for name in ("origin", "inherited")}  # it has not begun itself
     kept = log if place.after is None else log[: place.after + 1]
     names = _SCORES if wants_logprobs else _SCORES[:1]
     tokens = [

@@ -72,7 +72,9 @@ end
 
 -- A finished job's request is kept only for a route that left data with it, to go on from.
 local function drop_unreadable(g, was_refused)
-  call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms', 'origin')
+  call('HDEL', RECORD .. g.address, 'prompt_ids', 'hints', 'terms')
+  -- Once it has started, its log has what it took over.
+  if get(g, 'prompt_tokens') then call('HDEL', RECORD .. g.address, 'origin') end
   if was_refused or call('HEXISTS', RECORD .. g.address, ROUTE_DATA) == 0 then
     call('HDEL', RECORD .. g.address, 'request', 'head', 'request_bytes')
     drop_conversation(g.address)
