@@ -10,7 +10,8 @@ from tokenwire.errors import TokenwireError, invalid
 from tokenwire.request import ContinueFrom
 from tokenwire_gateway.streams.events import parsed
 
-FIELDS = ("seed", "lineage", "holder", "origin", "inherited")  # of the earlier record, beside the usual ones
+# Of the earlier record, beside the usual ones.
+FIELDS = ("seed", "lineage", "holder", "origin", "inherited")
 _SCORES = ("token_id", "logprob", "bytes", "special", "top_logprobs")
 
 
