@@ -124,7 +124,7 @@ def test_a_back_end_that_is_given_up_frees_its_cache_for_the_next():
 @pytest.mark.parametrize("backend", ["batched", "plain"])
 def test_experts_stay_in_their_stored_type(tmp_path, backend):
     folder = save_model(tmp_path, "qwen3_moe", dtype=torch.bfloat16)
-    model = local.load(folder, backend=backend).decoder._backend._model
+    model = local.load(folder, backend=backend).decoder._backend.model
     assert all(parameter.ndim < 3 for parameter in model.parameters())
     experts = model.model.layers[0].mlp.experts
     assert {layer._panels.itemsize for layer in (*experts._up, *experts._down)} == {2}

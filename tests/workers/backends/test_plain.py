@@ -68,7 +68,7 @@ def test_its_caches_keep_to_the_budget_and_every_reply_is_whole(model_folder):
         caches = [cache for cache, _ in backend._states.values()]
         held.append(sum(2 * layer.keys.nbytes for cache in caches for layer in cache.layers))
 
-    backend._model.register_forward_hook(count_held)
+    backend.model.register_forward_hook(count_held)
     prompts = [PROMPT[start : start + 60] for start in range(5)]
     results = local.run(model, *(GREEDY | {"prompt": each, "max_tokens": 12} for each in prompts))
     assert budget / 2 < max(held) <= budget

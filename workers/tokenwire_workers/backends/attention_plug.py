@@ -86,6 +86,7 @@ class ShapeProbe:
     def __init__(self, device: torch.device) -> None:
         self.shapes: list[Shape] = []
         self.cache_layers: list[int] = []
+        self.kinds: set[tuple[Shape, AttentionParams, bool]] = set()  # the last: it has sinks
         self._device = device
         self._seen: dict[tuple[int, int, Shape], int] = {}
         self._kept: list[States] = []  # so that no later tensor gets the address of one
@@ -94,11 +95,12 @@ class ShapeProbe:
         return Batch(*(torch.from_numpy(column).to(self._device) for column in lay_out(chunks, 1)))
 
     def attend(self, layer: int, states: States, params: AttentionParams) -> torch.Tensor:
-        q, k, v, _ = states
+        q, k, v, sinks = states
         if k.shape != v.shape:
             raise Unsupported("its keys and values differ in size")
         # A layer that is handed an earlier one's very keys and values needs no room of its own.
         shape = Shape(q.shape[1], *k.shape[1:])
+        self.kinds.add((shape, params, sinks is not None))
         identity = (k.data_ptr(), v.data_ptr(), shape)
         if identity not in self._seen:
             self._seen[identity] = len(self.shapes)

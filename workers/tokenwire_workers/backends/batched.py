@@ -40,7 +40,14 @@ class Batched:
     can_be_captured = False
     cache: Cache
 
-    def __init__(self, model: Any, hardware: Hardware, max_tokens: int) -> None:
+    def __init__(
+        self,
+        model: Any,
+        hardware: Hardware,
+        max_tokens: int,
+        tune: Callable[["Batched"], None] = lambda backend: None,
+    ) -> None:
+        """`tune` is called once the CUDA kernels have passed, and before the cache is sized."""
         if not model.is_backend_compatible():
             raise Unsupported("its attention can't be replaced")
         config = model.config.get_text_config()
@@ -48,15 +55,15 @@ class Batched:
         self.rules = Rules(rope_switch=rope_switch(config))
         if any(name.endswith("experts") for name, _ in model.named_modules()):
             self.rules = replace(self.rules, proposal_rows=_EXPERT_PROPOSAL_ROWS)
-        self._model = model
+        self.model, self._tune = model, tune
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
         if hardware.is_cpu and not is_quantised(model):
             pack_model(model, hardware.thread_pool)
             hardware.leave_cores_to_kernels(model)
-            self._dtype = hardware.dtype
+            self.dtype = hardware.dtype
         else:
-            self._dtype = hardware.place(model)
+            self.dtype = hardware.place(model)
         self._probe = [(7 * i + 3) % config.vocab_size for i in range(_PROBE_TOKENS)]
         try:
             _set_attention(model, "eager")
@@ -67,13 +74,13 @@ class Batched:
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"it doesn't run on packed tokens ({error})") from error
         self.cache = self._make_cache(shapes, hardware, max_tokens)
-        self._check()
+        self.check()
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
         batch = self.cache.begin(chunks)
         if not any(chunk.shown for chunk in chunks):
             return self.run(batch)
-        with showing_images(self._model, chunks):
+        with showing_images(self.model, chunks):
             return self.run(batch, chunks)
 
     @torch.inference_mode()
@@ -82,7 +89,7 @@ class Batched:
             self._long_rope.lengths = batch.lengths
         before = current_pass.set(Pass(self.cache, self._windows, self._cache_layers, chunks))
         try:
-            logits: torch.Tensor = self._model(
+            logits: torch.Tensor = self.model(
                 input_ids=batch.tokens[None],
                 position_ids=batch.rotary[None],
                 use_cache=False,
@@ -101,7 +108,7 @@ class Batched:
     @torch.inference_mode()
     def _stock_logits(self, tokens: list[int], device: torch.device) -> torch.Tensor:
         ids = torch.tensor([tokens], device=device)
-        logits: torch.Tensor = self._model(input_ids=ids, use_cache=False).logits[0]
+        logits: torch.Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
         return logits.float()
 
     def _find_shapes(self, device: torch.device) -> list[Shape]:
@@ -110,7 +117,7 @@ class Batched:
         self.forward([Chunk(0, [0], 0, [0], 1)])
         if len(probe.cache_layers) != len(self._windows):
             raise Unsupported("its layers don't all attend")
-        self._cache_layers = probe.cache_layers
+        self._cache_layers, self.attention_kinds = probe.cache_layers, probe.kinds
         return probe.shapes
 
     def _make_cache(self, shapes: list[Shape], hardware: Hardware, max_tokens: int) -> Cache:
@@ -120,19 +127,18 @@ class Batched:
             return CpuCache(shapes, self.pages, hardware.thread_pool)
         kind = self._choose_cache(shapes, hardware)
         cells = sum(2 * PAGE * shape.kv_heads * shape.head_dim for shape in shapes)
-        self.pages = hardware.count_pages(cells * self._dtype.itemsize, max_tokens)
-        return kind(shapes, self.pages, hardware.device, self._dtype)
+        self.pages = hardware.count_pages(cells * self.dtype.itemsize, max_tokens)
+        return kind(shapes, self.pages, hardware.device, self.dtype)
 
     def _choose_cache(self, shapes: list[Shape], hardware: Hardware) -> Callable[..., TensorCache]:
         """The Triton kernel, if it builds here and is right for this model; else plain torch."""
         if hardware.device.type != "cuda":
             return TensorCache
         try:
-            from tokenwire_workers.backends.triton_kv_cache import SplitProbe, TritonCache
+            from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
-            probe = SplitProbe if hardware.split_context else TritonCache
-            self.cache = probe(shapes, _PROBE_PAGES, hardware.device, self._dtype)
-            self._check()
+            self.cache = TritonCache(shapes, _PROBE_PAGES, hardware.device, self.dtype)
+            self.check()
         except Exception as error:  # an import's, the C compiler's, Triton's or the check's
             if hardware.split_context:
                 raise SetupError(
@@ -146,16 +152,17 @@ class Batched:
             )
             return TensorCache
         self.can_be_captured = True
-        return partial(TritonCache, split_context=hardware.split_context)
+        self._tune(self)
+        return partial(TritonCache, split_context=bool(hardware.split_context))
 
-    def _check(self) -> None:
+    def check(self) -> None:
         """A model that mixes tokens outside attention would be silently wrong in a batch."""
         tokens, length, half = self._probe, _PROBE_TOKENS, _PROBE_TOKENS // 2
         self.forward([Chunk(0, tokens[:half], 0, [0], 1, length)])
         other = Chunk(1, tokens[::-1], 0, [1], 0)
         found = self.forward([other, Chunk(0, tokens[half:], half, [0], length - half)])
         error = (found - self._expected[half:]).norm() / self._expected[half:].norm()
-        if not error < (1e-3 if self._dtype == torch.float32 else 0.15):
+        if not error < (1e-3 if self.dtype == torch.float32 else 0.15):
             raise Unsupported(f"its logits in a batch are off by {error:.1%}")
 
 

@@ -36,7 +36,7 @@ class Plain:
         if hardware.is_cpu and not is_quantised(model):
             pack_experts(model, hardware.thread_pool)
         hardware.place(model)
-        self._model = model
+        self.model = model
         self._device = hardware.device
         self._accepted = inspect.signature(model.forward).parameters
         self._cache_name = next((name for name in _CACHE_NAMES if name in self._accepted), "")
@@ -91,8 +91,8 @@ class Plain:
             "use_cache": True,
             self._cache_name: cache,
         }
-        with showing_images(self._model, [chunk]) if chunk.shown else nullcontext():
-            output = self._model(
+        with showing_images(self.model, [chunk]) if chunk.shown else nullcontext():
+            output = self.model(
                 input_ids=torch.tensor([tokens[-len(positions) :]], device=self._device),
                 **{name: value for name, value in optional.items() if name in self._accepted},
             )
