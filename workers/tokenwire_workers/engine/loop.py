@@ -48,10 +48,13 @@ class Engine:
         self._isolated: dict[Generation, int] = {}
         self._to_release: set[str] = set()
         self._stepping_since: float | None = None
-        self._thread = threading.Thread(target=self._loop, name="engine", daemon=True)
+        self._thread = threading.Thread()  # not alive, until `start`
 
-    def start(self) -> None:
+    def start(self, select_device: Callable[[], None] = lambda: None) -> None:
         """Run on a thread of its own, for as long as the process lives."""
+        self._thread = threading.Thread(
+            target=self._loop, args=[select_device], name="engine", daemon=True
+        )
         self._thread.start()
 
     def submit(self, generation: Generation) -> Future[str]:
@@ -83,7 +86,8 @@ class Engine:
             if was_isolated or not made_tokens or not self._running:
                 self._await_outcomes()
 
-    def _loop(self) -> None:
+    def _loop(self, select_device: Callable[[], None]) -> None:
+        select_device()  # a new thread's GPU is the first, whatever the worker's is
         while True:
             self._admit(*self._inbox.get())
             self.run_until_idle()
