@@ -54,6 +54,7 @@ FLAGS = (
     Flag("workers", int, _UP, "Workers for each model.", "1"),
     Flag("host", str, _GATEWAY, _ADDRESS, "127.0.0.1"),
     Flag("port", int, _GATEWAY, "Port to listen on.", "8000"),
+    Flag("processes", int, _GATEWAY, "Gateway processes that share the port.", "1"),
     Flag("redis_url", str, ("gateway", "worker"), _SHARED_REDIS),
     Flag("allow_anonymous", bool, _GATEWAY, "Serve beyond loopback with no API keys."),
     Flag("keys_file", str, _GATEWAY, "A TOML file of keys and their limits; it may change."),

@@ -17,6 +17,7 @@ class GatewaySettings(ServiceSettings):
 
     host: str = "127.0.0.1"
     port: Port = 8000
+    processes: Count = 1
     retention: Seconds = 600
     background_retention: Seconds = 86_400
     timeout: Seconds = 3600
