@@ -71,7 +71,7 @@ class Generations:
         self.bus = GatewayBus(settings)
         self.stops = Stops(self.bus)
         self.pool = Pool(self.bus, settings.redis)
-        self.relay = Relay(self.bus, self.pool, settings.redis)
+        self.relay = Relay(self.bus, self.pool.send, settings.redis)
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:

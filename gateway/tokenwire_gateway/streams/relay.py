@@ -2,6 +2,7 @@
 
 import asyncio
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 from functools import cache
 
@@ -12,7 +13,7 @@ from redis.asyncio.connection import AbstractConnection
 from tokenwire.bus import keys
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.log.entries import Entry
-from tokenwire.bus.messages import WATCH_MS
+from tokenwire.bus.messages import WATCH_MS, Task
 from tokenwire.bus.server.connection import connect_async, database_of, subscriber
 from tokenwire.bus.server.failures import (
     FAILURES,
@@ -23,7 +24,6 @@ from tokenwire.bus.server.failures import (
     report,
 )
 from tokenwire.bus.server.primary import TIMEOUT
-from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.shared_reading import SharedReading
 from tokenwire_gateway.streams.viewer import Viewer
 
@@ -46,9 +46,9 @@ log = logging.getLogger(__name__)
 class Relay:
     """Hands each published event to its viewers, and tells the bus what is being watched."""
 
-    def __init__(self, bus: GatewayBus, pool: Pool, redis_url: str) -> None:
+    def __init__(self, bus: GatewayBus, send: Callable[[list[Task]], None], redis_url: str) -> None:
         self._bus = bus
-        self._pool = pool
+        self._send = send
         self._redis_url = redis_url
         self._prefix = keys.channels(database_of(redis_url))
         self._prober = connect_async(redis_url)
@@ -218,7 +218,7 @@ class Relay:
                 for viewer in self._viewers.get(channel, ()):
                     viewer.report_failure(failure)
             return
-        self._pool.send(tasks)
+        self._send(tasks)
         for channel, progress in zip(channels, reports, strict=True):
             for viewer in self._viewers.get(channel, ()):
                 viewer.report(progress)
