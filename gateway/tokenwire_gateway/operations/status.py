@@ -12,7 +12,7 @@ router = APIRouter()
 
 class ModelStatus(BaseModel):
     model: str
-    kind: Kind
+    kind: Kind | None  # None until a worker has said
     workers: int
     queued: int
     running: int
@@ -44,7 +44,7 @@ def summarize(stats: PoolStats) -> Status:
         models.append(
             ModelStatus(
                 model=model,
-                kind=kinds.get(model, "generate"),
+                kind=kinds.get(model),
                 workers=len(own),
                 queued=queued,
                 running=sum(worker.busy for worker in own),

@@ -47,6 +47,8 @@ class UpstreamSettings(Settings):
 
     def check_upstream(self) -> None:
         given = self.model_dump(exclude_defaults=True)
+        if not given.get("split_context"):  # false asks nothing of an engine
+            given.pop("split_context", None)
         if self.upstream and (name := next(filter(given.__contains__, _NOT_WITH_UPSTREAM), None)):
             # A flag reaches the worker as its variable, so either may have been given.
             source = (f"--{name} or " if name in _ALSO_FLAGS else "") + PREFIX + name.upper()

@@ -34,7 +34,7 @@ class HardwareSettings(Settings):
     max_batch: Count | None = None
     cache_mb: Annotated[float, Field(gt=0)] | None = None
     gpu_locks: Path | None = None
-    split_context: bool = False
+    split_context: bool | None = None
     # Set by `up`: this worker's index, and how many workers share the machine.
     place: Annotated[tuple[int, int], NoDecode, BeforeValidator(split_commas)] = (0, 1)
 
