@@ -9,6 +9,7 @@ import pytest
 from tests.support.cluster import Process
 from tests.support.ports import free_port
 from tests.support.teams import using
+from tokenwire import limits
 
 pytestmark = pytest.mark.needs("nginx")
 
@@ -69,7 +70,7 @@ def test_event_sources_carry_on_and_no_token_is_logged(system, proxy, page):
         proxy.http.post("/v1/completions", headers=sse),
     ]
     assert [answer.status_code for answer in others] == [502] * 3
-    assert proxy.http.post(events, content=bytes(2**23 + 1)).status_code == 413
+    assert proxy.http.post(events, content=bytes(limits.REQUEST_BYTES + 1)).status_code == 413
 
     proxy.gateway.start()
     script.allow()

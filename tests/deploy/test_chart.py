@@ -102,7 +102,7 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
                     {"metadata": {"name": f"{namespace}-{name}"}, "spec": pod},
                 )
     assert others == {"ScaledObject", "PodMonitor"}
-    assert len(kubernetes.get("/apis/apps/v1/deployments").json()["items"]) == 7
+    assert len(kubernetes.get("/apis/apps/v1/deployments").json()["items"]) == 8
 
 
 def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():

@@ -17,7 +17,7 @@ from tests.support.teams import SECRET, complete, log_lines, metric, mint, start
 from tests.support.wire import seqs_of
 from tokenwire.errors import SetupError
 from tokenwire.settings import GatewaySettings
-from tokenwire_gateway.access import keys_file, tokens
+from tokenwire_gateway.access import tokens
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.policy import Claims
 
@@ -99,7 +99,7 @@ def follow(keys, monkeypatch, contents):
             raise asyncio.CancelledError
         return contents.pop(0)
 
-    monkeypatch.setattr(keys_file, "read", read)
+    monkeypatch.setattr("tokenwire_gateway.access.keys.read_toml", read)
     monkeypatch.setattr("tokenwire_gateway.access.keys.RELOAD_INTERVAL", 0.02)
     with pytest.raises(asyncio.CancelledError):
         asyncio.run(keys.reload_forever(Path("keys.toml")))

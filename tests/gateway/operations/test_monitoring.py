@@ -52,7 +52,7 @@ def test_metrics_match_a_known_load_on_every_gateway(cluster):
             [*TOKENWIRE, "status", "--url", first.url], capture_output=True, text=True
         )
         rows = [line.split() for line in status.stdout.splitlines()]
-        assert ["tiny", "1", "1", "1", "0"] in rows
+        assert ["tiny", "generate", "1", "1", "1", "0"] in rows
         assert rows[-1][:5] == ["one", "tiny", "cpu", "fused", "1/1"]
         wire.send("detach", id="paused")
         wait_for(lambda: first.generation("paused")["state"] == "paused")
