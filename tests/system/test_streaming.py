@@ -11,6 +11,7 @@ def test_the_frames_of_a_reply(system, wire):
     script = system.script("Hello", " world")
     frames = wire.generate(id="shape", ref=7, prompt=script.prompt)
     timings = frames[-1].pop("timings")
+    assert frames[1].pop("system_fingerprint") == system.bus.workers()[0].weights
     usage = {"prompt_tokens": 13, "cached_tokens": 0, "completion_tokens": 3}
     assert [frame.pop("id") for frame in frames] == ["shape"] * 6
     assert frames == [

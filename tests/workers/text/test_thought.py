@@ -1,6 +1,7 @@
 """Thinking that is ended by a budget or a command, in each form."""
 
 import json
+from concurrent.futures import wait
 from dataclasses import replace
 from threading import Event
 
@@ -36,7 +37,11 @@ def play(generation, wishes):
             break
         assert generation.fits(token)
         generation.add(SampledToken(token))
-    return generation.take_update()["events"]
+    events = generation.take_update()["events"]
+    if generation.is_withheld:  # until its answer has been checked
+        wait([check.verdict for check in generation.checks.pending])
+        events += generation.take_update()["events"]
+    return events
 
 
 def opening(family):

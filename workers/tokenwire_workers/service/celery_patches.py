@@ -9,7 +9,7 @@ from celery.concurrency.thread import TaskPool
 from celery.worker import state
 from celery.worker.consumer import Consumer
 
-from tokenwire.bus.server.failures import Outage
+from tokenwire.bus.server.failures import Outage, report
 from tokenwire.bus.tasks.queues import address_of
 from tokenwire.bus.worker import WorkerBus
 
@@ -29,7 +29,9 @@ class SteadyConsumer(Consumer):  # type: ignore[misc]
     def ensure_connected(self, connection: Any) -> Any:
         """Celery backs off for up to 30 s, in which a worker would look ready and take nothing."""
         steps = {"interval_start": 0.1, "interval_step": 0.1, "interval_max": 0.5}
-        connection.ensure_connection(callback=state.maybe_shutdown, **steps)
+        connection.ensure_connection(
+            lambda error, _: report(error, "Celery"), callback=state.maybe_shutdown, **steps
+        )
         return super().ensure_connected(connection)
 
     def cancel_task_queue(self, queue: str) -> None:
