@@ -1,7 +1,6 @@
 """Puts the gateway together."""
 
-import asyncio
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 
@@ -11,9 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
-from tokenwire.bus.gateway import GatewayBus
 from tokenwire.errors import TokenwireError
-from tokenwire.settings import GatewaySettings
 from tokenwire.tracing import exporting_spans
 from tokenwire_gateway import playground
 from tokenwire_gateway.access.caller import bearer
@@ -28,6 +25,7 @@ from tokenwire_gateway.api.sockets import Socket
 from tokenwire_gateway.api.ui_chat import routes as ui_chat
 from tokenwire_gateway.api.websocket import Connection
 from tokenwire_gateway.operations import admin, health, metrics, spans, status, usage
+from tokenwire_gateway.streams.cells.cell import Loop
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
@@ -67,14 +65,12 @@ _EXPOSED_HEADERS = (
 def create_app(generations: Generations) -> ASGIApp:
     settings = generations.settings
     authenticator = Authenticator(settings)
-    bus = GatewayBus(settings)  # of its own, so that no report or webhook holds up a stream
 
     @asynccontextmanager
     async def lifespan(api: FastAPI) -> AsyncIterator[None]:
         with exporting_spans("gateway") as traced:
-            async with generations.running(), _upkeep(settings, authenticator, bus, traced):
+            async with generations.cells.running(_upkeep(generations, authenticator, traced)):
                 yield
-            await bus.close()
 
     api = FastAPI(
         title="Tokenwire",
@@ -84,10 +80,9 @@ def create_app(generations: Generations) -> ASGIApp:
         # FastAPI's own would record queries, which may hold a token, and exceptions' texts.
         telemetry={"tracing": False, "metrics": False, "logs": False, "auto_configure": False},
     )
-    api.state.bus = bus
     api.state.generations = generations
     api.state.authenticator = authenticator
-    api.state.scrape = metrics.scraper(generations, bus, authenticator)
+    api.state.scrape = metrics.scraper(generations, authenticator)
     for router in _ROUTERS:
         api.include_router(router)
     errors.add_handlers(api, _ERROR_SHAPES)
@@ -119,18 +114,13 @@ def create_app(generations: Generations) -> ASGIApp:
     return logged(app, socket_routes=tuple(_SOCKETS))
 
 
-@asynccontextmanager
-async def _upkeep(
-    settings: GatewaySettings, authenticator: Authenticator, bus: GatewayBus, traced: bool
-) -> AsyncIterator[None]:
+def _upkeep(generations: Generations, authenticator: Authenticator, traced: bool) -> Iterator[Loop]:
     """Reload the keys file, and send webhooks and spans, as far as these are configured."""
-    async with asyncio.TaskGroup() as group:
-        loops = [group.create_task(spans.export_forever(bus))] if traced else []
-        if settings.keys_file:
-            from tokenwire_gateway.operations.webhooks import WebhookSender  # slow to import
+    buses = [cell.reports for cell in generations.cells.all]
+    if traced:
+        yield from map(spans.export_forever, buses)
+    if keys_file := generations.settings.keys_file:
+        from tokenwire_gateway.operations.webhooks import WebhookSender  # slow to import
 
-            loops.append(group.create_task(authenticator.reload_forever(settings.keys_file)))
-            loops.append(group.create_task(WebhookSender(bus, authenticator).send_forever()))
-        yield
-        for loop in loops:
-            loop.cancel()
+        yield authenticator.reload_forever(keys_file)
+        yield from (WebhookSender(bus, authenticator).send_forever() for bus in buses)

@@ -13,7 +13,7 @@ import uvicorn
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from tokenwire import limits
-from tokenwire.bus.server.connection import check_redis
+from tokenwire.bus.server.connection import check_cells
 from tokenwire.listening import http_url, listen
 from tokenwire.logs import configure_logging
 from tokenwire.settings import GatewaySettings
@@ -29,7 +29,7 @@ def serve(settings: GatewaySettings) -> None:
     logging.getLogger("uvicorn.error").addFilter(_is_news)
     settings.check_exposure()
     listener = listen(settings.host, settings.port)
-    check_redis(settings.redis)
+    check_cells(settings.redis_urls)
     _allow_many_sockets()
     if hasattr(socket, "TCP_USER_TIMEOUT"):
         # Closing a socket waits for its buffer to drain, which a stalled reader never allows.

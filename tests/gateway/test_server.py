@@ -5,7 +5,7 @@ import pytest
 # The real gateway, with one loop that starts to raise once a file exists.
 FAULTY = """
 import asyncio, os, runpy
-from tokenwire_gateway.streams.pool import Pool
+from tokenwire_gateway.streams.cells.cell import Cell
 from tokenwire_gateway.streams.relay import Relay
 
 async def loop(self):
@@ -20,7 +20,7 @@ runpy.run_module("tokenwire_gateway", run_name="__main__")
 
 
 @pytest.mark.parametrize(
-    "loop", ["Pool.sweep_forever", "Relay.listen_forever", "Relay.watch_forever"]
+    "loop", ["Cell.sweep_forever", "Relay.listen_forever", "Relay.watch_forever"]
 )
 def test_an_exception_in_a_background_loop_ends_the_gateway(system, tmp_path, loop):
     trigger = tmp_path / "trigger"

@@ -23,6 +23,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import LEASE_MS
 from tokenwire.bus.worker import WorkerBus
 from tokenwire.cli.private_redis import find_server
+from tokenwire.settings.redis_url import RedisUrl
 
 TOKENWIRE = [sys.executable, "-m", "tokenwire"]
 
@@ -197,11 +198,29 @@ class Cluster:
         self.redis = redis or RedisServer(folder, *redis_options)
         self.bus = WorkerBus(self.redis.url)
         self.processes = [self.redis]
+        self.cells = [self]
         self._scripts = []
+
+    def add_cell(self, *redis_options, redis=None):
+        """A further Redis, to add workers to. The gateways that are added from now on list it."""
+        folder = self.folder / f"cell-{len(self.cells)}"
+        folder.mkdir()
+        cell = Cluster(self.folder, self.model, redis=redis or RedisServer(folder, *redis_options))
+        self.cells.append(cell)
+        return cell
+
+    @property
+    def name(self):
+        """As a cell."""
+        return RedisUrl.parse(self.redis.url).name
+
+    @property
+    def redis_urls(self):
+        return " ".join(cell.redis.url for cell in self.cells)
 
     def add_gateway(self, **settings):
         forked = os.environ["PYTHONPATH"] == self.fork_path
-        gateway = Gateway(self.folder, forked, **{"redis_url": self.redis.url} | settings)
+        gateway = Gateway(self.folder, forked, **{"redis_url": self.redis_urls} | settings)
         self.processes.append(gateway)
         return gateway.wait_until_up()
 
@@ -288,3 +307,5 @@ class Cluster:
         for process in reversed(self.processes):
             process.kill()
         self.bus.close()
+        for cell in self.cells[1:]:
+            cell.__exit__()

@@ -65,6 +65,8 @@ class HttpCall:
         elif unwatched == "stop":
             self._hang_up = HangUp.STOP if options.store else HangUp.ERASE
         self._choices = len(requests)
+        if not self._retriable and id.endswith(self._name):
+            options = options._replace(fresh=True)
         arguments = (self.caller, id, requests, unwatched, options)
         if not (self._retriable and id.endswith(self._name)):
             return await self.generations.start(*arguments)

@@ -28,7 +28,7 @@ from tokenwire.protocol import (
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.api.sockets import Socket, SocketClosed
-from tokenwire_gateway.streams.generations import Generations
+from tokenwire_gateway.streams.generations import Generations, RouteOptions
 from tokenwire_gateway.web.request_log import logged_command
 
 _REF_LENGTH = 256
@@ -97,9 +97,8 @@ class Connection(Socket):
         id = command.id or secrets.token_hex(12)
         self._check_can_watch(id, command.subject)
         unwatched: Unwatched = "run" if command.background else "pause"
-        await self.generations.start(
-            self.caller.acting_as(command.subject), id, [command], unwatched
-        )
+        caller, options = self.caller.acting_as(command.subject), RouteOptions(fresh=not command.id)
+        await self.generations.start(caller, id, [command], unwatched, options)
         self._follow(id, command.subject, None, ref)
 
     async def _attach(self, command: Attach, ref: str | None) -> None:

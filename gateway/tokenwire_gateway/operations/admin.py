@@ -1,6 +1,7 @@
 """/v1/admin/generations: every key's open generations, for an operator to see and to stop."""
 
 import base64
+from functools import partial
 from typing import Annotated, Literal, Self
 
 from fastapi import APIRouter, Depends, Query, Request
@@ -12,6 +13,8 @@ from tokenwire.errors import invalid
 from tokenwire.listening import is_loopback
 from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.policy import forbidden
+from tokenwire_gateway.streams.cells import merging
+from tokenwire_gateway.streams.cells.cell import Cell
 from tokenwire_gateway.web.bodies import read_fields, request_body, validate_body
 from tokenwire_gateway.web.dependencies import GenerationsDep, only_parameters
 
@@ -94,7 +97,7 @@ async def list_open_generations(
         after = after and base64.urlsafe_b64decode(after).decode("ascii")
     except ValueError:
         raise invalid("after: must be the `next` of an earlier page", "after") from None
-    found, after = await generations.bus.unfinished(among, states, limit, after)
+    found, after = await merging.unfinished(generations.cells, among, states, limit, after)
     data = [OpenGeneration(id=keys.id_of(each.address), **each._asdict()) for each in found]
     cursor = after and base64.urlsafe_b64encode(after.encode()).decode()
     return OpenGenerations(data=data, has_more=bool(after), next=cursor)
@@ -107,17 +110,22 @@ async def stop_open_generations(
     """Stop every open generation that matches, as its owner could."""
     selection = await validate_body(Selection, await read_fields(request))
     selection.model = await generations.pool.served_name(selection.model)
-    bus, among, stopped = generations.bus, Filter(**selection.model_dump()), set[str]()
+    stop_in = partial(_stop_all, Filter(**selection.model_dump()))
+    return StoppedGenerations(stopped=sum(await generations.cells.each(stop_in)))
+
+
+async def _stop_all(among: Filter, cell: Cell) -> int:
+    stopped: set[str] = set()
     for _ in range(_PASSES):
         before, after = len(stopped), None
         while True:
             # Those that wait go first, or they would take the slots that come free.
-            found, after = await bus.unfinished(among, STATES[::-1], _PAGE, after)
+            found, after = await cell.bus.unfinished(among, STATES[::-1], _PAGE, after)
             for address in (each.address for each in found if each.address not in stopped):
-                await generations.stops.apply(bus.stop, address)
+                await cell.stops.stop(address)
                 stopped.add(address)
             if not after:
                 break
         if len(stopped) == before:
             break
-    return StoppedGenerations(stopped=len(stopped))
+    return len(stopped)

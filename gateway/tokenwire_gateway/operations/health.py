@@ -5,7 +5,6 @@ from typing import Literal
 from fastapi import APIRouter
 from pydantic import BaseModel
 
-from tokenwire.errors import unavailable
 from tokenwire_gateway.web.dependencies import GenerationsDep
 
 router = APIRouter()
@@ -26,7 +25,5 @@ async def health() -> Health:
 @router.head("/ready", include_in_schema=False)
 async def ready(generations: GenerationsDep) -> Health:
     """Redis would take a request, and a worker serves a model."""
-    await generations.relay.check()
-    if not any(worker.serving for worker in await generations.pool.refresh()):
-        raise unavailable("no worker is serving a model")
+    await generations.pool.check()
     return Health()

@@ -1,18 +1,18 @@
 """/metrics. It is read from Redis, so every gateway says the same."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from itertools import accumulate
+from typing import Any, cast
 
 from fastapi import APIRouter, Request, Response
 from prometheus_client import CONTENT_TYPE_LATEST, Metric, generate_latest
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, HistogramMetricFamily
 from prometheus_client.registry import Collector
 
-from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.messages import BUCKETS_MS
 from tokenwire_gateway.access.keys import Authenticator
-from tokenwire_gateway.operations.key_metrics import key_metrics
 from tokenwire_gateway.operations.status import summarize
+from tokenwire_gateway.streams.cells.merging import Series, Totals
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.streams.pool import PoolStats
 from tokenwire_gateway.streams.shared_reading import SharedReading
@@ -49,68 +49,80 @@ _HISTOGRAMS = {
     "first_token": ("time_to_first_token_seconds", "From acceptance to the first token"),
     "between_tokens": ("time_between_tokens_seconds", "From one token to the next"),
 }
+_KEY_METRICS = {
+    "key_tokens": (CounterMetricFamily, "Tokens of ended generations", ["key", "model", "kind"]),
+    "webhooks": (CounterMetricFamily, "Tries of webhooks", ["key", "outcome"]),
+    "webhooks_pending": (GaugeMetricFamily, "Webhooks yet to be delivered", ["key"]),
+    "keys_file_error": (GaugeMetricFamily, "1 while this gateway can't use its keys file", []),
+}
 
 
-class _PoolCollector(Collector):
+class _Page(Collector):
     """Presents one reading of the pool as Prometheus metrics."""
 
-    def __init__(self, stats: PoolStats, has_room: bool) -> None:
-        self._has_room = has_room
-        # Two workers may have been given one name, and a series must not be there twice.
-        self._workers = {(worker.model, worker.name): worker for worker in stats.workers}
-        self._status = summarize(stats)
-        self._counters = stats.counters
+    def __init__(self, stats: PoolStats, has_room: bool, of_keys: dict[Series, int]) -> None:
+        self._stats, self._has_room, self._of_keys = stats, has_room, sorted(of_keys.items())
 
     def collect(self) -> Iterator[Metric]:
+        models, gauge = summarize(self._stats).models, GaugeMetricFamily
         for field, (name, help) in _MODEL_GAUGES.items():
-            gauge = GaugeMetricFamily(f"tokenwire_{name}", help, labels=["model"])
-            for model in self._status.models:
-                gauge.add_metric([model.model], getattr(model, field))
-            yield gauge
-        full = GaugeMetricFamily("tokenwire_redis_full", _FULL_HELP, labels=["model"])
-        for model in self._status.models:
-            full.add_metric([model.model], not self._has_room)
-        yield full
+            values = {(each.model,): getattr(each, field) for each in models}
+            yield _family(gauge, name, help, ["model"], values)
+        values = {(each.model,): not self._has_room for each in models}
+        yield _family(gauge, "redis_full", _FULL_HELP, ["model"], values)
+        values = {(cell.name,): cell.state != "down" for cell in self._stats.cells}
+        yield _family(gauge, "cell_up", "1 while a cell's Redis answers", ["cell"], values)
         for field, (kind, name, help) in _WORKER_METRICS.items():
-            family = kind(f"tokenwire_{name}", help, labels=["model", "worker"])
-            for labels, worker in self._workers.items():
-                family.add_metric(labels, getattr(worker, field))
-            yield family
+            # Two workers may have been given one name, and a series must not be there twice.
+            named = {(w.model, w.name): getattr(w, field) for w in self._stats.workers}
+            yield _family(kind, name, help, ["model", "worker"], named)
         yield from map(self._counter, _COUNTERS)
         yield from map(self._histogram, _HISTOGRAMS)
+        for name, (kind, help, labels) in _KEY_METRICS.items():
+            own = {series[1:]: value for series, value in self._of_keys if series[0] == name}
+            yield _family(kind, name, help, labels, own)
 
     def _counter(self, source: str) -> Metric:
         name, help, label, always = _COUNTERS[source]
-        labels = ["model", label] if label else ["model"]
-        counter = CounterMetricFamily(f"tokenwire_{name}", help, labels=labels)
-        values = sorted({*always, *(key[1] for key in self._counters if key[0] == source)})
-        for model in (each.model for each in self._status.models):
-            for value in values:
-                count = self._counters.get((source, value, model), 0)
-                counter.add_metric([model, value] if label else [model], count)
-        return counter
+        counters, labels = self._stats.counters, ["model", label] if label else ["model"]
+        seen = sorted({*always, *(series[1] for series in counters if series[0] == source)})
+        values = {
+            (model, each): counters.get((source, each, model), 0)
+            for model in self._stats.queue_depths
+            for each in seen
+        }
+        return _family(CounterMetricFamily, name, help, labels, values)
 
     def _histogram(self, source: str) -> Metric:
-        name, help = _HISTOGRAMS[source]
+        (name, help), counters = _HISTOGRAMS[source], self._stats.counters
         histogram = HistogramMetricFamily(f"tokenwire_{name}", help, labels=["model"])
         bounds = [*(str(ms / 1000) for ms in BUCKETS_MS), "+Inf"]
-        for model in (each.model for each in self._status.models):
-            counts = [self._counters.get((source, str(b), model), 0) for b in (*BUCKETS_MS, "inf")]
-            total_ms = self._counters.get((source, "sum", model), 0)
+        for model in self._stats.queue_depths:
+            counts = [counters.get((source, str(b), model), 0) for b in (*BUCKETS_MS, "inf")]
             buckets = list(zip(bounds, accumulate(counts), strict=True))
-            histogram.add_metric([model], buckets, total_ms / 1000)
+            histogram.add_metric([model], buckets, counters.get((source, "sum", model), 0) / 1000)
         return histogram
 
 
-def scraper(
-    generations: Generations, bus: GatewayBus, authenticator: Authenticator
-) -> SharedReading[bytes]:
+def _family(kind: Any, name: str, help: str, labels: list[str], rows: Mapping[Any, int]) -> Metric:
+    family = kind(f"tokenwire_{name}", help, labels=labels)
+    for label_values, value in rows.items():
+        family.add_metric(label_values[: len(labels)], value)
+    return cast(Metric, family)
+
+
+def scraper(generations: Generations, authenticator: Authenticator) -> SharedReading[bytes]:
     """Makes the page. Anybody may ask for it, so those who do at once share one."""
+    totals, pool = Totals(generations.cells), generations.pool
 
     async def scrape() -> bytes:
-        of_keys = await key_metrics(bus, authenticator, bool(generations.settings.keys_file))
-        stats, has_room = await generations.pool.stats(), await generations.relay.has_room()
-        return generate_latest(_PoolCollector(stats, has_room)) + of_keys
+        names = list(authenticator.webhooks)
+        of_keys = await totals.read(lambda cell: cell.reports.totals(names))
+        for name in names:  # a counter must be seen at zero, or its first step is no increase
+            of_keys.setdefault(("webhooks", name, "dropped"), 0)
+        if generations.settings.keys_file:
+            of_keys["keys_file_error",] = int(authenticator.file_error is not None)
+        return generate_latest(_Page(await pool.stats(), await pool.has_room(), of_keys))
 
     return SharedReading(scrape, _SCRAPE_REST)
 

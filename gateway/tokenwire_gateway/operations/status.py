@@ -4,7 +4,7 @@ from fastapi import APIRouter
 from pydantic import BaseModel
 
 from tokenwire.jobs import Kind
-from tokenwire_gateway.streams.pool import PoolStats, kinds_of
+from tokenwire_gateway.streams.pool import CellStatus, PoolStats, kinds_of
 from tokenwire_gateway.web.dependencies import ApiKeyCaller, GenerationsDep
 
 router = APIRouter()
@@ -35,6 +35,7 @@ class WorkerStatus(BaseModel):
 class Status(BaseModel):
     models: list[ModelStatus]
     workers: list[WorkerStatus]
+    cells: list[CellStatus]  # none if there is only one
 
 
 def summarize(stats: PoolStats) -> Status:
@@ -52,7 +53,8 @@ def summarize(stats: PoolStats) -> Status:
             )
         )
     workers = [WorkerStatus(**worker.model_dump()) for worker in stats.workers]
-    return Status(models=models, workers=sorted(workers, key=lambda worker: worker.name))
+    workers.sort(key=lambda worker: worker.name)
+    return Status(models=models, workers=workers, cells=stats.cells)
 
 
 @router.get("/v1/status")

@@ -11,7 +11,8 @@ from pydantic import BaseModel
 from tokenwire.bus.accounts.usage import Place
 from tokenwire.errors import invalid
 from tokenwire_gateway.access.caller import Caller
-from tokenwire_gateway.web.dependencies import BusDep, CallerDep, GenerationsDep, only_parameters
+from tokenwire_gateway.streams.cells import merging
+from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep, only_parameters
 
 router = APIRouter()
 
@@ -37,7 +38,6 @@ class UsagePage(BaseModel):
 
 @router.get("/v1/usage", dependencies=[Depends(_PARAMETERS)])
 async def usage(
-    bus: BusDep,
     generations: GenerationsDep,
     caller: CallerDep,
     first: Annotated[str | None, Query(alias="from", description="A day in UTC")] = None,
@@ -56,7 +56,7 @@ async def usage(
     start = max(Place(max(first_day, oldest), ""), _place(after) if after else Place(oldest, ""))
     # Redis's clock decides the day, and may be ahead.
     last_day = min(last_day, today + timedelta(1))
-    found = await bus.usage(_whose(caller), start, last_day, limit + 1)
+    found = await merging.usage(generations.cells, _whose(caller), start, last_day, limit + 1)
     rows = [
         Row(**dict(zip(Row.model_fields, (place.day, *json.loads(place.row), *sums), strict=True)))
         for place, sums in found[:limit]

@@ -31,11 +31,16 @@ async def take_turn() -> None:
 
 
 @asynccontextmanager
-async def place_for(work: Literal["body", "read", "page"]) -> AsyncIterator[None]:
-    """Hold one of a key's few places for work that takes memory, or connections to Redis."""
+async def place_for(
+    work: Literal["body", "read", "page"], redis: Hashable = None
+) -> AsyncIterator[None]:
+    """Hold one of a key's few places for work that takes memory, or connections to Redis.
+
+    Each `redis` has its own, so that one that is frozen holds up no other.
+    """
     key, user = _party()
-    own = _places.setdefault((work, key, user), asyncio.Semaphore(PLACES_PER_USER))
-    shared = _places.setdefault((work, key), asyncio.Semaphore(PLACES_PER_KEY))
+    own = _places.setdefault((work, redis, key, user), asyncio.Semaphore(PLACES_PER_USER))
+    shared = _places.setdefault((work, redis, key), asyncio.Semaphore(PLACES_PER_KEY))
     async with own if user else nullcontext(), shared:
         yield
 

@@ -4,19 +4,19 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import AsyncIterator, Iterator, Sequence
-from contextlib import asynccontextmanager, contextmanager, suppress
-from functools import partial
-from typing import NamedTuple
+from collections.abc import Awaitable, Iterator, Sequence
+from contextlib import contextmanager, suppress
+from typing import Literal, NamedTuple
 
 from pydantic_core import to_json
 
 from tokenwire.bus import keys
+from tokenwire.bus.accounts.account import Account
 from tokenwire.bus.accounts.lists import Page
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.lifecycle.watch import Progress
 from tokenwire.bus.log.entries import Entry
-from tokenwire.bus.messages import Unwatched
+from tokenwire.bus.messages import Task, Unwatched
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError
@@ -26,21 +26,25 @@ from tokenwire.request import ContinueFrom, Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.streams import origins
+from tokenwire_gateway.streams.cells import merging
+from tokenwire_gateway.streams.cells.admission import Admission, Work
+from tokenwire_gateway.streams.cells.cell import Cell
+from tokenwire_gateway.streams.cells.directory import Cells
 from tokenwire_gateway.streams.digest import digest_of
 from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.fairness import place_for
 from tokenwire_gateway.streams.pool import Pool
 from tokenwire_gateway.streams.readable import readable
-from tokenwire_gateway.streams.relay import Relay
 from tokenwire_gateway.streams.reply import failure_of
 from tokenwire_gateway.streams.resume import find_place
-from tokenwire_gateway.streams.stops import Stops
 from tokenwire_gateway.streams.viewer import Viewer
 
 ROUTE_DATA = "note"  # the record's field for it
 _RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", "chat", "metadata")
 _COUNT_SECONDS = 60  # how long a count may wait for a worker
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
+
+Tasks = list[Task]  # in `Generations`, `list` is a method
 
 
 class Accepted(NamedTuple):
@@ -54,6 +58,7 @@ class RouteOptions(NamedTuple):
     store: bool = True  # if not, it is never listed, and can't be read by its id once it has ended
     conversation: int = 0  # how many of its last messages a later turn may begin with
     webhook: str | None = None  # the kind of a second webhook that announces its end
+    fresh: bool = False  # the route made its id up, so no earlier call can have had it
 
 
 class Reply(NamedTuple):
@@ -68,26 +73,9 @@ class Generations:
     def __init__(self, settings: GatewaySettings) -> None:
         self.settings = settings
         self.drain_expired = asyncio.Event()  # the gateway is leaving, and has waited long enough
-        self.bus = GatewayBus(settings)
-        self.stops = Stops(self.bus)
-        self.pool = Pool(self.bus, settings.redis)
-        self.relay = Relay(self.bus, self.pool.send, settings.redis)
-
-    @asynccontextmanager
-    async def running(self) -> AsyncIterator[None]:
-        loops = (
-            self.pool.sweep_forever,
-            self.relay.listen_forever,
-            self.relay.watch_forever,
-            self.stops.review_forever,
-        )
-        async with asyncio.TaskGroup() as group:
-            tasks = [group.create_task(loop()) for loop in loops]
-            yield
-            for task in tasks:
-                task.cancel()
-        self.pool.close()
-        await self.bus.close()
+        self.cells = Cells(settings)
+        self.admission = Admission(settings, self.cells)
+        self.pool = Pool(self.cells, settings.expected_models)
 
     async def start(
         self,
@@ -115,22 +103,27 @@ class Generations:
             raise
         except TokenwireError:
             # A retry still finds its generation when the pool has changed, or its origin has gone.
-            if (await self.bus.record(addresses[0], "digest")).get("digest") != digest:
+            if (await self._peek(addresses[0], "digest")).get("digest") != digest:
                 raise
+            self.cells.remember(addresses, self.cells.place_of(addresses[0]))
         else:
             seeded = dict(
                 zip(addresses, _seeded(caller.permit(requests, model), seed), strict=True)
             )
             group = _address(caller, id) if len(requests) > 1 else None
+            terms = (model, seeded, digest, unwatched, group, fields)
+
+            def create(bus: GatewayBus, account: Account) -> Awaitable[Tasks | None]:
+                return bus.create(*terms, account, options.conversation, job)
+
             account = caller.account_for(first, job, options.webhook)
-            tasks = await self.bus.create(
-                model, seeded, digest, unwatched, group, fields, account, options.conversation, job
-            )
-            if tasks is not None:
-                self.pool.send(tasks)
+            work = Work(model, job, addresses, account, create, requests[0], not options.fresh)
+            if await self.admission.accept(work):
+                if group:
+                    self.cells.remember([group], self.cells.place_of(addresses[0]))
                 return Accepted(model)
         for address in addresses:
-            await self._readmit(caller, address)
+            await self._readmit(self.cells.place_of(address), caller, address)
         return None
 
     async def model_for(self, caller: Caller, name: str | None) -> str | None:
@@ -146,7 +139,7 @@ class Generations:
         except TokenwireError as error:
             first = member_ids(place.id, 2)[0]
             address = keys.address(caller.owner, first)
-            if error.code == "not_found" and await self.bus.record(address, "state"):
+            if error.code == "not_found" and await self._peek(address, "state"):
                 message = f"{place.id} has several choices; continue one of them, such as {first}"
                 error = TokenwireError("not_found", message)
             error.param = "continue_from"
@@ -157,7 +150,8 @@ class Generations:
         """The length of a request's prompt, as a worker tokenises it."""
         id = f"count_{secrets.token_hex(16)}"
         counting = request.model_copy(update={"timeout": _COUNT_SECONDS})
-        await self.start(caller, id, [counting], "stop", RouteOptions(store=False), "count")
+        options = RouteOptions(store=False, fresh=True)
+        await self.start(caller, id, [counting], "stop", options, "count")
         try:
             with self.view(caller, id) as viewer:
                 frames = [frame async for ready in viewer for frame in ready]
@@ -169,34 +163,35 @@ class Generations:
         return done["usage"]["prompt_tokens"]
 
     async def stop(self, caller: Caller, id: str) -> str:
-        state = await self.stops.apply(self.bus.stop, _address(caller, id))
+        address = _address(caller, id)
+        state = await self.cells.everywhere(address, lambda cell: cell.stops.stop(address))
         if state is None:
             raise _not_found(id)
         return state
 
     async def end_thinking(self, caller: Caller, id: str) -> str:
-        state = await self.bus.end_thinking(_address(caller, id))
+        address = _address(caller, id)
+        state = await (await self._find(address))[0].bus.end_thinking(address)
         if state is None:
             raise _not_found(id)
         return state
 
     async def abandon(self, caller: Caller, id: str, error: TokenwireError) -> None:
         """End as a failure what nobody asked to stop, but can't be delivered."""
-        fail = partial(self.bus.fail, error=error)
-        await self.stops.apply(fail, keys.address(caller.owner, id))
+        address = keys.address(caller.owner, id)
+        await self.cells.everywhere(address, lambda cell: cell.stops.fail(address, error))
 
     async def discard(self, caller: Caller, id: str) -> None:
         """Erase what was not to be stored. If Redis is away, it expires unread."""
-        with suppress(RedisUnavailable):
-            await self._erase(keys.address(caller.owner, id))
+        address = keys.address(caller.owner, id)
+        with suppress(TokenwireError):
+            await self.cells.place_of(address).stops.erase(address)
 
     async def delete(self, caller: Caller, id: str) -> None:
         caller.check_generation(None)
-        if not await self._erase(_address(caller, id)):
+        address = _address(caller, id)
+        if not await self.cells.everywhere(address, lambda cell: cell.stops.erase(address)):
             raise _not_found(id)
-
-    async def _erase(self, address: str) -> bool:
-        return await self.stops.apply(self.bus.erase, address, deletes=True)
 
     async def list(
         self,
@@ -205,28 +200,39 @@ class Generations:
         state: str | None = None,
         limit: int = 20,
         after: str | None = None,
+        needs: Literal["all", "latest", "any"] = "all",
     ) -> Page:
+        """`needs` is what must not be missing, if part of the pool can't be reached."""
         caller.check_generation(None)
-        return await self.bus.listed(caller.owner, chat, state, limit, after)
+        return await merging.listed(self.cells, caller.owner, chat, state, limit, after, needs)
 
     async def exists(self, caller: Caller, id: str) -> bool:
-        """Whether the id is taken, be it by one that can't be read."""
-        return bool(await self.bus.record(_address(caller, id), "state"))
+        """Whether the id is known to be taken, be it by one that can't be read."""
+        return bool(await self._peek(_address(caller, id), "state"))
+
+    async def _peek(self, address: str, *fields: str) -> dict[str, str]:
+        copies = await self.cells.find(address, must_know=False)
+        return await copies[0].bus.record(address, *fields) if copies else {}
+
+    async def _find(self, address: str) -> Sequence[Cell]:
+        if copies := await self.cells.find(address):
+            return copies
+        raise _not_found(keys.id_of(address))
 
     async def record(self, caller: Caller, id: str, *fields: str) -> dict[str, str]:
         """Those of `fields` that its record has, and its `state`."""
-        record = await self.bus.record(_address(caller, id), "state", "unstored", *fields)
-        if not record or ("unstored" in record and record["state"] == "done"):
-            raise _not_found(id)
-        return record
+        address = _address(caller, id)
+        return await _record((await self._find(address))[0], address, *fields)
 
     async def read(
         self, caller: Caller, id: str, *extra: str
     ) -> tuple[dict[str, str], Sequence[Entry]]:
         """The record and the log up to the same moment."""
-        record = await self.record(caller, id, *_RECORD_FIELDS, *Usage.__annotations__, *extra)
-        async with place_for("page"):
-            log = await self.bus.log(_address(caller, id), int(record["seq"]))
+        address = _address(caller, id)
+        cell, *_ = await self._find(address)
+        record = await _record(cell, address, *_RECORD_FIELDS, *Usage.__annotations__, *extra)
+        async with place_for("page", cell.bus):
+            log = await cell.bus.log(address, int(record["seq"]))
         if not log:
             raise _not_found(id)
         if len(log) != int(record["seq"]) + 1:
@@ -246,27 +252,42 @@ class Generations:
     ) -> tuple[Progress, Entry | None]:
         """Check a reader's place and unpause. Returns the state, and the entry to go on after."""
         address = _address(caller, id)
-        await self.record(caller, id)
-        last = await find_place(self.bus, address, after, crc)
-        return await self._readmit(caller, address), last
+        cell, *replaced = await self._find(address)
+        await _record(cell, address)
+        for other in replaced if after > 0 and crc is None else ():
+            if await other.bus.page(address, after, after):
+                message = f"a retry made a second {id} during an outage; attach with its `crc`"
+                raise TokenwireError("stream_lost", message)
+        last = await find_place(cell.bus, address, after, crc)
+        return await self._readmit(cell, caller, address), last
 
-    async def _readmit(self, caller: Caller, address: str) -> Progress:
-        tasks, progress = await self.bus.readmit(address, caller.account)
-        self.pool.send(tasks)
+    async def _readmit(self, cell: Cell, caller: Caller, address: str) -> Progress:
+        account = await self.admission.for_resuming(cell, caller.account, address)
+        tasks, progress = await cell.bus.readmit(address, account)
+        cell.send(tasks)
         if progress.state == "missing":
             raise _not_found(keys.id_of(address))
         return progress
 
     @contextmanager
     def view(self, caller: Caller, id: str, after: Entry | None = None) -> Iterator[Viewer]:
-        """Watch a generation for as long as the block lasts."""
-        viewer = Viewer(self.bus, _address(caller, id), after, self.settings.outage_timeout)
+        """Watch what has just been started, read or stopped, for as long as the block lasts."""
+        address = _address(caller, id)
+        cell = self.cells.place_of(address)
+        viewer = Viewer(cell.bus, address, after, self.settings.outage_timeout)
         if after is None or after.event.type != "done":
-            self.relay.add(viewer)
+            cell.relay.add(viewer)
         try:
             yield viewer
         finally:
-            self.relay.remove(viewer)
+            cell.relay.remove(viewer)
+
+
+async def _record(cell: Cell, address: str, *fields: str) -> dict[str, str]:
+    record = await cell.bus.record(address, "state", "unstored", *fields)
+    if not record or ("unstored" in record and record["state"] == "done"):
+        raise _not_found(keys.id_of(address))
+    return record
 
 
 def member_ids(id: str, count: int) -> list[str]:

@@ -1,60 +1,88 @@
-"""The workers, as a gateway sees them: what they serve, and how work gets to them."""
+"""The workers, as a gateway sees them: which models they serve, and how busy they are."""
 
-import asyncio
 from collections.abc import Sequence
+from contextlib import suppress
 from fnmatch import fnmatchcase
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
-from tokenwire.bus.gateway import GatewayBus
-from tokenwire.bus.messages import Task, WorkerInfo
-from tokenwire.bus.server.failures import Outage, carrying_on
-from tokenwire.bus.tasks.queues import TaskSender, celery_app
+from pydantic import BaseModel
+
+from tokenwire.bus.messages import WorkerInfo
 from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.jobs import Kind
 from tokenwire.pieces import name_of, wrong_kind
+from tokenwire_gateway.streams.cells.cell import Cell
+from tokenwire_gateway.streams.cells.directory import READING_REST, Cells, partly_down
+from tokenwire_gateway.streams.cells.merging import Series, Totals
 from tokenwire_gateway.streams.shared_reading import SharedReading
 
-SWEEP_INTERVAL = 0.2
-_WORKERS_PER_SWEEP = 32  # a larger pool is read less often than it is swept
-_READING_REST = 0.05
+
+class CellStatus(BaseModel):
+    name: str
+    state: Literal["up", "down", "retired"]
+    workers: list[str]  # their names
+    queued: int
+    running: int
 
 
 class PoolStats(NamedTuple):
     workers: list[WorkerInfo]  # the live ones
     queue_depths: dict[str, int]  # of every model that has been served, or is expected
-    counters: dict[tuple[str, ...], int]  # by name, label and model
+    counters: dict[Series, int]  # by name, label and model
+    cells: list[CellStatus]  # none if there is only one
 
 
 class Pool:
-    """Knows the workers, sends them tasks, and sweeps up after those that are lost."""
+    """The workers of all cells."""
 
-    def __init__(self, bus: GatewayBus, redis_url: str) -> None:
-        self._bus = bus
-        self._expected = bus.settings.expected_models
-        self._celery = celery_app(redis_url)
-        self._sender = TaskSender(self._celery)
-        self._workers: list[WorkerInfo] = []
-        self.refresh = SharedReading(self._read_workers, _READING_REST)
-        self.stats = SharedReading(self._read_stats, _READING_REST)
+    def __init__(self, cells: Cells, expected_models: list[str]) -> None:
+        self._cells, self._expected = cells, expected_models
+        self._counters = Totals(cells)
+        self.stats = SharedReading(self._read_stats, READING_REST)
 
-    async def _read_workers(self) -> list[WorkerInfo]:
-        self._workers = await self._bus.workers()
+    @property
+    def _workers(self) -> list[WorkerInfo]:
+        return [worker for cell in self._cells.all for worker in cell.workers]
+
+    async def refresh(self) -> list[WorkerInfo]:
+        await self._cells.refresh()
         return self._workers
 
     async def _read_stats(self) -> PoolStats:
-        workers, counters = await self._read_workers(), await self._bus.counters()
-        counters = {key: count for key, count in counters.items() if len(key) == 3}
-        known = {worker.model for worker in workers} | {key[2] for key in counters}
+        await self._cells.ask(Cell.read)
+        counters = await self._counters.read(lambda cell: cell.bus.counters())
+        valid: dict[Series, int] = {key: n for key, n in counters.items() if len(key) == 3}
+        known = {worker.model for worker in self._workers} | {key[2] for key in valid}
         models = sorted(known.union(self._expected))
-        depths = {model: await self._bus.queue_depth(model) for model in models}
-        return PoolStats([worker for worker in workers if worker.alive], depths, counters)
+        queues = await self._cells.ask(lambda cell: cell.bus.queue_depths(models))
+        depths = {model: sum(each[model] for each in queues.values()) for model in models}
+        cells = [_status_of(cell, queues.get(cell, {})) for cell in self._cells.all]
+        alive = [worker for worker in self._workers if worker.alive]
+        return PoolStats(alive, depths, valid, [] if self._cells.only else cells)
+
+    async def check(self) -> None:
+        """Raise `unavailable` unless some cell would take a request, and has a worker for it."""
+
+        async def is_serving(cell: Cell) -> bool:
+            await cell.relay.check()
+            return not cell.is_retired and any(worker.serving for worker in cell.workers)
+
+        await self.refresh()
+        if not any((answers := await self._cells.ask(is_serving, bool)).values()):
+            raise unavailable("no worker is serving a model") if answers else partly_down()
+
+    async def has_room(self) -> bool:
+        return all((await self._cells.ask(lambda cell: cell.relay.has_room())).values())
 
     async def resolve(self, model: str | None, kind: Kind = "generate") -> str:
         """The model that a request is for, which must be of this kind."""
-        try:
+        with suppress(TokenwireError):
             return _choose_model(model, kind, self._workers, self._expected)
-        except TokenwireError:
-            return _choose_model(model, kind, await self.refresh(), self._expected)
+        workers = await self.refresh()
+        is_unknown = model not in (None, *kinds_of(workers), *self._expected)
+        if is_unknown and not all(cell.is_up for cell in self._cells.all):
+            raise partly_down()
+        return _choose_model(model, kind, workers, self._expected)
 
     def count_serving(self, model: str) -> int:
         return sum(worker.model == model and worker.serving for worker in self._workers)
@@ -82,28 +110,16 @@ class Pool:
         own = [worker for worker in self._workers if worker.model == name]
         return max(own, key=lambda worker: worker.serving).sampling if own else {}
 
-    def send(self, tasks: list[Task]) -> None:
-        self._sender.send(tasks)
 
-    async def sweep_forever(self) -> None:
-        """Place again what lost its worker or its task, make room, and end what timed out."""
-        outage = Outage("the sweep")
-        async with asyncio.TaskGroup() as group:
-            group.create_task(self._follow_workers())
-            while True:
-                with carrying_on("the sweep"), outage:
-                    self.send(await self._bus.sweep())
-                await asyncio.sleep(SWEEP_INTERVAL)
-
-    async def _follow_workers(self) -> None:
-        while True:
-            with carrying_on("reading the workers"):
-                await self._read_workers()
-            await asyncio.sleep(SWEEP_INTERVAL * (1 + len(self._workers) // _WORKERS_PER_SWEEP))
-
-    def close(self) -> None:
-        self._sender.close()
-        self._celery.close()
+def _status_of(cell: Cell, queue_depths: dict[str, int]) -> CellStatus:
+    alive = [worker for worker in cell.workers if worker.alive]
+    return CellStatus(
+        name=cell.name,
+        state="down" if not cell.is_up else "retired" if cell.is_retired else "up",
+        workers=sorted(worker.name for worker in alive),
+        queued=sum(queue_depths.values()),
+        running=sum(worker.busy for worker in alive),
+    )
 
 
 def _models_called(name: str, workers: list[WorkerInfo]) -> list[str]:

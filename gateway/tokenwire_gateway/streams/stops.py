@@ -3,10 +3,12 @@
 import asyncio
 import time
 from collections.abc import Awaitable, Callable
+from functools import partial
 from typing import NamedTuple, TypeVar
 
 from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.server.failures import Outage, carrying_on
+from tokenwire.errors import TokenwireError
 
 Result = TypeVar("Result")
 _REVIEW_INTERVAL = 0.5
@@ -28,7 +30,16 @@ class Stops:
         self._bus = bus
         self._recent: dict[tuple[str, bool], tuple[_Stop, float]] = {}  # each once, however often
 
-    async def apply(
+    async def stop(self, address: str) -> str | None:
+        return await self._apply(self._bus.stop, address)
+
+    async def fail(self, address: str, error: TokenwireError) -> None:
+        await self._apply(partial(self._bus.fail, error=error), address)
+
+    async def erase(self, address: str) -> bool:
+        return await self._apply(self._bus.erase, address, deletes=True)
+
+    async def _apply(
         self, action: Callable[[str], Awaitable[Result]], address: str, *, deletes: bool = False
     ) -> Result:
         """`address` is that of a generation or a group."""

@@ -174,7 +174,7 @@ class Viewer:
             await asyncio.sleep(_RETRY_INTERVAL)
 
     async def _page_in_turn(self, first: int) -> list[Entry]:
-        async with place_for("page"):
+        async with place_for("page", self._bus):
             if self._failure:  # Redis went away while it waited
                 raise self._failure
             page = await self._bus.page(self.address, first)

@@ -8,7 +8,6 @@ from fastapi import Depends, Request
 from fastapi.security import HTTPBearer
 from starlette.requests import HTTPConnection
 
-from tokenwire.bus.gateway import GatewayBus
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire_gateway.access.caller import Caller, bearer, unauthorized
 from tokenwire_gateway.access.keys import Authenticator
@@ -19,11 +18,6 @@ from tokenwire_gateway.streams.generations import Generations
 async def _generations(request: Request) -> Generations:
     generations: Generations = request.app.state.generations
     return generations
-
-
-async def _bus(request: Request) -> GatewayBus:
-    bus: GatewayBus = request.app.state.bus
-    return bus
 
 
 async def _held(request: Request) -> AsyncIterator[AsyncExitStack]:
@@ -77,6 +71,5 @@ def only_parameters(*known: str) -> Callable[[Request, Caller], Awaitable[None]]
 
 
 GenerationsDep = Annotated[Generations, Depends(_generations)]
-BusDep = Annotated[GatewayBus, Depends(_bus)]
 CallerDep = Annotated[Caller, Depends(_caller)]
 ApiKeyCaller = Annotated[Caller, Depends(_api_key_caller)]

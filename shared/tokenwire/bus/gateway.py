@@ -2,8 +2,8 @@
 
 from functools import partial
 
-from tokenwire.bus.accounts import lists, spans, unfinished, usage, webhooks
-from tokenwire.bus.lifecycle import create, pieces, record, stop, sweep, watch
+from tokenwire.bus.accounts import limits, lists, moving, spans, unfinished, usage, webhooks
+from tokenwire.bus.lifecycle import create, images, pieces, record, stop, sweep, watch
 from tokenwire.bus.log import reader
 from tokenwire.bus.placement import workers
 from tokenwire.bus.server.clients import AsyncClient
@@ -22,10 +22,12 @@ class GatewayBus(AsyncClient):
     watch, readmit = watch.watch, watch.readmit
     end_thinking = stop.end_thinking
     stop, fail, erase, undone = stop.stop, stop.fail, stop.erase, stop.undone
-    record, collect = record.record, pieces.collect
+    survey, record, collect = record.survey, record.record, pieces.collect
+    has_image, image, upload = images.has_image, images.image, images.upload
     page, log = reader.page, reader.log
-    workers, queue_depth = workers.workers, workers.queue_depth
+    loads, queue_depths, workers = workers.loads, workers.queue_depths, workers.workers
     listed, unfinished = lists.listed, unfinished.unfinished
     usage, counters, totals = usage.usage, usage.counters, usage.totals
     take_webhooks, settle_webhook = webhooks.take_webhooks, webhooks.settle_webhook
     take_spans = spans.take_spans
+    choose_cell, charge_rate, moves = create.choose_cell, limits.charge_rate, moving.moves

@@ -53,6 +53,9 @@ TOTALS = VERSION + "totals"  # hash of counters, by [metric, key, labels...] as 
 WEBHOOKS = VERSION + "webhooks:"  # + key's tag; its pending webhooks, by their next try
 WEBHOOK = VERSION + "webhook:"  # + address, time of acceptance and kind; hash
 SPANS = VERSION + "spans"  # list of the waits and attempts that no worker can export, as JSON
+CHOSEN = VERSION + "chosen:"  # + address, a space and the model; the cell that is to create it
+RETIRED = VERSION + "retired"  # hash; exists once this cell takes no new work. See moving.py
+MOVED = VERSION + "moved:"  # + a retirement's id; the number of its last batch that came here
 CELERY = VERSION + "celery:"  # the prefix of kombu's own keys
 TASKS = CELERY + "worker:"  # + worker id; its Celery queue
 

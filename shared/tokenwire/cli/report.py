@@ -33,6 +33,13 @@ def status(settings: ClientSettings, as_json: bool) -> None:
         for worker in pool["workers"]
     ]
     print_table(["worker", "model", "device", "back end", "busy", "cache"], rows)
+    if cells := pool.get("cells"):
+        print()
+        rows = [
+            [cell["name"], cell["state"], len(cell["workers"]), cell["queued"], cell["running"]]
+            for cell in cells
+        ]
+        print_table(["cell", "state", "workers", "queued", "running"], rows)
 
 
 def bench(

@@ -2,13 +2,13 @@
 
 import os
 import re
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, ClassVar, Literal
 
 from pydantic import BeforeValidator, Field, field_validator, model_validator
 from pydantic_settings import BaseSettings, NoDecode, SettingsConfigDict
 
 from tokenwire import limits
-from tokenwire.settings.redis_url import RedisUrl
+from tokenwire.settings.redis_url import RedisUrl, split_urls
 
 PREFIX = "TOKENWIRE_"
 
@@ -18,6 +18,10 @@ def split_commas(value: Any) -> Any:
         return value
     # People put quotes around single items, too.
     return [item for part in value.split(",") if (item := part.strip().strip("\"'").strip())]
+
+
+def _join_spaces(value: Any) -> Any:
+    return " ".join(value) if isinstance(value, list) else value
 
 
 CommaList = Annotated[list[str], NoDecode, BeforeValidator(split_commas)]
@@ -62,7 +66,9 @@ class Settings(BaseSettings):
 class ServiceSettings(Settings):
     """For every process that connects to Redis."""
 
-    redis_url: str | None = Field(None, repr=False)
+    takes_cells: ClassVar[bool] = False  # whether `redis_url` may list several
+
+    redis_url: Annotated[str | None, BeforeValidator(_join_spaces)] = Field(None, repr=False)
     log_level: Literal["debug", "info", "warning", "error"] = "info"
     log_format: Literal["text", "json"] = "text"
 
@@ -76,11 +82,18 @@ class ServiceSettings(Settings):
 
     @field_validator("redis_url")
     @classmethod
-    def _is_redis_url(cls, url: str | None) -> str | None:
-        if url is not None:
-            RedisUrl.parse(url)
-        return url
+    def _are_redis_urls(cls, urls: str | None) -> str | None:
+        names = [RedisUrl.parse(url).name for url in split_urls(urls)] if urls is not None else []
+        if len(names) > 1 and not cls.takes_cells:
+            raise ValueError("only `tokenwire gateway` takes several; give the URL of one cell")
+        if len(set(names)) < len(names):
+            raise ValueError(f"{max(names, key=names.count)} is listed twice")
+        return urls
 
     @property
     def redis(self) -> str:
         return self.redis_url or "redis://127.0.0.1:6379/0"
+
+    @property
+    def redis_urls(self) -> list[str]:
+        return split_urls(self.redis)

@@ -15,6 +15,8 @@ KEY_PATTERN = r"[!-~]+"
 class GatewaySettings(ServiceSettings):
     """Where a gateway listens, whom it lets in, and within what limits."""
 
+    takes_cells = True
+
     host: str = "127.0.0.1"
     port: Port = 8000
     processes: Count = 1

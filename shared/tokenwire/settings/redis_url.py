@@ -23,6 +23,11 @@ class RedisUrl:
     sentinel_username: str | None = None
     sentinel_password: str | None = None
 
+    @property
+    def name(self) -> str:
+        """As a cell."""
+        return f"{self.place}/{self.database}"
+
     @classmethod
     def parse(cls, url: str) -> "RedisUrl":
         """Raises a `ValueError` that doesn't repeat the URL."""
@@ -50,6 +55,11 @@ class RedisUrl:
         return cls(
             direct, f"{hosts}/{name}", database, sentinels, unquote(name), username, password
         )
+
+
+def split_urls(text: str) -> list[str]:
+    """At spaces, but not at those in a list of sentinels. A comma before one is forgiven."""
+    return re.split(r",?\s+(?=[\w+]+://)", text.strip())
 
 
 def _address(text: str) -> tuple[str, int]:

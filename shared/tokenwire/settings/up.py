@@ -12,6 +12,8 @@ from tokenwire.settings.worker import WorkerSettings
 class UpSettings(GatewaySettings, WorkerSettings, FlowerSettings, ClientSettings):
     """`up` runs every role, so this holds every setting that there is."""
 
+    takes_cells = False
+
     config: Path | None = None
     data_dir: Path | None = None
     temporary: bool = False

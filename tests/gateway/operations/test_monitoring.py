@@ -13,7 +13,7 @@ from prometheus_client.parser import text_string_to_metric_families
 from tests.support.cluster import TOKENWIRE, Process, environment, wait_for
 from tests.support.ports import free_port
 from tests.support.wire import text_of
-from tokenwire_gateway.operations import key_metrics
+from tokenwire_gateway.operations import metrics
 
 
 def scrape(gateway):
@@ -100,7 +100,7 @@ def test_metrics_match_a_known_load_on_every_gateway(cluster):
 def test_the_dashboard_asks_for_every_metric_and_for_no_other(system):
     labels = {sample.name: set(sample.labels) for sample in scrape(system.gateway)}
     # These have no series until there are keys.
-    for name, (kind, _, label_names) in key_metrics._FAMILIES.items():
+    for name, (kind, _, label_names) in metrics._KEY_METRICS.items():
         labels[f"tokenwire_{name}" + "_total" * (kind is CounterMetricFamily)] = set(label_names)
     dashboard = json.loads((Path(__file__).parents[3] / "deploy/grafana.json").read_text())
     asked = set()

@@ -94,7 +94,7 @@ async def send_turn(call: CallDep) -> Response:
 @router.get("/{chat:path}/stream", responses={204: {"description": "The chat has no reply"}})
 async def resume_reply(chat: ChatInPath, call: CallDep) -> Response:
     """The chat's latest reply from its start, even one that has ended: the page may lack it."""
-    latest = (await call.generations.list(call.caller, chat, limit=1)).items
+    latest = (await call.generations.list(call.caller, chat, limit=1, needs="latest")).items
     if not latest:
         return Response(status_code=204)
     id = latest[0].id
@@ -108,7 +108,8 @@ async def resume_reply(chat: ChatInPath, call: CallDep) -> Response:
 async def stop_reply(chat: ChatInPath, call: CallDep) -> UiChatStopped:
     """Stop the chat's latest reply for good, or that of `messageId` and no newer one."""
     wanted = (await call.read(UiChatStop, optional=True)).messageId
-    for item in (await call.generations.list(call.caller, chat, limit=_RECENT)).items:
+    recent = await call.generations.list(call.caller, chat, limit=_RECENT, needs="latest")
+    for item in recent.items:
         data = await _route_data(call, item.id)
         if wanted is None or wanted in (data.ui_message_id, data.answers):
             state = await call.generations.stop(call.caller, item.id)
@@ -140,7 +141,7 @@ async def _replace_reply(
 
 async def _stop_before(call: HttpCall, chat: str, id: str) -> list[str]:
     """Stop the chat's unfinished generations that are older than `id`, and name them."""
-    items = (await call.generations.list(call.caller, chat, limit=_RECENT)).items
+    items = (await call.generations.list(call.caller, chat, limit=_RECENT, needs="any")).items
     start = next((index + 1 for index, item in enumerate(items) if item.id == id), 0)
     unfinished = [item.id for item in items[start:] if item.state != "done"]
     for each in unfinished:

@@ -1,6 +1,8 @@
 """On whose behalf a job runs."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import NamedTuple
 
 from pydantic import BaseModel, ConfigDict, Field
 
@@ -20,6 +22,14 @@ class Limits(BaseModel):
     stored_mb: float | None = Field(None, ge=0.01, le=10**9)
 
 
+class Held(NamedTuple):
+    """What a key or an owner has that counts towards its limits."""
+
+    open: int = 0
+    spent: int = 0  # tokens, today
+    stored: int = 0  # bytes
+
+
 @dataclass(frozen=True)
 class Account:
     """What the scripts need to know of a caller."""
@@ -37,10 +47,17 @@ class Account:
     request_id: str | None = None
     traceparent: str | None = None
     traced: str | None = None  # the request's attributes for a span, as JSON
+    # What the "key" and the "user" hold in other cells. If given, their rates are counted apart.
+    elsewhere: Mapping[str, Held] | None = None
+    unchecked: int | None = None  # 1 if a cell that may have had the job's id was down
+
+    def held_elsewhere(self, scope: str) -> Held:
+        return (self.elsewhere or {}).get("key" if scope.startswith("key") else "user", Held())
 
     def record_fields(self) -> dict[str, str | float]:
-        fields = dict(vars(self), max_priority=None)
+        fields = dict(vars(self), max_priority=None, elsewhere=None)
         for scope in ("key", "user"):
-            limits = fields.pop(f"{scope}_limits") or Limits()
-            fields[f"{scope}_bytes"] = limits.stored_mb and round(limits.stored_mb * MEGABYTE)
+            if (limits := fields.pop(f"{scope}_limits")) and limits.stored_mb:
+                most = round(limits.stored_mb * MEGABYTE)
+                fields[f"{scope}_bytes"] = most - self.held_elsewhere(scope).stored
         return {name: value for name, value in fields.items() if value is not None}

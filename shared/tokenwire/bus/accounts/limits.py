@@ -8,6 +8,7 @@ from typing import Any
 
 from tokenwire.bus import keys
 from tokenwire.bus.accounts.account import MEGABYTE, Account, Limits
+from tokenwire.bus.server.clients import AsyncClient
 from tokenwire.errors import TokenwireError, TooManyOpen, invalid
 from tokenwire.settings import GatewaySettings
 
@@ -23,13 +24,27 @@ def _scopes(settings: GatewaySettings, account: Account) -> dict[str, Limits | N
 
 
 def arguments(settings: GatewaySettings, account: Account, address: str) -> dict[str, Any]:
-    scopes = [
-        {"name": name, "tag": (keys.tenant_of if name == "key_" else keys.owner_of)(address)}
-        | limits.model_dump(exclude_none=True)  # JSON's null is true in Lua
-        for name, limits in _scopes(settings, account).items()
-        if limits
-    ]
+    """Each limit, less what other cells hold."""
+    scopes = []
+    for name, limits in _scopes(settings, account).items():
+        scope = limits.model_dump(exclude_none=True) if limits else {}  # JSON's null is true in Lua
+        if account.elsewhere is not None:
+            held = account.held_elsewhere(name)
+            used = {"max_open": held.open, "tokens_per_day": held.spent}
+            scope = {limit: scope[limit] - used[limit] for limit in used if limit in scope}
+        if scope:
+            tag = (keys.tenant_of if name == "key_" else keys.owner_of)(address)
+            scopes.append(scope | {"name": name, "tag": tag})
     return {"queue": settings.max_queue, "scopes": scopes}
+
+
+async def charge_rate(
+    client: AsyncClient, account: Account, address: str, model: str, count: int
+) -> None:
+    """For jobs that another cell may create. A negative `count` gives them back."""
+    within = arguments(client.settings, account, address)
+    if refused := await client.run("accounts/charge", limits=within, model=model, count=count):
+        raise refusal(client.settings, account, refused[0], refused[1], count)
 
 
 def refusal(
@@ -52,12 +67,13 @@ def refusal(
     }.get(kind, ("", None))
     if most and count > most:  # no wait would help
         return invalid(f"n: {count} generations at once are more than {setting} ({most})", "n")
-    wait = number / 1000
+    wait, elsewhere = number / 1000, account.held_elsewhere(scope)
     match kind:
         case "queue":
             message = f"the model's queue is full: {number} wait, and the limit is {most}"
             return TokenwireError("overloaded", message, retry_after=1)
         case "open":
+            number += elsewhere.open
             return TooManyOpen(f"{who} has {number} generations open, and the limit is {most}")
         case "rate":
             message = f"{who} is over its limit of {most} requests a minute"
@@ -68,7 +84,7 @@ def refusal(
         case _:
             wait, cause = _BYTES_RETRY_SECONDS, "Redis is filling up, and that is over its share"
             if kind == "stored":
-                cause = f"its stored_mb is {limits.stored_mb:g}"
+                cause, number = f"its stored_mb is {limits.stored_mb:g}", number + elsewhere.stored
             held, asked = number / MEGABYTE, size / MEGABYTE
             message = (
                 f"{who} holds {held:.1f} MB in Redis and asks for {asked:.1f} more, but {cause}: "

@@ -16,7 +16,7 @@ from tokenwire.bus.lifecycle.images import upload
 from tokenwire.bus.lifecycle.requests import Stored, store
 from tokenwire.bus.messages import LARGE_BYTES, RANKS, Task, Unwatched
 from tokenwire.bus.server.clients import SHORT_OF_CPU, AsyncClient
-from tokenwire.bus.server.failures import RedisUnavailable
+from tokenwire.bus.server.failures import RedisUnavailable, answer
 from tokenwire.bus.server.primary import TIMEOUT
 from tokenwire.errors import TokenwireError, invalid, unavailable
 from tokenwire.jobs import Job, lane_of
@@ -26,6 +26,7 @@ from tokenwire.request import Priority, Request
 
 _TRIES = 3
 _UNCOLLECTED_MS = 30_000  # how long a piece's result waits for a gateway that has stalled or died
+_CHOSEN_MS = 10_000  # by then the job is there to be found
 _ASK_FIRST_BYTES = 2**16  # to refuse more would cost Redis more than being asked twice
 
 
@@ -180,6 +181,12 @@ class Creator:
             self.set_clock(reply[1], asked_at)
         is_ours = client.has_stalled(stalled)
         raise unavailable(SHORT_OF_CPU if is_ours else "Redis answers too slowly")
+
+
+async def choose_cell(client: AsyncClient, job: str, cell: str, overrule: bool) -> str:
+    """The cell that is to create a job: `cell`, unless another gateway has just chosen."""
+    chosen = client.redis.set(keys.CHOSEN + job, cell, px=_CHOSEN_MS, nx=not overrule, get=True)
+    return await answer(chosen) or cell
 
 
 def milliseconds(seconds: float) -> int:

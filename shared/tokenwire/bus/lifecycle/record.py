@@ -1,6 +1,17 @@
 """Reads a generation's record. docs/bus.md lists its fields."""
 
+from typing import NamedTuple
+
+from tokenwire.bus.accounts.account import Held
 from tokenwire.bus.server.clients import AsyncClient
+
+
+class Copy(NamedTuple):
+    """A generation in one cell. Of two with one address, the greater is the retry, and counts."""
+
+    unchecked: int  # see Account
+    created: int
+    call: str  # the address of its group, or its own
 
 
 async def record(client: AsyncClient, address: str, *fields: str) -> dict[str, str]:
@@ -10,3 +21,9 @@ async def record(client: AsyncClient, address: str, *fields: str) -> dict[str, s
         async with client.turn_of(address):
             values = await client.run("lifecycle/record", address=address, fields=fields, large=1)
     return {name: value for name, value in zip(fields, values, strict=True) if value}
+
+
+async def survey(client: AsyncClient, address: str) -> tuple[Copy | None, dict[str, Held]]:
+    """The generation or group, if it is here, and what its "key" and its "user" hold here."""
+    copy, key, user = await client.run("lifecycle/survey", address=address)
+    return copy and Copy(*copy), {"key": Held(*key), "user": Held(*user)}

@@ -10,6 +10,7 @@ from tokenwire.request import Request
 
 _BLOCK_CHARACTERS, _BLOCK_TOKENS = 128, 32  # about a page of the KV cache
 _LINKS = 24  # how far back from its end a prompt is looked up
+_OPENING = 1024  # the characters or tokens of a prompt that stand for its conversation
 
 
 def hints(request: Request, salt: str) -> list[str]:
@@ -21,6 +22,14 @@ def hints(request: Request, salt: str) -> list[str]:
         links.append(chain.hexdigest()[:20])
     chat = hashlib.sha256(to_json([salt, named])).hexdigest()[:20] if named else "-"
     return [chat, *reversed(links[-_LINKS:])]
+
+
+def conversation_of(request: Request) -> bytes:
+    """What all the turns of a conversation have in common, and few other requests."""
+    if named := request.chat or request.prompt_cache_key:
+        return to_json(named)
+    first = next((each for each in request.messages or () if each.role == "user"), None)
+    return to_json(stored(first.parts)) if first else _encode((request.prompt or "")[:_OPENING])
 
 
 def _pieces(request: Request) -> list[bytes]:

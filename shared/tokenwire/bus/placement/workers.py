@@ -1,10 +1,20 @@
 """The pool's workers: each says that it is alive, and has its free slots filled."""
 
+from dataclasses import dataclass
+
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Task, WorkerInfo
 from tokenwire.bus.server.clients import AsyncClient, BlockingClient
 from tokenwire.bus.server.failures import answer, carrying_on
 from tokenwire.jobs import Job, lane_of
+
+
+@dataclass
+class Load:
+    """Of one lane."""
+
+    slots: int
+    jobs: int  # that hold a slot, or wait for one
 
 
 def heartbeat(
@@ -31,11 +41,17 @@ def place(client: BlockingClient, lane: str, address: str, fence: str) -> tuple[
 async def workers(client: AsyncClient) -> list[WorkerInfo]:
     """Those that are alive, or were a moment ago."""
     found = []
-    for row in await client.run("placement/workers"):
+    for row in await client.run("placement/workers", upkeep=True):
         with carrying_on("a worker's heartbeat"):
             found.append(WorkerInfo.parse(*row))
     return found
 
 
-async def queue_depth(client: AsyncClient, model: str) -> int:
-    return int(await answer(client.redis.zcard(keys.QUEUE + model)))
+async def loads(client: AsyncClient) -> tuple[bool, dict[str, Load]]:
+    """Whether this cell is retired, and the load of each lane that a worker serves."""
+    is_retired, lanes = await client.run("placement/loads", upkeep=True)
+    return bool(is_retired), {lane: Load(*load) for lane, *load in lanes}
+
+
+async def queue_depths(client: AsyncClient, models: list[str]) -> dict[str, int]:
+    return {model: await answer(client.redis.zcard(keys.QUEUE + model)) for model in models}

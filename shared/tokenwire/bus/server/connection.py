@@ -1,6 +1,8 @@
 """Every connection to Redis is made here: blocking, async, subscribed, and Celery's."""
 
 import asyncio
+import secrets
+from contextlib import suppress
 from typing import Any
 from urllib.parse import quote
 
@@ -13,7 +15,7 @@ from redis.retry import Retry
 
 from tokenwire.bus import keys
 from tokenwire.bus.server.checks import check_server
-from tokenwire.bus.server.failures import FAILURES
+from tokenwire.bus.server.failures import FAILURES, is_unreachable
 from tokenwire.bus.server.primary import TIMEOUT, Primary
 from tokenwire.errors import SetupError
 from tokenwire.settings.redis_url import RedisUrl
@@ -102,4 +104,22 @@ def check_redis(url: str) -> None:
         with connect(url) as client:
             check_server(client, parsed.database)
     except (*FAILURES, SetupError, ValueError, TypeError) as error:
-        raise SetupError(f"can't use Redis at {parsed.place} (see --redis-url): {error}") from None
+        raise SetupError(f"can't use Redis at {parsed.place} (see --redis-url): {error}") from error
+
+
+def check_cells(urls: list[str]) -> None:
+    """`check_redis` for each, except that all but one may be down."""
+    mark, down = f"{keys.VERSION}check:{secrets.token_hex(8)}", 0
+    for url in urls:
+        try:
+            check_redis(url)
+        except SetupError as error:
+            down += 1
+            if down == len(urls) or not is_unreachable(error.__cause__):
+                raise
+            continue
+        # Under two names, one Redis would have all its usage counted twice.
+        name = RedisUrl.parse(url).name
+        with suppress(*FAILURES), connect(url) as client:
+            if len(urls) > 1 and (other := client.set(mark, name, ex=60, get=True)):
+                raise SetupError(f"--redis-url: {other!s} and {name} are the same Redis")

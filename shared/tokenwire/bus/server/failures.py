@@ -39,6 +39,12 @@ def cause_of(error: BaseException) -> str:
     return next(causes, "Redis can't be reached")
 
 
+def is_unreachable(error: BaseException | None) -> bool:
+    """As opposed to a Redis that answers with a refusal."""
+    is_refusal = isinstance(error, redis.ResponseError | redis.AuthenticationError)
+    return isinstance(error, FAILURES) and not is_refusal
+
+
 def report(error: BaseException, during: str) -> None:
     """Log a failure, unless it has been logged and has lasted since."""
     # Errors that Redis answers with differ; those of a connection only in their wording.

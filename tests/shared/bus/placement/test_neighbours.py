@@ -108,4 +108,4 @@ def test_counts_on_a_full_pool_wait_for_no_slot_and_preempt_nobody(pool):
         (address, worker.info.id, "count") for address in counts[:2]
     ]
     assert [pool.record(keys.address("busy", id))["state"] for id in "ab"] == ["running"] * 2
-    assert pool.run(pool.bus.queue_depth(MODEL)) == 0
+    assert pool.run(pool.bus.queue_depths([MODEL])) == {MODEL: 0}
