@@ -12,7 +12,7 @@ from typing import Any
 
 import torch
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig, PreTrainedTokenizerFast
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer, PreTrainedTokenizerFast
 
 from tokenwire.cli.workload import WORDS
 
@@ -22,12 +22,16 @@ SHAPES = {
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
     "llama-1b": (49152, 2048, 8192, 16, 32, 8, True),
     "llama-8b": (128256, 4096, 14336, 32, 32, 8, False),
+    "qwen3.5-110m": (49152, 640, 1792, 16, 4, 2, True),
 }
+_HYBRID = {"head_dim": 128, "linear_num_key_heads": 4, "linear_num_value_heads": 4}
 
 
 def save(shape: str, folder: str, tokenizer: str | None = None) -> None:
     sizes: dict[str, Any] = dict(zip(_FIELDS, SHAPES[shape], strict=True))
-    config = LlamaConfig(**sizes, max_position_embeddings=32768, eos_token_id=0, bos_token_id=None)
+    kind, more = ("qwen3_5_text", _HYBRID) if shape.startswith("qwen3.5") else ("llama", {})
+    sizes |= more | {"max_position_embeddings": 32768, "eos_token_id": 0, "bos_token_id": None}
+    config = AutoConfig.for_model(kind, **sizes)
     with torch.device("cuda" if torch.cuda.is_available() else "cpu"):
         AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16).save_pretrained(folder)
     if tokenizer:

@@ -41,6 +41,8 @@ _LINEAR = {
     "linear_value_head_dim": 8,
 }
 _ROUTED = _EXPERTS | {"n_routed_experts": 4, "moe_intermediate_size": 32, "head_dim": 12}
+_SHARED_EXPERT = _EXPERTS | {"num_experts": 4, "moe_intermediate_size": 32}
+_SHARED_EXPERT |= {"shared_expert_intermediate_size": 32}
 _GRANITE = _EXPERTS | {"num_local_experts": 4, "shared_intermediate_size": 32}
 _GRANITE |= {"layer_types": ["attention"] * 2, "position_embedding_type": "rope"}
 _GRANITE |= {"mamba_n_heads": 4, "mamba_d_state": 8, "mamba_chunk_size": 16}
@@ -70,7 +72,18 @@ ARCHITECTURES = {
     "glm4_moe": ("glm4_moe", _SIZES | _ROUTED),
     "granite4": ("granitemoehybrid", _SIZES | _GRANITE),
     "nemotron3": ("nemotron_h", _NEMOTRON),
+    "qwen3_5_moe": ("qwen3_5_moe_text", _SIZES | _LINEAR | _SHARED_EXPERT),
 }
+_MAMBA_FIRST = {"layer_types": ["mamba", "attention"]}
+HYBRIDS = [
+    ("qwen3_5", {"linear_num_value_heads": 4, "linear_value_head_dim": 40}),
+    ("qwen3_5_moe", {}),
+    ("nemotron3", {"n_groups": 2}),
+    ("nemotron3", {"layers_block_type": ["mamba", "mlp", "attention", "mamba"]}),
+    ("granite4", _MAMBA_FIRST),
+    ("granite4", _MAMBA_FIRST | {"num_local_experts": 0, "position_embedding_type": "nope"}),
+    ("lfm2", {}),
+]
 
 
 def spell(text):
@@ -124,6 +137,8 @@ def _enlarge_weights(model):
             parameter.add_(torch.randn_like(parameter), alpha=0.1)
         elif "sinks" in name:
             parameter.normal_(2, 1)
+        elif "A_log" in name:  # or a recurrent state would be forgotten within a token
+            parameter.uniform_(-5, 0)
     return model
 
 

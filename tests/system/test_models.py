@@ -49,7 +49,7 @@ def check_alone_and_batched(cluster, stock, prompts, count, gate=None):
         ("mistral", "batched"),
         ("gemma2", "batched"),
         ("mamba", "plain"),
-        ("lfm2", "plain"),
+        ("lfm2", "batched"),
     ],
 )
 def test_greedy_ids_and_logprobs_equal_transformers(cluster, model_folder, architecture, backend):

@@ -5,6 +5,7 @@ import pytest
 import torch
 
 from tests.support import local
+from tests.support.caches import use_tensor_cache
 from tests.support.models import load_stock, random_model, reference, save_model
 from tests.support.tools import fetched
 from tokenwire.errors import SetupError
@@ -13,7 +14,7 @@ from tokenwire_workers.backends.batched import Batched
 from tokenwire_workers.backends.fused import Fused
 from tokenwire_workers.backends.graphs import Bucket
 from tokenwire_workers.backends.interface import Unsupported
-from tokenwire_workers.backends.kv_cache import Batch, TensorCache
+from tokenwire_workers.backends.kv_cache import Batch, CpuCache
 from tokenwire_workers.batch import PAGE, Chunk, lay_out
 from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 from tokenwire_workers.loading.checkpoint import Checkpoint
@@ -133,6 +134,33 @@ def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
         Batched(model, hardware(), 4096)
 
 
+@pytest.mark.parametrize("fault", ["window", "page"])
+def test_a_kernel_that_is_wrong_only_past_a_window_or_a_page_is_found_out(fault, monkeypatch):
+    model, attend = random_model("gemma2", VOCABULARY, sliding_window=512), CpuCache.attend
+
+    def wrong(self, layer, states, params):
+        window = params.window + bool(params.window) if fault == "window" else params.window or PAGE
+        return attend(self, layer, states, params._replace(window=window))
+
+    monkeypatch.setattr(CpuCache, "attend", wrong)
+    with pytest.raises(Unsupported, match="logits in a batch are off"):
+        Batched(model, hardware(), 4096)
+    assert model.config.sliding_window == 512
+
+
+def test_in_16_bits_the_check_allows_for_rounding_and_little_more(monkeypatch):
+    use_tensor_cache(monkeypatch)
+    half = hardware()
+    half.is_cpu, half.dtype = False, torch.bfloat16
+    model = Checkpoint(ModelMetadata(fetched(DEFAULT_MODEL))).take_model()
+    model.model.layers = model.model.layers[:4]
+    model.config.num_hidden_layers = 4
+    backend = Batched(model, half, 4096)
+    model.lm_head.register_forward_hook(lambda _, __, out: out * 1.1)
+    with pytest.raises(Unsupported, match="logits in a batch are off"):
+        backend.check()
+
+
 def test_what_a_back_end_cannot_run_goes_to_the_next_or_is_refused(tmp_path, model_folder):
     dynamic = {"rope_type": "dynamic", "rope_theta": 1e4, "factor": 2.0}
     assert local.load(save_model(tmp_path / "a", rope_parameters=dynamic)).decoder.name == "plain"
@@ -180,10 +208,7 @@ def test_prompt_scores_equal_stock(model_folder, backend):
 
 
 def test_the_accelerator_cache_and_graph_padding_on_the_cpu(monkeypatch):
-    def tensor_cache(self, shape, hardware, max_tokens):
-        return TensorCache(shape, 32, hardware.device, torch.float32)
-
-    monkeypatch.setattr(Batched, "_make_cache", tensor_cache)
+    use_tensor_cache(monkeypatch)
     model, tokens = random_model("mistral", VOCABULARY), tokens_of(200)
     expected = model(torch.tensor([tokens])).logits[0]
     backend = Batched(model, hardware(), 4096)
@@ -206,7 +231,7 @@ def test_cuda_in_float32_equals_transformers(model_folder, architecture, graphs)
     settings = {"device": "cuda", "dtype": "float32", "cuda_graphs": graphs, "prefill_tokens": 24}
     model = local.load(folder, **settings)
     batched = "batched+graphs" if graphs else "batched"
-    assert model.decoder.name == ("plain" if architecture == "lfm2" else batched)
+    assert model.decoder.name == batched
     prompts = [[token % 256 + 3 for token in tokens_of(n, n)] for n in (130, 1, 31, 32, 70)]
     greedy = {"temperature": 0, "logprobs": True, "max_tokens": 40}
     results = local.run(model, *(greedy | {"prompt": prompt} for prompt in prompts))

@@ -8,10 +8,12 @@ import pytest
 import torch
 
 from tests.support import local
-from tests.support.models import load_stock, random_model, save_model
+from tests.support.caches import use_tensor_cache
+from tests.support.models import HYBRIDS, load_stock, random_model, save_model
 from tokenwire.settings import HardwareSettings
 from tokenwire_workers.backends.batched import Batched
-from tokenwire_workers.backends.kv_cache import Shape, TensorCache
+from tokenwire_workers.backends.interface import Unsupported
+from tokenwire_workers.backends.kv_cache import TensorCache
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu.kv_pages import page_bytes
 from tokenwire_workers.loading.hardware import Hardware
@@ -30,6 +32,7 @@ FAMILIES = [
     ("gemma4", GEMMA_MOE),
     ("phi3", PHI),
     ("qwen3_moe", {}),
+    *HYBRIDS,
 ]
 
 
@@ -52,7 +55,7 @@ def check_reply(stock, prompt, result):
 @pytest.mark.parametrize(("architecture", "options"), FAMILIES)
 def test_logits_in_a_mixed_batch_equal_stock(architecture, options, cache, monkeypatch):
     if cache == "torch":
-        monkeypatch.setattr(Batched, "_make_cache", lambda _, shapes, on, __: TensorCache(shapes, 12, on.device, on.dtype))  # fmt: skip
+        use_tensor_cache(monkeypatch)
     model = random_model(architecture, 301, **options)
     model.set_attn_implementation("eager")
     # One is past LongRoPE's switch and one just short of it. All cross a page and the window of 20.
@@ -97,8 +100,6 @@ def test_replies_share_prefixes_and_equal_an_uncached_forward(tmp_path, architec
         ("smollm3", {}, "batched"),
         ("glm4_moe", {}, "batched"),
         ("granite4", {}, "batched"),
-        ("granite4", {"layer_types": ["mamba", "attention"]}, "plain"),
-        ("nemotron3", {}, "plain"),
         ("phi3", PHI, "plain"),
     ],
 )
@@ -132,9 +133,11 @@ def test_experts_stay_in_their_stored_type(tmp_path, backend):
 
 @pytest.mark.skipif(torch.cuda.is_available(), reason="the kernel would work")
 def test_where_the_cuda_kernel_fails_plain_torch_takes_its_place(caplog):
-    backend = Batched(random_model("gpt_oss", 301), hardware(), 4096)
     with_gpu = hardware()
-    with_gpu.device = torch.device("cuda")
-    assert backend._choose_cache([Shape(4, 2, 16)] * 2, with_gpu) is TensorCache
-    assert not backend.can_be_captured
+    with_gpu.is_cpu, with_gpu.device = False, type("Gpu", (str,), {"type": "cuda"})("cpu")
+    with_gpu._free_memory = lambda: 2**24
+    backend = Batched(random_model("gpt_oss", 301), with_gpu, 4096)
+    assert (type(backend.cache), backend.can_be_captured) == (TensorCache, False)
     assert "Python.h" in caplog.text
+    with pytest.raises(Unsupported, match=r"Python\.h"):
+        Batched(random_model("qwen3_5", 301), with_gpu, 4096)

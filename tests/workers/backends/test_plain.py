@@ -1,7 +1,5 @@
 """The plain back end's memory budget, slots and chunks."""
 
-import logging
-
 import pytest
 import torch
 from transformers import LlamaForCausalLM
@@ -25,12 +23,10 @@ def chunks(monkeypatch):
 
 
 @pytest.mark.parametrize("architecture", ["qwen3_5", "lfm2"])
-def test_a_prompt_is_computed_in_chunks(model_folder, architecture, chunks, caplog):
+def test_a_prompt_is_computed_in_chunks(model_folder, architecture, chunks):
     folder = model_folder(architecture)
-    with caplog.at_level(logging.WARNING):
-        model = local.load(folder, prefill_tokens=6, max_batch=None)
+    model = local.load(folder, prefill_tokens=6, max_batch=None, backend="plain")
     assert (model.decoder.name, model.slots) == ("plain", 4)
-    assert "--upstream" in caplog.text
     (result,) = local.run(model, GREEDY | {"prompt": PROMPT})
     assert max(len(chunk.tokens) for chunk in chunks) == 24  # four budgets, with no other stream
     ids, logprobs = reference(folder, PROMPT, 12)

@@ -21,11 +21,17 @@ def test_a_long_prompt_is_cut_up_around_a_running_stream():
     step(scheduler, [running])
     steps = [step(scheduler, [running, arriving]) for _ in range(4)]
     assert [[(len(chunk.tokens), chunk.num_logits) for chunk in chunks] for chunks in steps] == [
-        [(1, 1), (10, 0)],
-        [(1, 1), (10, 0)],
-        [(1, 1), (5, 1)],
+        [(1, 1), (9, 0)],
+        [(1, 1), (9, 0)],
+        [(1, 1), (7, 1)],
         [(1, 1), (1, 1)],
     ]
+
+
+def test_however_many_streams_run_prompts_keep_half_of_the_budget():
+    scheduler, running = Scheduler(100, prefill_budget=10), [Sequence([1]) for _ in range(20)]
+    step(scheduler, running)
+    assert len(step(scheduler, [*running, Sequence([2] * 25)])[-1].tokens) == 5
 
 
 def test_a_prefix_is_reused_within_its_tenant_only_and_never_for_scores():

@@ -62,7 +62,7 @@ GEMMA_TEXT = {"num_hidden_layers": 2, "sliding_window": 20}
         ("qwen2_5_vl", "qwen2_5_vl_text", QWEN_TOWER, {"text_config": {"rope_parameters": MROPE, "hidden_size": 64}}, "batched"),
         ("gemma3", "gemma3_text", TOWER, {"text_config": GEMMA_TEXT}, "batched"),
         ("gemma4", "gemma4", TOWER | {"num_key_value_heads": 2, "position_embedding_size": 4}, {}, "batched"),
-        ("qwen3_5", "qwen3_5", QWEN_TOWER, {}, "plain"),
+        ("qwen3_5", "qwen3_5", QWEN_TOWER, {}, "batched"),
     ],
 )  # fmt: skip
 def test_the_text_part_of_a_vision_checkpoint_is_served(tmp_path, kind, text, vision, fields, backend, caplog, monkeypatch):  # fmt: skip
@@ -74,7 +74,7 @@ def test_the_text_part_of_a_vision_checkpoint_is_served(tmp_path, kind, text, vi
     assert (model.decoder.name, model.metadata.tokenizer.chat_template) == (backend, CHAT_TEMPLATE)
     assert "undefined behavior" not in caplog.text
     check_reply(model, load_stock(folder, AutoModelForImageTextToText))
-    kept = [name for name, _ in model.decoder._backend._model.named_modules()]
+    kept = [name for name, _ in model.decoder._backend.model.named_modules()]
     assert not [name for name in kept if re.search("vision_tower|visual", name)]
 
 

@@ -54,7 +54,7 @@ def test_splitting_the_context_is_refused_by_what_does_not_use_the_kernel(
             self.split_context = True
 
     monkeypatch.setattr(hardware, "Hardware", WithSplitting)
-    for folder, backend in [(model_folder(), "plain"), (model_folder("lfm2"), "auto")]:
+    for folder, backend in [(model_folder(), "plain"), (model_folder("mamba"), "auto")]:
         with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* runs on the plain one"):
             local.load(folder, backend=backend)
     with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* diffusion"):

@@ -10,6 +10,7 @@ import torch
 from transformers import AutoModelForImageTextToText
 
 from tests.support import local
+from tests.support.caches import use_tensor_cache
 from tests.support.models import CHAT_TEMPLATE, load_stock, save_vision_model
 from tests.support.vision import (
     FAMILIES,
@@ -21,9 +22,8 @@ from tests.support.vision import (
     stock_reply,
 )
 from tokenwire import TokenwireError
-from tokenwire_workers.backends.batched import Batched
 from tokenwire_workers.backends.graphs import Bucket
-from tokenwire_workers.backends.kv_cache import Batch, TensorCache
+from tokenwire_workers.backends.kv_cache import Batch
 from tokenwire_workers.batch import PAGE, Chunk, ImageTokens, PlacedImage, lay_out
 
 WORDS = "Some words that fill more than one page. "
@@ -103,11 +103,7 @@ def test_logits_in_a_batch_and_across_chunks_are_transformers(name, model_of, fo
 
 
 def test_the_accelerators_cache_attends_both_ways_too(folder_of, monkeypatch):
-    def tensor_cache(self, shapes, hardware, max_tokens):
-        self.pages = 32
-        return TensorCache(shapes, self.pages, hardware.device, torch.float32)
-
-    monkeypatch.setattr(Batched, "_make_cache", tensor_cache)
+    use_tensor_cache(monkeypatch)
     folder = folder_of(name := "gemma4_both_ways")
     check_logits(local.load(folder, prefill_tokens=10), folder, name, monkeypatch)
 

@@ -1,7 +1,8 @@
 """Our attention, as transformers calls it, and a probe of what a model asks of it."""
 
 import inspect
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from contextvars import ContextVar
 from dataclasses import dataclass
 from typing import Any
@@ -28,6 +29,8 @@ class Pass:
     windows: list[int]
     cache_layers: list[int]  # where each of the model's layers has its keys and values
     chunks: Sequence[Chunk] = ()  # only if some of them hold images
+    max_window: int | None = None  # only for the check at start-up
+    recurrence: Any = None  # a `Recurrence`, if the model has recurrent layers
     layer: int = 0
 
 
@@ -51,6 +54,7 @@ def _attention(
     current = current_pass.get()
     _, heads, _, head_dim = query.shape
     window = others.get("sliding_window", current.windows[current.layer]) or 0
+    window = min(window, current.max_window or window)
     params = AttentionParams(heads, float(scaling or head_dim**-0.5), window, float(softcap or 0))
     q, k, v = (states[0].transpose(0, 1) for states in (query, key, value))
     layer = current.cache_layers[current.layer]
@@ -64,8 +68,8 @@ def _attention(
 AttentionInterface.register(IMPLEMENTATION, _attention)
 
 
-def attention_windows(config: Any) -> list[int]:
-    """How far back each layer sees, 0 for all the way."""
+def attention_windows(config: Any, other_kinds: Collection[str] = ()) -> list[int]:
+    """How far back each layer that attends sees, 0 for all the way."""
     rope = str(getattr(config, "rope_parameters", ""))
     if "'dynamic'" in rope or ("'longrope'" in rope and not rope_switch(config)):
         raise Unsupported("its position encoding depends on the length of the whole sequence")
@@ -75,6 +79,7 @@ def attention_windows(config: Any) -> list[int]:
     kinds = getattr(config, "layer_types", None)
     if not kinds:
         return [window] * int(config.num_hidden_layers)
+    kinds = [kind for kind in kinds if kind not in other_kinds]
     if others := set(kinds) - {"full_attention", "sliding_attention"}:
         raise Unsupported(f"it has {', '.join(sorted(others))} layers")
     return [window if kind == "sliding_attention" else 0 for kind in kinds]
@@ -86,6 +91,7 @@ class ShapeProbe:
     def __init__(self, device: torch.device) -> None:
         self.shapes: list[Shape] = []
         self.cache_layers: list[int] = []
+        self.windows: dict[int, set[int]] = defaultdict(set)  # by layer of the cache
         self.kinds: set[tuple[Shape, AttentionParams, bool]] = set()  # the last: it has sinks
         self._device = device
         self._seen: dict[tuple[int, int, Shape], int] = {}
@@ -107,7 +113,8 @@ class ShapeProbe:
             self.shapes.append(shape)
             self._kept.append(states)
         self.cache_layers.append(self._seen[identity])
+        self.windows[self._seen[identity]].add(params.window)
         return torch.zeros_like(q)
 
-    def gather(self, layer: int, pages: list[int]) -> tuple[torch.Tensor, torch.Tensor]:
+    def gather(self, layer: int, chunk: Chunk, places: range) -> tuple[torch.Tensor, torch.Tensor]:
         raise NotImplementedError  # it is shown no image

@@ -18,17 +18,21 @@ from tokenwire_workers.backends.attention_plug import (
 )
 from tokenwire_workers.backends.images import showing_images
 from tokenwire_workers.backends.interface import Rules, Unsupported
-from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, Shape, TensorCache
+from tokenwire_workers.backends.kv_cache import Batch, Cache, CpuCache, TensorCache
 from tokenwire_workers.backends.long_rope import install_long_rope
 from tokenwire_workers.backends.packed_linear import pack_model
+from tokenwire_workers.backends.recurrent import STATES_BY_LAYER, Recurrence
+from tokenwire_workers.backends.reference import PROBE_PAGES, PROBE_WINDOW, Reference
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.kernels.cpu import kv_pages
 from tokenwire_workers.loading.config import rope_switch
 from tokenwire_workers.loading.hardware import Hardware, is_quantised
 
-_PROBE_TOKENS = 12
-_PROBE_PAGES = 2
+_USUAL_PAGES = 64  # the two pools share the cache as a sequence of this length would
+_CHUNK_PAGES = 64  # beyond one window: room for a chunk, or an image that can't be cut
+_WINDOWS_PER_SLOT = 4  # at most: one in use, and the checkpoints of earlier prompts
 _EXPERT_PROPOSAL_ROWS = 4  # each further row reads other experts, so rows are not cheap
+_KERNELS = "the CUDA kernels, which need Triton, a C compiler and Python.h (python3-dev),"
 
 log = logging.getLogger(__name__)
 
@@ -48,13 +52,20 @@ class Batched:
         tune: Callable[["Batched"], None] = lambda backend: None,
     ) -> None:
         """`tune` is called once the CUDA kernels have passed, and before the cache is sized."""
-        if not model.is_backend_compatible():
-            raise Unsupported("its attention can't be replaced")
         config = model.config.get_text_config()
-        self._windows = attention_windows(config)
+        kinds = getattr(config, "layer_types", None) or ()
+        states = sum(STATES_BY_LAYER.get(kind, 0) for kind in kinds)
+        # Most hybrid models don't claim it, though it can be. The check below has the last word.
+        if not (states or model.is_backend_compatible()):
+            raise Unsupported("its attention can't be replaced")
+        self._windows = attention_windows(config, STATES_BY_LAYER)
+        if not self._windows:
+            raise Unsupported("none of its layers attends")
+        self._recurrence = Recurrence(model, hardware) if states else None
         self.rules = Rules(rope_switch=rope_switch(config))
-        if any(name.endswith("experts") for name, _ in model.named_modules()):
-            self.rules = replace(self.rules, proposal_rows=_EXPERT_PROPOSAL_ROWS)
+        if states or any(name.endswith("experts") for name, _ in model.named_modules()):
+            self.rules = replace(self.rules, proposal_rows=0 if states else _EXPERT_PROPOSAL_ROWS)
+        self._max_window: int | None = None
         self.model, self._tune = model, tune
         # Packed tokens have no padding, and looking for some (GPT-2 does) waits for the GPU.
         model.base_model.warn_if_padding_and_no_attention_mask = lambda *_: None
@@ -64,20 +75,25 @@ class Batched:
             self.dtype = hardware.dtype
         else:
             self.dtype = hardware.place(model)
-        self._probe = [(7 * i + 3) % config.vocab_size for i in range(_PROBE_TOKENS)]
         try:
             _set_attention(model, "eager")
-            self._expected = self._stock_logits(self._probe, hardware.device)
+            self._reference = Reference(model, hardware, self.dtype, max(self._windows))
             _set_attention(model, IMPLEMENTATION)
             self._long_rope = install_long_rope(model)
-            shapes = self._find_shapes(hardware.device)
+            self._find_shapes(hardware.device, states)
         except (AttributeError, IndexError, TypeError, ValueError) as error:
             raise Unsupported(f"it doesn't run on packed tokens ({error})") from error
-        self.cache = self._make_cache(shapes, hardware, max_tokens)
-        self.check()
+        make_cache = self._choose_cache(hardware)
+        self._allocate(make_cache, *self._count_pages(hardware, max_tokens))
+
+    def complete(self, chunks: list[Chunk]) -> list[Chunk]:
+        """A chunk that no scheduler made has the same pages in both pools."""
+        if not self.rules.recent_pages or chunks[0].recent:
+            return chunks
+        return [replace(chunk, recent=dict(enumerate(chunk.pages))) for chunk in chunks]
 
     def forward(self, chunks: list[Chunk]) -> torch.Tensor:
-        batch = self.cache.begin(chunks)
+        batch = self.cache.begin(chunks := self.complete(chunks))
         if not any(chunk.shown for chunk in chunks):
             return self.run(batch)
         with showing_images(self.model, chunks):
@@ -87,7 +103,10 @@ class Batched:
     def run(self, batch: Batch, chunks: Sequence[Chunk] = ()) -> torch.Tensor:
         if self._long_rope:
             self._long_rope.lengths = batch.lengths
-        before = current_pass.set(Pass(self.cache, self._windows, self._cache_layers, chunks))
+        if self._recurrence:
+            self._recurrence.begin(batch)
+        layers = (self.cache, self._windows, self._cache_layers)
+        before = current_pass.set(Pass(*layers, chunks, self._max_window, self._recurrence))
         try:
             logits: torch.Tensor = self.model(
                 input_ids=batch.tokens[None],
@@ -105,65 +124,90 @@ class Batched:
     def release(self, key: Hashable) -> None:
         pass
 
-    @torch.inference_mode()
-    def _stock_logits(self, tokens: list[int], device: torch.device) -> torch.Tensor:
-        ids = torch.tensor([tokens], device=device)
-        logits: torch.Tensor = self.model(input_ids=ids, use_cache=False).logits[0]
-        return logits.float()
+    def check(self) -> None:
+        """Raises `Unsupported` unless its logits are the stock model's."""
+        self._max_window = PROBE_WINDOW if max(self._windows) else None
+        try:
+            self._reference.compare(self.forward)
+        finally:
+            self._max_window = None
 
-    def _find_shapes(self, device: torch.device) -> list[Shape]:
+    def _find_shapes(self, device: torch.device, states: int) -> None:
         self.cache = probe = ShapeProbe(device)
         self._cache_layers = list(range(len(self._windows)))
-        self.forward([Chunk(0, [0], 0, [0], 1)])
+        self.forward([Chunk(0, [0], 0, [0], 1, recent={0: 0})])
         if len(probe.cache_layers) != len(self._windows):
             raise Unsupported("its layers don't all attend")
+        if self._recurrence and len(self._recurrence.states) != states:
+            raise Unsupported("its recurrent layers are neither gated delta nets nor Mamba 2")
         self._cache_layers, self.attention_kinds = probe.cache_layers, probe.kinds
-        return probe.shapes
+        windowed = {layer: max(sizes) for layer, sizes in probe.windows.items() if all(sizes)}
+        # The second pool holds one kind of page, and the first needs a layer.
+        self._windowed = {} if states or len(windowed) == len(probe.shapes) else windowed
+        self.rules = replace(self.rules, window=max(self._windowed.values(), default=0))
+        self._shapes = probe.shapes
 
-    def _make_cache(self, shapes: list[Shape], hardware: Hardware, max_tokens: int) -> Cache:
+    def _count_pages(self, hardware: Hardware, max_tokens: int) -> tuple[int, int]:
+        """The sizes of the two pools. Windows get none of their own if that would save nothing."""
+        sizes = [
+            kv_pages.page_bytes(s.kv_heads, s.head_dim)
+            if hardware.is_cpu
+            else 2 * PAGE * s.kv_heads * s.head_dim * self.dtype.itemsize
+            for s in self._shapes
+        ]
+        held = self.rules.reach + 1  # by a long sequence
+        usual = min(max(_USUAL_PAGES, 2 * held), max_tokens // hardware.max_batch // PAGE)
+        budget, recent_bytes = hardware.cache_budget(), sum(sizes[i] for i in self._windowed)
+        page_bytes, least = sum(sizes) - recent_bytes, held + _CHUNK_PAGES
+        if self._recurrence:
+            recent_bytes, least = self._recurrence.page_bytes, held + 1
+        elif not recent_bytes or usual <= held or budget <= (least + 1) * sum(sizes):
+            return hardware.count_pages(sum(sizes), max_tokens), 0
+        share = budget * held // (held * recent_bytes + usual * page_bytes)
+        recent = max(least, min(share - 1, _WINDOWS_PER_SLOT * hardware.max_batch * held))
+        return hardware.count_pages(page_bytes, max_tokens, (1 + recent) * recent_bytes), recent
+
+    def _allocate(self, make_cache: Callable[..., Cache], pages: int, recent: int) -> None:
+        if self._recurrence:
+            self._recurrence.allocate(recent)
+        window = self.rules.window if recent else 0
+        self.rules, self.pages = replace(self.rules, recent_pages=recent, window=window), pages
+        shapes = [
+            shape._replace(recent_pages=1 + recent) if window and layer in self._windowed else shape
+            for layer, shape in enumerate(self._shapes)
+        ]
+        self.cache = make_cache(shapes, pages)
+
+    def _try_cache(self, make_cache: Callable[..., Cache]) -> Callable[..., Cache]:
+        recent = PROBE_PAGES if self._recurrence or self._windowed else 0
+        self._allocate(make_cache, PROBE_PAGES, recent)
+        self.check()
+        return make_cache
+
+    def _choose_cache(self, hardware: Hardware) -> Callable[..., Cache]:
+        """On CUDA the Triton kernel, if it builds and is right for this model; else plain torch."""
         if hardware.is_cpu:
-            page_bytes = sum(kv_pages.page_bytes(s.kv_heads, s.head_dim) for s in shapes)
-            self.pages = hardware.count_pages(page_bytes, max_tokens)
-            return CpuCache(shapes, self.pages, hardware.thread_pool)
-        kind = self._choose_cache(shapes, hardware)
-        cells = sum(2 * PAGE * shape.kv_heads * shape.head_dim for shape in shapes)
-        self.pages = hardware.count_pages(cells * self.dtype.itemsize, max_tokens)
-        return kind(shapes, self.pages, hardware.device, self.dtype)
-
-    def _choose_cache(self, shapes: list[Shape], hardware: Hardware) -> Callable[..., TensorCache]:
-        """The Triton kernel, if it builds here and is right for this model; else plain torch."""
+            return self._try_cache(partial(CpuCache, thread_pool=hardware.thread_pool))
+        tensors: dict[str, Any] = {"device": hardware.device, "dtype": self.dtype}
         if hardware.device.type != "cuda":
-            return TensorCache
+            if self._recurrence:
+                raise Unsupported("its recurrent layers have kernels only for a CPU and CUDA")
+            return self._try_cache(partial(TensorCache, **tensors))
         try:
             from tokenwire_workers.backends.triton_kv_cache import TritonCache
 
-            self.cache = TritonCache(shapes, _PROBE_PAGES, hardware.device, self.dtype)
-            self.check()
+            make_cache = self._try_cache(partial(TritonCache, **tensors))
         except Exception as error:  # an import's, the C compiler's, Triton's or the check's
+            reason = f"{_KERNELS} failed with {error!r:.300}"
             if hardware.split_context:
-                raise SetupError(
-                    "TOKENWIRE_SPLIT_CONTEXT can't be used: the CUDA attention kernel failed "
-                    f"with {repr(error)[:300]}"
-                ) from None
-            log.warning(
-                "attention will be slow: its CUDA kernel, which needs Triton, a C compiler and "
-                "Python.h (python3-dev), failed with %s",
-                repr(error)[:300],
-            )
-            return TensorCache
+                raise SetupError(f"TOKENWIRE_SPLIT_CONTEXT can't be used: {reason}") from None
+            if self._recurrence:
+                raise Unsupported(reason) from None
+            log.warning("attention will be slow, since %s", reason)
+            return self._try_cache(partial(TensorCache, **tensors))
         self.can_be_captured = True
         self._tune(self)
-        return partial(TritonCache, split_context=bool(hardware.split_context))
-
-    def check(self) -> None:
-        """A model that mixes tokens outside attention would be silently wrong in a batch."""
-        tokens, length, half = self._probe, _PROBE_TOKENS, _PROBE_TOKENS // 2
-        self.forward([Chunk(0, tokens[:half], 0, [0], 1, length)])
-        other = Chunk(1, tokens[::-1], 0, [1], 0)
-        found = self.forward([other, Chunk(0, tokens[half:], half, [0], length - half)])
-        error = (found - self._expected[half:]).norm() / self._expected[half:].norm()
-        if not error < (1e-3 if self.dtype == torch.float32 else 0.15):
-            raise Unsupported(f"its logits in a batch are off by {error:.1%}")
+        return partial(make_cache, split_context=bool(hardware.split_context))
 
 
 def _set_attention(model: Any, name: str) -> None:

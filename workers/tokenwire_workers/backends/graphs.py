@@ -33,7 +33,8 @@ class Bucket(NamedTuple):
     @property
     def sizes(self) -> list[int]:
         """Those of a layout's columns but the last, `pages`, which needs no padding."""
-        return [*[self.rows] * 5, self.num_logits, 3 * self.blocks]
+        recent = (self.rows, 3 * self.blocks, 4 * self.num_logits)
+        return [*[self.rows] * 5, self.num_logits, 3 * self.blocks, *recent]
 
     def pad(self, layout: Layout, spare_slot: int) -> Indices:
         """The layout as one array. Added rows write to the spare slot; added blocks are empty."""

@@ -54,9 +54,9 @@ def attend_both_ways(
         start = max(chunk.start, image.start + image.tokens.rows[0])
         first_page = max(0, start - params.window + 1) // PAGE
         seen = torch.arange(first_page * PAGE, image.end, device=q.device)
-        pages = chunk.pages[first_page : (image.end - 1) // PAGE + 1]
+        gathered = cache.gather(layer, chunk, range(first_page, (image.end - 1) // PAGE + 1))
         # A quantised model may compute in another type than the CPU's cache holds.
-        keys, values = (t[: len(seen)].transpose(0, 1).to(q) for t in cache.gather(layer, pages))
+        keys, values = (t[: len(seen)].transpose(0, 1).to(q) for t in gathered)
         mask = seen > torch.arange(start, image.end, device=q.device)[:, None] - params.window
         rows = slice(origin + start, origin + image.end)
         out[rows] = torch.nn.functional.scaled_dot_product_attention(

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import math
 from collections.abc import Hashable
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Protocol
@@ -27,6 +28,13 @@ class Rules:
     # Proposals may fill a step to this many rows, which take about twice as long as one. It is 0
     # where a wrong proposal can't be taken back.
     proposal_rows: int = 16
+    recent_pages: int = 0  # the size of the second pool, if there is one: see `causal/recent.py`
+    window: int = 0  # of the layers in that pool. It is 0 if the pool holds recurrent states
+
+    @property
+    def reach(self) -> int:
+        """How many of that pool's pages before its own a token may read."""
+        return math.ceil((self.window - 1) / PAGE) if self.window else 1
 
 
 class Backend(Protocol):

@@ -1,17 +1,19 @@
 """Paged KV caches for the batched back end, each with the attention that reads it."""
 
+from functools import partial
 from typing import NamedTuple, Protocol
 
 import numpy as np
 import torch
 
-from tokenwire_workers.batch import PAGE, Chunk, Layout, lay_out
+from tokenwire_workers.batch import PAGE, Chunk, Columns, Layout, lay_out
 from tokenwire_workers.kernels.cpu import attention as cpu
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cpu.kv_pages import allocate_cache
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 Tensor = torch.Tensor
+Batch = Columns[Tensor]  # a `Layout` on the model's device
 
 _NO_SINKS = np.zeros(0, np.float32)
 
@@ -22,6 +24,7 @@ class Shape(NamedTuple):
     heads: int
     kv_heads: int
     head_dim: int
+    recent_pages: int = 0  # if it keeps only its window: of the second pool, with page 0
 
 
 class States(NamedTuple):
@@ -33,24 +36,6 @@ class States(NamedTuple):
     sinks: Tensor | None = None  # a score for each head, which draws weight and has no value
 
 
-class Batch(NamedTuple):
-    """A `Layout` on the model's device."""
-
-    tokens: Tensor
-    positions: Tensor
-    slots: Tensor
-    lengths: Tensor
-    rotary: Tensor
-    logit_rows: Tensor
-    blocks: Tensor
-    pages: Tensor
-
-    @classmethod
-    def over(cls, flat: Tensor, sizes: list[int]) -> "Batch":
-        batch = cls(*flat.split(sizes))
-        return batch._replace(blocks=batch.blocks.view(-1, 3))
-
-
 class Cache(Protocol):
     """Keeps keys and values in pages, and computes attention over them."""
 
@@ -60,8 +45,8 @@ class Cache(Protocol):
     def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
         """Store the step's keys and values, and attend."""
 
-    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
-        """A copy of these pages' keys and values, each as [tokens, heads, head_dim]."""
+    def gather(self, layer: int, chunk: Chunk, places: range) -> tuple[Tensor, Tensor]:
+        """A copy of some of a sequence's pages: keys and values, as [tokens, heads, head_dim]."""
 
 
 class CpuCache:
@@ -71,7 +56,9 @@ class CpuCache:
 
     def __init__(self, shapes: list[Shape], pages: int, thread_pool: ThreadPool) -> None:
         self._shapes = shapes
-        self._layers = [allocate_cache(1, pages, s.kv_heads, s.head_dim) for s in shapes]
+        self._layers = [
+            allocate_cache(1, s.recent_pages or pages, s.kv_heads, s.head_dim) for s in shapes
+        ]
         self._scratch = {
             shape: cpu.allocate_scratch(
                 thread_pool.size, shape.heads // shape.kv_heads, shape.head_dim, pages * PAGE
@@ -79,11 +66,9 @@ class CpuCache:
             for shape in set(shapes)
         }
         self._thread_pool = thread_pool
-        self._positions_read = 0
 
     def begin(self, chunks: list[Chunk]) -> Batch:
         self._layout = lay_out(chunks, cpu.BLOCK_TOKENS)
-        self._positions_read = int(self._layout.positions.sum())
         return Batch(*map(torch.from_numpy, self._layout))
 
     def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
@@ -92,14 +77,16 @@ class CpuCache:
         out = np.empty((len(q), q.shape[1] * q.shape[2]), np.float32)
         (keys,), (values,) = self._layers[layer]
         scores = _NO_SINKS if sinks is None else sinks.detach().float().numpy()
-        scratch = self._scratch[self._shapes[layer]]
-        work = 4 * self._positions_read * out.shape[1]
+        shape, scratch = self._shapes[layer], self._scratch[self._shapes[layer]]
+        layout = self._layout.in_second_pool() if shape.recent_pages else self._layout
+        work = 4 * int(layout.positions.sum()) * out.shape[1]
         self._thread_pool.run(
-            work, cpu.attention, self._layout, qkv, keys, values, params, scores, scratch, out
+            work, cpu.attention, layout, qkv, keys, values, params, scores, scratch, out
         )
         return torch.from_numpy(out).view(q.shape).to(q.dtype)
 
-    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+    def gather(self, layer: int, chunk: Chunk, places: range) -> tuple[Tensor, Tensor]:
+        pages = _find_pages(self._shapes[layer], chunk, places)
         keys, values = (torch.from_numpy(each[0][pages]) for each in self._layers[layer])
         keys = keys.permute(0, 2, 4, 1, 3).flatten(0, 2)
         values = values.permute(0, 3, 1, 2, 4).flatten(0, 1).flatten(2)
@@ -117,10 +104,10 @@ class TensorCache:
     ) -> None:
         # Rows that only pad a step write to one slot past the last page.
         self.spare_slot = pages * PAGE
-        self._device = device
+        self._shapes, self._device = shapes, device
+        zeros = partial(torch.zeros, device=device, dtype=dtype)
         self._layers = [
-            torch.zeros(2, self.spare_slot + 1, s.kv_heads, s.head_dim, device=device, dtype=dtype)
-            for s in shapes
+            zeros(2, (s.recent_pages or pages) * PAGE + 1, s.kv_heads, s.head_dim) for s in shapes
         ]
         self._groups: list[tuple[Tensor, int, int]] = []
 
@@ -137,42 +124,47 @@ class TensorCache:
     def _plan(self, layout: Layout) -> None:
         """Single tokens go apart from longer blocks, so that they aren't padded to those."""
         self._groups = []
-        single = layout.blocks[:, 1] == 1
-        for blocks in (layout.blocks[single], layout.blocks[~single]):
-            if len(blocks):
-                length = (layout.positions[blocks[:, 0]] + blocks[:, 1]).max()
-                self._groups.append((self._upload(blocks), int(blocks[:, 1].max()), int(length)))
+        first_rows, counts, _ = layout.blocks.T
+        for group in (np.flatnonzero(counts == 1), np.flatnonzero(counts > 1)):
+            if len(group):
+                length = (layout.positions[first_rows] + counts)[group].max()
+                self._groups.append((self._upload(group), int(counts[group].max()), int(length)))
 
     def attend(self, layer: int, states: States, params: AttentionParams) -> Tensor:
         keys, values = self._layers[layer]
-        keys.index_copy_(0, self.batch.slots, states.k)
-        values.index_copy_(0, self.batch.slots, states.v)
-        return self._read(states, keys, values, params)
+        batch = self.batch.in_second_pool() if self._shapes[layer].recent_pages else self.batch
+        keys.index_copy_(0, batch.slots, states.k)
+        values.index_copy_(0, batch.slots, states.v)
+        return self._read(states, keys, values, params, batch)
 
-    def gather(self, layer: int, pages: list[int]) -> tuple[Tensor, Tensor]:
+    def gather(self, layer: int, chunk: Chunk, places: range) -> tuple[Tensor, Tensor]:
+        pages = _find_pages(self._shapes[layer], chunk, places)
         slots = (np.array(pages)[:, None] * PAGE + np.arange(PAGE)).ravel()
         keys, values = self._layers[layer][:, self._upload(slots)]
         return keys, values
 
     def _read(
-        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams
+        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams, batch: Batch
     ) -> Tensor:
         q = states.q
         out = torch.empty_like(q)
-        for blocks, height, length in self._groups:
-            first, count, table_start = blocks[:, :, None].unbind(1)
+        for group, height, length in self._groups:
+            first, count, table_start = batch.blocks[group, :, None].unbind(1)
             # Padding repeats a block's last row and last key, so nothing stale is ever read.
             rows = first + torch.arange(height, device=q.device).minimum(count - 1)
-            query_positions = self.batch.positions[rows]
-            key_positions = torch.arange(length, device=q.device)
+            query_positions = batch.positions[rows]
+            window = params.window or length
+            oldest = (query_positions[:, :1] - window + 1).clamp(min=0)
+            length = min(length, window + height - 1)
+            key_positions = oldest + torch.arange(length, device=q.device)
             read = key_positions.minimum(query_positions[:, -1:])
-            slots = self.batch.pages[table_start + read // PAGE] * PAGE + read % PAGE
+            slots = batch.pages[table_start + read // PAGE] * PAGE + read % PAGE
             grouped = q[rows].unflatten(2, (keys.shape[1], -1))
             scores = torch.einsum("bqhgd,bkhd->bhgqk", grouped, keys[slots]).float() * params.scale
             if params.softcap:
                 scores = torch.tanh(scores / params.softcap) * params.softcap
-            distance = query_positions[:, None, None, :, None] - key_positions
-            masked = (distance < 0) | (distance >= (params.window or length))
+            distance = (query_positions[:, :, None] - key_positions[:, None])[:, None, None]
+            masked = (distance < 0) | (distance >= window)
             scores = scores.masked_fill(masked, -torch.inf)
             if states.sinks is not None:
                 sinks = states.sinks.float().view(keys.shape[1], -1, 1, 1)
@@ -180,3 +172,7 @@ class TensorCache:
             weights = scores.softmax(-1)[..., :length].to(q.dtype)
             out[rows] = torch.einsum("bhgqk,bkhd->bqhgd", weights, values[slots]).flatten(2, 3)
         return out
+
+
+def _find_pages(shape: Shape, chunk: Chunk, places: range) -> list[int]:
+    return [1 + chunk.recent[at] if shape.recent_pages else chunk.pages[at] for at in places]

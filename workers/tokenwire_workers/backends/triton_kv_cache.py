@@ -2,7 +2,7 @@
 
 import torch
 
-from tokenwire_workers.backends.kv_cache import Shape, States, Tensor, TensorCache
+from tokenwire_workers.backends.kv_cache import Batch, Shape, States, Tensor, TensorCache
 from tokenwire_workers.batch import Layout
 from tokenwire_workers.kernels.cpu.attention import AttentionParams
 from tokenwire_workers.kernels.cuda import attention as cuda_attention
@@ -29,9 +29,8 @@ class TritonCache(TensorCache):
         """The kernel reads the layout itself, which is what lets a CUDA graph replay it."""
 
     def _read(
-        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams
+        self, states: States, keys: Tensor, values: Tensor, params: AttentionParams, batch: Batch
     ) -> Tensor:
-        batch = self.batch
         return cuda_attention.attend(
             *(states.q, keys, values, batch.blocks, batch.positions, batch.pages),
             *(params, states.sinks, self._multiprocessors),

@@ -21,7 +21,8 @@ from tokenwire.request import Request
 from tokenwire_workers.backends.interface import Backend
 from tokenwire_workers.batch import Chunk, PlacedImage
 from tokenwire_workers.causal.proposer import Proposer
-from tokenwire_workers.causal.scheduler import Scheduler, Sequence
+from tokenwire_workers.causal.scheduler import Scheduler
+from tokenwire_workers.causal.sequence import Sequence
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.engine.masks import MaskThreads
 from tokenwire_workers.sampling import Sampler, sample, score
@@ -83,8 +84,10 @@ class CausalDecoder:
 
     @property
     def page_use(self) -> tuple[int, int]:
-        pages = self._scheduler.pages
-        return pages.count - pages.free, pages.count
+        """Of two pools, the fuller one's share, since either makes requests wait."""
+        pages, recent = self._scheduler.pages, self._scheduler.recent.pool
+        share = (recent.count - recent.free) * pages.count // max(1, recent.count)
+        return max(pages.count - pages.free, share), pages.count
 
     def check(self, request: Request) -> None:
         """It honours every option."""

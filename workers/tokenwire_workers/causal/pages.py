@@ -1,6 +1,7 @@
 """Which pages of the KV cache are in use, and which hold a prefix worth keeping."""
 
 from collections import Counter, OrderedDict
+from collections.abc import Iterable
 
 
 class PagePool:
@@ -18,6 +19,9 @@ class PagePool:
     def free(self) -> int:
         return len(self._empty) + len(self._idle)
 
+    def __contains__(self, block_hash: bytes) -> bool:
+        return block_hash in self._page_by_hash
+
     def allocate(self) -> int:
         if self._empty:
             page = self._empty.pop()
@@ -33,19 +37,23 @@ class PagePool:
             self._page_by_hash[block_hash] = page
             self._hash_by_page[page] = block_hash
 
-    def reuse(self, block_hash: bytes) -> int | None:
-        page = self._page_by_hash.get(block_hash)
-        if page is not None:
-            self._idle.pop(page, None)
-            self._ref_counts[page] += 1
+    def reuse(self, block_hash: bytes) -> int:
+        page = self._page_by_hash[block_hash]
+        self._idle.pop(page, None)
+        self._ref_counts[page] += 1
         return page
 
-    def count_freed(self, holdings: list[list[int]]) -> int:
-        """How many pages would come free if all of these were released."""
+    def has_room(self, wanted: int, holdings: Iterable[Iterable[int]]) -> bool:
+        """Whether `wanted` pages would be free if all of these were released."""
+        if wanted <= self.free:
+            return True
         released = Counter(page for pages in holdings for page in pages)
-        return sum(count == self._ref_counts[page] for page, count in released.items())
+        return wanted <= self.free + sum(
+            n == self._ref_counts[page] for page, n in released.items()
+        )
 
-    def release(self, pages: list[int]) -> None:
+    def release(self, pages: list[int], keep: bool = True) -> None:
+        """Those that aren't worth keeping stay cached too, but are the first to be evicted."""
         # Last first: a page is of no use once one before it is evicted.
         for page in reversed(pages):
             self._ref_counts[page] -= 1
@@ -53,5 +61,6 @@ class PagePool:
                 del self._ref_counts[page]
                 if page in self._hash_by_page:
                     self._idle[page] = None
+                    self._idle.move_to_end(page, last=keep)
                 else:
                     self._empty.append(page)

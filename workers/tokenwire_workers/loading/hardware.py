@@ -115,11 +115,11 @@ class Hardware:
     def limit_batch(self, slots: int, state_bytes: int) -> None:
         """By default `slots`, or fewer if their states would take over half of the cache."""
         if not self._batch_is_set:
-            self.max_batch = max(1, min(slots, self._cache_budget() // (2 * state_bytes)))
+            self.max_batch = max(1, min(slots, self.cache_budget() // (2 * state_bytes)))
 
     def count_pages(self, page_bytes: int, max_tokens: int, reserved: int = 0) -> int:
         """The size of the KV cache, given the most tokens that can be in use at once."""
-        budget = self._cache_budget()
+        budget = self.cache_budget()
         pages = (budget - reserved) // page_bytes
         if pages < _MIN_PAGES:
             needed = (reserved + _MIN_PAGES * page_bytes) / 2**20
@@ -132,7 +132,7 @@ class Hardware:
             pages if self._cache_mb else min(pages, max(_MIN_PAGES, math.ceil(max_tokens / PAGE)))
         )
 
-    def _cache_budget(self) -> int:
+    def cache_budget(self) -> int:
         if self._cache_mb:
             return int(self._cache_mb * 2**20)
         share = _GPU_CACHE_SHARE if self.device.type == "cuda" else _CPU_CACHE_SHARE
