@@ -9,7 +9,7 @@ from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim, Origin
 from tokenwire.protocol import Frame
 from tokenwire.request import Request
-from tokenwire_workers.service.pinned_options import prepare_with_pinned_options
+from tokenwire_workers.service.preparation import prepare_with_pinned_options
 
 
 def claim_for(earlier=None, count=None, **options):

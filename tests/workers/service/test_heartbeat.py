@@ -11,7 +11,7 @@ def test_a_heartbeat_that_fails_ends_the_process_and_says_why(monkeypatch, caplo
     statuses, bus = SimpleQueue(), Mock()
     monkeypatch.setattr(os, "_exit", statuses.put)
     bus.heartbeat.side_effect = [ConnectionError("an outage"), ValueError("a bug")]
-    Heartbeat(Mock(kind="generate"), Mock(claims={"generate": {}}), bus, Mock(), Mock()).start()
+    Heartbeat(Mock(info=Mock(kind="generate"), claims={"generate": {}}, bus=bus)).start()
     assert statuses.get(timeout=60) == 1
     assert bus.heartbeat.call_count == 2  # it outlasts a failure of Redis
     assert "the heartbeat has failed; exiting" in caplog.text

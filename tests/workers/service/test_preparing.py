@@ -12,7 +12,7 @@ from tests.support.http import ask
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.request import Request
-from tokenwire_workers.service import attempts
+from tokenwire_workers.service import generations
 from tokenwire_workers.service.preparation import PreparationThreads
 
 LARGE = {"messages": ask("a"), "chat_template_kwargs": {"notes": "a" * 100_000}}
@@ -45,9 +45,9 @@ def test_a_batch_of_costly_requests_takes_few_threads_and_delays_nobody_else(hel
 
 
 def test_one_that_waits_to_be_prepared_hears_of_its_stop_and_of_a_drain(held, monkeypatch):
-    monkeypatch.setattr(attempts, "_POLL_INTERVAL", 0.01)
+    monkeypatch.setattr(generations, "_POLL_INTERVAL", 0.01)
     monkeypatch.setattr(
-        attempts, "prepare_with_pinned_options", lambda model, claim: held.prepare(claim)
+        generations, "prepare_with_pinned_options", lambda model, claim: held.prepare(claim)
     )
     stopped = {"stopped"}
 
@@ -58,14 +58,15 @@ def test_one_that_waits_to_be_prepared_hears_of_its_stop_and_of_a_drain(held, mo
 
     bus = Mock(append=append, place=lambda *_: ([], False))
     bus.claim = lambda address, *_: claim_of("hog", address, **LARGE)
-    worker = attempts.Attempts(Mock(slots_by_job={"generate": 2}), Mock(), bus, Mock(), 1)
+    info = Mock(slots_by_job={"generate": 2}, draining=False)
+    worker = generations.GenerationAttempts(info, Mock(), bus, Mock(), Mock(outage_timeout=1))
     with ThreadPoolExecutor(2) as tasks:
         first = tasks.submit(worker.run, "generate", "first")
         wait_for(lambda: held.begun)
         assert worker.run("generate", "stopped") == {"outcome": "stop_requested"}
         waiting = tasks.submit(worker.run, "generate", "waiting")
         wait_for(lambda: len(worker.claims["generate"]) == 2)
-        worker.draining = True
+        info.draining = True
         assert waiting.result(timeout=30) == {"outcome": "queued"}
         stopped.add("first")
         assert first.result(timeout=30) == {"outcome": "stop_requested"}

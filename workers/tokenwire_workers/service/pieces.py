@@ -1,75 +1,57 @@
-"""What a Celery task does on a worker that embeds or reranks: claim a piece, and deliver it."""
+"""A task on a worker that embeds or reranks: compute a piece, and deliver it."""
 
 import base64
-import secrets
-import time
 from contextlib import nullcontext
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from tokenwire.bus.lifecycle.pieces import PieceClaim
-from tokenwire.bus.messages import WorkerInfo
 from tokenwire.errors import TokenwireError
 from tokenwire.jobs import Job
 from tokenwire.pieces import Piece, Plan
 from tokenwire_workers.embedding.batcher import Batcher, passes
-from tokenwire_workers.service.attempts import BaseAttempts, GenerationFailed, reading
-from tokenwire_workers.service.reports import report_attempt
+from tokenwire_workers.service.attempts import Attempts, Summary, reading
 
 if TYPE_CHECKING:
     from tokenwire_workers.embedding.model import Encoder
 
 
-class PieceAttempts(BaseAttempts["Encoder"]):
-    def __init__(self, info: WorkerInfo, model: "Encoder", *others: Any) -> None:
-        super().__init__(info, model, *others)
-        self.engine = Batcher(model)
+class PieceAttempts(Attempts[PieceClaim]):
+    model: "Encoder"
+    engine: Batcher
 
-    def describe(self, info: WorkerInfo) -> None:
-        info.tokens_computed = self.engine.tokens_computed
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        self.engine = Batcher(self.model)
 
-    def run(self, job: Job, address: str) -> dict[str, str | int]:
-        if self.draining:
-            return {"outcome": "passed on"}  # the heartbeat gives its reservation back
-        fence, info = secrets.token_hex(8), self._info
-        self.claims[job][fence] = address
-        try:
-            claim = self._retry(
-                lambda: self._bus.claim_piece(address, fence, info.id, info.weights)
-            )
-            if claim is None:
-                return {"outcome": "skipped"}
-            began = time.time()
-            result, tokens = self._attempt(claim)
-            outcome = self._deliver(claim, result, prompt_tokens=tokens)
-        finally:
-            del self.claims[job][fence]
-        code = result.code if isinstance(result, TokenwireError) else ""
-        summary: dict[str, str | int] = {"outcome": outcome, "prompt_tokens": tokens}
-        report_attempt(claim, info.model, info.name, began, summary, code)
-        if outcome == "error":
-            raise GenerationFailed(code)
-        return summary
+    def update_info(self) -> None:
+        self.info.tokens_computed = self.engine.tokens_computed
 
-    def _attempt(self, claim: PieceClaim) -> tuple[str | TokenwireError, int]:
-        # Those that have cost workers go one at a time, so that another death names its cause.
+    def _claim(self, job: Job, address: str, fence: str) -> PieceClaim | None:
+        return self.bus.claim_piece(address, fence, self.info.id, self.info.weights)
+
+    def _attempt(self, claim: PieceClaim) -> Summary:
+        result: str | TokenwireError
         with self._isolation if claim.needs_isolation else nullcontext():
             if claim.needs_isolation:
                 self._deliver(claim, None, on_trial=1)
             try:
                 with reading(claim.address):
-                    return self._compute(claim.request, claim.needs_isolation)
+                    result, tokens = self._compute(claim.request, claim.needs_isolation)
             except TokenwireError as error:
-                return error, 0
+                result, tokens = error, 0
+                self._errors[claim.fence] = error.code
+        outcome = self._deliver(claim, result, prompt_tokens=tokens)
+        return {"outcome": outcome, "prompt_tokens": tokens}
 
     def _compute(self, piece: Piece, alone: bool) -> tuple[str, int]:
-        self._model.check(piece)
-        rows = self._model.reader.read(piece)
+        self.model.check(piece)
+        rows = self.model.reader.read(piece)
         if piece.plan:
-            cut = list(passes(rows, self._model.pass_tokens))
-            return Plan(pieces=cut, weights=self._info.weights).model_dump_json(), 0
-        values = self._model.shorten(self.engine.compute(rows, alone), piece.dimensions)
+            cut = list(passes(rows, self.model.pass_tokens))
+            return Plan(pieces=cut, weights=self.info.weights).model_dump_json(), 0
+        values = self.model.shorten(self.engine.compute(rows, alone), piece.dimensions)
         if not np.isfinite(values).all():
             raise TokenwireError("engine_error", "the model's output is not finite")
         result = b" ".join(base64.b64encode(each.tobytes()) for each in values)
@@ -78,7 +60,7 @@ class PieceAttempts(BaseAttempts["Encoder"]):
     def _deliver(
         self, claim: PieceClaim, result: str | TokenwireError | None, **record: int
     ) -> str:
-        answer = self._retry(lambda: self._bus.deliver(claim, self._info.model, result, **record))
+        answer = self._retry(lambda: self.bus.deliver(claim, self.info.model, result, **record))
         tasks, outcome = answer or ([], "lost")
-        self._send(tasks)
+        self.send(tasks)
         return outcome

@@ -4,13 +4,16 @@ Preparing is mostly Python. Every thread that does it takes the GIL from the eng
 heartbeat in turn, so a full batch of them at once would stall streams and let leases lapse.
 """
 
+import json
 import threading
 from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import replace
 from typing import Literal
 
 from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
+from tokenwire_workers.assembly import ServedModel
 from tokenwire_workers.engine.generation import Generation
 
 Cost = Literal["small", "grammar", "large"]
@@ -40,6 +43,21 @@ class PreparationThreads:
         threads = ThreadPoolExecutor(_THREADS[cost], "prepare")  # it starts none until it is used
         threads = self._threads.setdefault((keys.tenant_of(claim.address), cost), threads)
         return threads.submit(prepare, claim)
+
+
+def prepare_with_pinned_options(model: ServedModel, claim: Claim) -> Generation:
+    """A reply's first worker pins the options that were left to it, so that others go on alike."""
+    own = model.metadata.sampling_defaults
+    unlike = {name: value for name, value in claim.pinned_options.items() if value != own.get(name)}
+    generation = model.prepare(replace(claim, request=claim.request.model_copy(update=unlike)))
+    if not claim.pinned_options and not generation.finished:
+        pinned = {name: own[name] for name in own if getattr(claim.request, name) is None}
+        generation.outbox.record(
+            terms=json.dumps(pinned | {"max_tokens": generation.max_tokens - generation.inherited}),
+            context=len(generation.prompt_ids) + generation.max_tokens,
+            config=model.metadata.config_digest,
+        )
+    return generation
 
 
 def _cost_of(claim: Claim) -> Cost:

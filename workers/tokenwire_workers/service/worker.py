@@ -8,8 +8,6 @@ import socket
 import sys
 import time
 import warnings
-from collections.abc import Callable
-from functools import partial
 from typing import TYPE_CHECKING, Any, get_args
 
 from celery import signals
@@ -23,13 +21,14 @@ from tokenwire.pieces import name_of, wrong_kind
 from tokenwire.settings import WorkerSettings
 from tokenwire.tracing import exporting_spans
 from tokenwire_workers.assembly import ServedModel
-from tokenwire_workers.service.attempts import Attempts, GenerationFailed
+from tokenwire_workers.service.attempts import Attempts, GenerationFailed, Summary
 from tokenwire_workers.service.celery_patches import (
     SteadyConsumer,
     ThreadTaskPool,
     handle_remote_control,
     is_text,
 )
+from tokenwire_workers.service.generations import GenerationAttempts
 from tokenwire_workers.service.heartbeat import Heartbeat
 from tokenwire_workers.service.pieces import PieceAttempts
 
@@ -40,9 +39,11 @@ log = logging.getLogger(__name__)
 
 
 def serve(settings: WorkerSettings, model: ServedModel) -> None:
-    info = _introduce(
+    _join_pool(
         settings,
         model,
+        GenerationAttempts,
+        f"tool form {model.text.tool_form}, thinking form {model.text.thinking_form}",
         config=model.metadata.config_digest,
         backend=model.decoder.name,
         context=model.context,
@@ -51,20 +52,23 @@ def serve(settings: WorkerSettings, model: ServedModel) -> None:
         images=model.reads_images,
         sampling=model.metadata.sampling_defaults,
     )
-    forms = f"tool form {model.text.tool_form}, thinking form {model.text.thinking_form}"
-    _join_pool(settings, info, partial(Attempts, info, model), forms)
 
 
 def serve_encoder(settings: WorkerSettings, model: "Encoder") -> None:
-    fields = {"kind": model.kind, "context": model.reader.context, "chat_template": False}
-    info = _introduce(settings, model, backend="encoder", **fields)
-    _join_pool(settings, info, partial(PieceAttempts, info, model), f"as {name_of(model.kind)}")
+    facts = {"kind": model.kind, "context": model.reader.context, "chat_template": False}
+    remarks = f"as {name_of(model.kind)}"
+    _join_pool(settings, model, PieceAttempts, remarks, backend="encoder", **facts)
 
 
-def _introduce(
-    settings: WorkerSettings, model: "ServedModel | Encoder", **fields: Any
-) -> WorkerInfo:
-    return WorkerInfo(
+def _join_pool(
+    settings: WorkerSettings,
+    model: "ServedModel | Encoder",
+    attempts_class: type[Attempts[Any]],
+    remarks: str,
+    **facts: Any,
+) -> None:
+    """`facts` are for the pool, and `remarks` for the log."""
+    info = WorkerInfo(
         id=secrets.token_hex(8),
         name=settings.name or f"{socket.gethostname()}-{os.getpid()}",
         model=model.name,
@@ -73,25 +77,17 @@ def _introduce(
         aliases=settings.aliases,
         started=int(time.time()),
         slots=model.slots,
-        **fields,
+        **facts,
     )
-
-
-def _join_pool(
-    settings: WorkerSettings,
-    info: WorkerInfo,
-    make_attempts: Callable[..., Attempts | PieceAttempts],
-    remarks: str,
-) -> None:
     app, bus = celery_app(settings.redis), WorkerBus(settings.redis)
     consume_own_queue(app, info.id)
     app.conf.worker_disable_rate_limits = True  # a task that waits keeps its slot from others
     sender = TaskSender(app)
-    attempts = make_attempts(bus, sender.send, settings.outage_timeout)
-    heartbeat = Heartbeat(info, attempts, bus, sender.send, settings)
+    attempts = attempts_class(info, model, bus, sender.send, settings)
+    heartbeat = Heartbeat(attempts)
 
     def add_task(job: Job) -> None:
-        def run(address: str) -> dict[str, str | int]:
+        def run(address: str) -> Summary:
             if not is_text(address):
                 raise GenerationFailed("the task holds no address")
             if job != "count" and job != info.kind:  # it was queued before the model had a worker
