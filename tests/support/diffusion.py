@@ -16,7 +16,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForMaskedLM
 
 from tests.support.models import BOS, END, EOS, byte_tokenizer, random_model
 from tests.support.tools import CACHE
-from tokenwire_workers.diffusion.passes import passes_of
 
 BLOCK = 4
 COPIED = 10  # letters in a prompt for the model that copies
@@ -183,7 +182,7 @@ class Gate:
 
         def guarded(generations):
             allowed = int(self._path.read_text()) if self._path.exists() else 10**9
-            if free := [each for each in generations if passes_of(each) < allowed]:
+            if free := [each for each in generations if each.counters.get("nfe", 0) < allowed]:
                 step(free)
             else:
                 time.sleep(0.005)

@@ -14,7 +14,7 @@ from tokenwire.protocol import Frame
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.batch import SampledToken
 from tokenwire_workers.diffusion.block import Block
-from tokenwire_workers.diffusion.drafts import show_draft
+from tokenwire_workers.diffusion.decoder import show_draft
 from tokenwire_workers.diffusion.families import recognise
 
 PROMPTS = [[0, 70], [0, 40, 41, 42], list(range(50, 91))]

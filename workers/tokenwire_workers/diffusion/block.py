@@ -1,10 +1,21 @@
-"""The block that a reply is filling: its holes, and when it is complete. Holds no tensors."""
+"""The block that a reply is filling, and the sequence in which a pass sees it. No tensors."""
 
 import math
-from collections.abc import Collection, Sequence
-from itertools import groupby
+from collections.abc import Collection, Hashable, Sequence
+from dataclasses import dataclass
+from itertools import groupby, takewhile
 
 from tokenwire_workers.batch import SampledToken
+
+
+@dataclass(frozen=True, slots=True)
+class Canvas:
+    """One sequence as a pass sees it: prompt, final tokens, the block and what follows."""
+
+    key: Hashable
+    tokens: list[int]
+    logit_positions: list[int]  # the positions whose logits are needed
+    settled: int  # the states of this many tokens will never change or be needed again
 
 
 class Block:
@@ -29,12 +40,7 @@ class Block:
     @property
     def prefix(self) -> list[SampledToken]:
         """What is committed before the first hole."""
-        committed = []
-        for cell in self.cells:
-            if cell is None:
-                break
-            committed.append(cell)
-        return committed
+        return list(filter(None, takewhile(bool, self.cells)))
 
     def commit(self, samples: list[SampledToken], threshold: float) -> list[SampledToken]:
         """Given a draw for each hole, keep those over the threshold, and at least the best."""

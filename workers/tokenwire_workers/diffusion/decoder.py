@@ -11,13 +11,10 @@ from tokenwire.request import Request
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.batch import SampledToken
-from tokenwire_workers.diffusion.block import Block
+from tokenwire_workers.diffusion.block import Block, Canvas
 from tokenwire_workers.diffusion.checkpoint import DiffusionCheckpoint
-from tokenwire_workers.diffusion.drafts import show_draft
-from tokenwire_workers.diffusion.network import Canvas, Network
 from tokenwire_workers.diffusion.packed_network import PackedNetwork
 from tokenwire_workers.diffusion.padded_network import PaddedNetwork
-from tokenwire_workers.diffusion.passes import count_pass, passes_of, rewind_passes
 from tokenwire_workers.engine.generation import Generation
 from tokenwire_workers.loading.hardware import Hardware
 from tokenwire_workers.sampling import Sampler, sample
@@ -80,7 +77,9 @@ class DiffusionDecoder:
             raise invalid("echo: a diffusion model has no logprobs for a prompt", "echo")
 
     def restore_counters(self, generation: Generation) -> None:
-        rewind_passes(generation)
+        """Go back to the last token. The passes of an unfinished block are made again."""
+        logged = generation.last_token.get("nfe")
+        generation.counters = {"nfe": logged} if logged else {}
 
     @torch.inference_mode()
     def step(self, generations: list[Generation]) -> None:
@@ -100,13 +99,12 @@ class DiffusionDecoder:
 
     def _state_of(self, generation: Generation) -> _State:
         if generation not in self._states:
-            sampler = Sampler(
-                generation.request, self._metadata.sampling_defaults, generation.prompt_ids
-            )
+            defaults = self._metadata.sampling_defaults
+            sampler = Sampler(generation.request, defaults, generation.prompt_ids)
             sampler.top_logprobs = sampler.top_logprobs or 0  # a draw's logprob is its confidence
             for token in generation.token_ids:
                 sampler.accept(token)
-            rewind_passes(generation)
+            self.restore_counters(generation)
             self._states[generation] = _State(generation, sampler, self._open_block(generation))
         return self._states[generation]
 
@@ -114,9 +112,8 @@ class DiffusionDecoder:
         written, size = len(generation.token_ids), self._family.block_size
         # A block-causal model was trained with blocks that count from the start of the prompt.
         aligned = written + (len(generation.prompt_ids) if self._family.block_causal else 0)
-        return Block(
-            min(size - aligned % size, generation.max_tokens - written), generation.eos_ids
-        )
+        room = generation.max_tokens - written
+        return Block(min(size - aligned % size, room), generation.eos_ids)
 
     def _schedule(self, states: list[_State]) -> dict[_State, Canvas]:
         """As many as the budget allows, those that have waited longest first."""
@@ -136,21 +133,16 @@ class DiffusionDecoder:
         family, generation, mask = self._family, state.generation, self._checkpoint.mask_id
         tokens = generation.prompt_ids + generation.token_ids
         start = len(tokens)
-        tokens += [
-            mask if c is None or c.token_id is None else c.token_id for c in state.block.cells
-        ]
-        settled = 0
+        cells = state.block.cells
+        tokens += [mask if c is None or c.token_id is None else c.token_id for c in cells]
+        settled, end = 0, len(tokens) + family.look_ahead
         if family.block_causal:
             first = start - start % family.block_size
             end = first + family.block_size
             # With shifted logits, the token before the block speaks for the block's first.
             settled = max(0, first - family.shift_logits)
-        elif family.masked_lm:
-            end = len(tokens) + family.look_ahead
-        else:  # these models fit their answer to the number of masks
-            end = min(
-                len(tokens) + family.look_ahead, len(generation.prompt_ids) + generation.max_tokens
-            )
+        elif not family.masked_lm:  # these models fit their answer to the number of masks
+            end = min(end, len(generation.prompt_ids) + generation.max_tokens)
         tokens += [mask] * (min(end, self._metadata.context) - len(tokens))
         if self._metadata.closing_id is not None:
             tokens.append(self._metadata.closing_id)
@@ -159,12 +151,10 @@ class DiffusionDecoder:
 
     def _samplers(self, state: _State) -> list[Sampler]:
         """One for each hole. Its draw depends on the seed, the block, the pass and the position."""
-        samplers = []
+        written, samplers = len(state.generation.token_ids), []
         for hole in state.block.holes:
             sampler = copy(state.sampler)
-            sampler.seed = (
-                sampler.seed << 64 | len(state.generation.token_ids) << 32 | state.block.passes
-            )
+            sampler.seed = sampler.seed << 64 | written << 32 | state.block.passes
             sampler.position = hole
             samplers.append(sampler)
         return samplers
@@ -178,12 +168,12 @@ class DiffusionDecoder:
             assert sampled.token_id is not None
             state.sampler.accept(sampled.token_id)
             self.tokens_computed += 1
-        count_pass(generation)
+        passes = generation.counters["nfe"] = generation.counters.get("nfe", 0) + 1
         if request.drafts:
             show_draft(generation, block.tokens, self._checkpoint.mask_id)
         longest = request.max_repetition_run
         repeats = longest is not None and block.has_run(longest, generation.token_ids)
-        spent = passes_of(generation) == request.max_nfe
+        spent = passes == request.max_nfe
         stops = generation.text.would_stop([sampled.token_id for sampled in block.prefix])
         if block.holes and not (repeats or spent or stops):
             return
@@ -193,6 +183,17 @@ class DiffusionDecoder:
         state.block = self._open_block(generation)
         if is_overruled:  # its penalties count tokens that were dropped
             self.forget(generation)
+
+
+def show_draft(generation: Generation, tokens: list[int | None], mask_id: int) -> None:
+    """`tokens` follow the final ones, with None for a hole."""
+    generation.outbox.emit_unlogged(
+        "draft",
+        text=generation.text.preview(tokens),
+        token_ids=[mask_id if token is None else token for token in tokens],
+        token_offset=len(generation.token_ids),
+        **generation.counters,
+    )
 
 
 def _add(generation: Generation, drawn: list[SampledToken]) -> bool:
@@ -214,7 +215,7 @@ def _add(generation: Generation, drawn: list[SampledToken]) -> bool:
 
 def _choose_network(
     checkpoint: DiffusionCheckpoint, hardware: Hardware, settings: WorkerSettings
-) -> Network:
+) -> PackedNetwork | PaddedNetwork:
     family, model = checkpoint.family, checkpoint.take_model()
     if family.masked_lm:
         return PaddedNetwork(model, hardware)

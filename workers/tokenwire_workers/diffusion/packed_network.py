@@ -13,7 +13,7 @@ from tokenwire_workers.backends.attention_plug import attention_windows
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.backends.packed_linear import pack_model
 from tokenwire_workers.batch import PAGE
-from tokenwire_workers.diffusion.network import Canvas
+from tokenwire_workers.diffusion.block import Canvas
 from tokenwire_workers.loading.config import rope_switch
 from tokenwire_workers.loading.hardware import Hardware
 
@@ -54,7 +54,7 @@ class _Span:
         return scaled_dot_product_attention(q, k, v, self.mask, scale=scale, enable_gqa=True)
 
 
-_spans: ContextVar[list[_Span]] = ContextVar("spans")
+_spans: ContextVar[list[_Span]] = ContextVar("spans")  # not every model hands keywords on
 
 
 def _attention(
@@ -100,13 +100,16 @@ class PackedNetwork:
 
     @property
     def page_use(self) -> tuple[int, int]:
+        """Pages of the KV cache in use, and in all."""
         return self._used, self._pages
 
     def cached(self, key: Hashable) -> int:
+        """How many of a sequence's tokens need no computing."""
         return self._pasts[key].length if key in self._pasts else 0
 
     @torch.inference_mode()
     def forward(self, canvases: list[Canvas]) -> Tensor:
+        """The logits asked for, in float32, canvas after canvas."""
         tokens: list[int] = []
         positions: list[int] = []
         logit_rows: list[int] = []

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.nn.utils.rnn import pad_sequence
 
-from tokenwire_workers.diffusion.network import Canvas
+from tokenwire_workers.diffusion.block import Canvas
 from tokenwire_workers.loading.hardware import Hardware
 
 
