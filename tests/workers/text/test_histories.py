@@ -151,6 +151,12 @@ def test_to_go_on_from_an_empty_message_is_to_begin_a_turn(family):
     assert family.prompt(history, continue_final_message=True) == family.prompt([USER])
 
 
+def test_a_turn_begun_from_an_empty_message_is_read_as_any_other():
+    family, history = FAMILIES["qwen3.5"], [USER, {"role": "assistant", "content": ""}]
+    prepared = prepare(family.pipeline, messages=history, continue_final_message=True)
+    assert read(prepared, family.encode("\nHm</think>Yes")) == ("Hm", "Yes", [])
+
+
 @pytest.mark.parametrize("name", ["qwen3", "glm4.7"])
 def test_only_a_thought_that_begins_an_answer_is_thinking(name):
     family = FAMILIES[name]

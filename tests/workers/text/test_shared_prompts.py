@@ -56,10 +56,11 @@ def test_a_refusal_is_shared_too(pipeline, renderings):
 
 
 @pytest.mark.parametrize(
-    ("limit", "value"), [("_MOST_TOKENS", 250), ("_MOST_PROMPTS", 2), ("_SECONDS", -1)]
+    ("limit", "value"), [("_MOST_TOKENS", 250), ("_MOST_PROMPTS", 2), ("_SECONDS", 1e-9)]
 )
-def test_old_prompts_are_dropped(pipeline, renderings, monkeypatch, limit, value):
+def test_old_prompts_are_dropped(renderings, monkeypatch, limit, value):
     monkeypatch.setattr(cache, limit, value)
+    pipeline = pipeline_for(TOKENIZER, context=1000)
     for letter in "abca":
         ids_of(pipeline, messages=ask(letter * 100))
     assert len(renderings) == 4

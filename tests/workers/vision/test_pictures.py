@@ -5,7 +5,6 @@ import pytest
 from PIL import Image
 
 from tests.support.vision import picture, saved
-from tokenwire_workers.vision.cache import Recent
 from tokenwire_workers.vision.pictures import decode
 
 PLAIN = picture(0, 12, 8)
@@ -65,11 +64,3 @@ def test_a_jpeg_in_cmyk_or_turned():
 def test_anything_else_is_damaged(data):
     with pytest.raises(ValueError, match="damaged"):
         decode(data)
-
-
-def test_the_cache_keeps_the_recently_used_within_its_bound():
-    recent = Recent(6, len)
-    for key in "abc":
-        recent.keep(key, key * 3)
-        recent.find("a")
-    assert [recent.find(key) for key in "abc"] == ["aaa", None, "ccc"]

@@ -1,12 +1,11 @@
 """All that a worker does with text for one model: prompts in, constraints and deltas out."""
 
-from collections.abc import Collection
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
-from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.errors import TokenwireError, invalid
-from tokenwire.request import Request
 from tokenwire_workers.batch import PlacedImage
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
 from tokenwire_workers.text.constraints.constraint import Constraint
@@ -16,10 +15,11 @@ from tokenwire_workers.text.lineage import Lineage, cannot_continue, digest
 from tokenwire_workers.text.parsing.declared_parser import declares_thinking
 from tokenwire_workers.text.parsing.factory import ParserFactory
 from tokenwire_workers.text.parsing.parser import Parser
+from tokenwire_workers.text.prompting.cache import PromptCache
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext, PromptEncoder
 from tokenwire_workers.text.prompting.images import ImageModel
 from tokenwire_workers.text.prompting.renderer import Renderer
-from tokenwire_workers.text.prompting.template import ChatTemplate
+from tokenwire_workers.text.prompting.template import TRANSCRIPT_STOPS, ChatTemplate
 from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 from tokenwire_workers.text.stream import TextStream
 from tokenwire_workers.text.thought import Thought
@@ -29,14 +29,10 @@ from tokenwire_workers.text.vocabulary import Vocabulary
 class TextModel(Protocol):
     """What the pipeline must know of a model."""
 
-    @property
-    def tokenizer(self) -> Any: ...
-    @property
-    def vocab_size(self) -> int: ...
-    @property
-    def eos_ids(self) -> Collection[int]: ...
-    @property
-    def closing_id(self) -> int | None: ...
+    tokenizer: Any
+    vocab_size: int
+    eos_ids: frozenset[int]
+    closing_id: int | None
 
 
 class Prepared(NamedTuple):
@@ -71,21 +67,22 @@ class TextPipeline:
         self.vocabulary = vocabulary or Vocabulary(tokenizer, eos_ids)
         self._special = special = self.vocabulary.special_tokens()
         self._special_but_eos = {id: text for id, text in special.items() if id not in eos_ids}
-        self._prompts = PromptEncoder(
+        self._encoder = partial(
+            PromptEncoder,
             BoundedTokenizer(tokenizer, model.closing_id),
             Renderer(tokenizer, template, thinking, None if shows_tools else calls),
+            PromptCache(),
             model.vocab_size,
-            context,
         )
         self._grammars = GrammarCompiler(tokenizer, model.vocab_size, eos_ids)
         self._parsers = ParserFactory(tokenizer, special, eos_ids)
 
     def prepare(self, claim: Claim) -> Prepared:
-        request = _without_blank_ending(claim.request)
-        format = self._format_of(claim)
+        claim = _without_blank_ending(claim)
+        request, format = claim.request, self._format_of(claim)
         prompt_ids, record = claim.prompt_ids, {}
         if not prompt_ids:
-            prompt_ids, lineage = self._begin(claim, request, format)
+            prompt_ids, lineage = self._begin(claim, format)
             record = {"reply_format": format.name, "lineage": lineage.encode()}
         special = self._special if request.ignore_eos else self._special_but_eos
         opening = self._parsers.opening(request, prompt_ids, format)
@@ -95,10 +92,11 @@ class TextPipeline:
         goes_on = request.continue_final_message or request.prompt or constraint
         if not constraint and parser:
             constraint = self._grammars.strict_calls(request, format, parser)
+        is_transcript = request.messages and not self.has_chat_template
         text = TextStream(
             self.vocabulary,
             context=prompt_ids if goes_on else (),
-            stops=self._prompts.stops(request),
+            stops=request.stop + (TRANSCRIPT_STOPS if is_transcript else []),
             parser=parser,
             special={} if format is FIRST_RELEASE else special,
             record=record,
@@ -107,41 +105,36 @@ class TextPipeline:
         return Prepared(prompt_ids, text, constraint)
 
     def count(self, claim: Claim) -> int:
-        """The length of a prompt, whether it fits or not."""
-        prompts = self._prompts.for_claim(claim)
-        return prompts.count(_without_blank_ending(claim.request), claim.largest_context)
+        return self._encoder(_without_blank_ending(claim), self._largest(claim)).count()
 
     def place_images(self, claim: Claim, prompt_ids: list[int]) -> tuple[PlacedImage, ...]:
-        request = _without_blank_ending(claim.request)
-        return self._prompts.for_claim(claim).place_images(request, prompt_ids)
+        return self._encoder(_without_blank_ending(claim), self._context).place_images(prompt_ids)
 
-    def _begin(
-        self, claim: Claim, request: Request, format: ReplyFormat
-    ) -> tuple[list[int], Lineage]:
+    def _largest(self, claim: Claim) -> int:
+        return max(claim.largest_context, self._context)
+
+    def _begin(self, claim: Claim, format: ReplyFormat) -> tuple[list[int], Lineage]:
         """A new reply's prompt. If it continues another, that must be the other's too."""
-        tenant, earlier = keys.tenant_of(claim.address), Lineage.inherited_by(claim)
+        request, context, own_context = claim.request, self._largest(claim), self._context
         vocabulary = digest(self.vocabulary.digest, self._vocab_size)
-        prompts = self._prompts.for_claim(claim)
-        largest, context = claim.largest_context, self._context
-        if earlier:
+        if earlier := Lineage.inherited_by(claim):
             if earlier.vocabulary != vocabulary:
                 raise cannot_continue("that reply was made with another vocabulary")
-            prompts, largest, context = prompts.for_context(earlier.context), 0, earlier.context
+            context = own_context = earlier.context
             request = request.model_copy(update={"max_tokens": earlier.max_tokens})
-        ids = prompts.encode(request, tenant, largest)
+        ids = self._encoder(replace(claim, request=request), context).encode(own_context)
         # Two pictures of one size have the same ids.
         prompt = digest(ids, list(request.images))
         if earlier and earlier.prompt != prompt:
             raise cannot_continue("that reply had another prompt; send the same request again")
         if claim.origin:
             self._check_room(claim, len(ids) + len(claim.origin.tokens))
-        cut_by = (max(largest, context), request.max_tokens)
+        cut_by = (context, request.max_tokens)
         return ids, Lineage(prompt, vocabulary, format.name, request.seed, *cut_by)
 
     def _check_room(self, claim: Claim, length: int) -> None:
         """`length` is that of a prompt with its inherited tokens."""
-        largest = max(claim.largest_context, self._context)
-        if length >= largest:
+        if length >= (largest := self._largest(claim)):
             message = (
                 f"continue_from: this model's maximum context length is {largest} tokens, and the "
                 f"prompt and that reply have {length}"
@@ -169,11 +162,12 @@ class TextPipeline:
         return named(claim.reply_format, self._format) if claim.reply_format else FIRST_RELEASE
 
 
-def _without_blank_ending(request: Request) -> Request:
+def _without_blank_ending(claim: Claim) -> Claim:
     """To go on from nothing is to begin a turn, whose header only the template knows."""
-    if not (request.continue_final_message and request.messages):
-        return request
-    *earlier, last = request.messages
+    if not (claim.request.continue_final_message and claim.request.messages):
+        return claim
+    *earlier, last = claim.request.messages
     if not earlier or last.content.strip() or last.reasoning_content:
-        return request
-    return request.model_copy(update={"messages": earlier, "continue_final_message": False})
+        return claim
+    new_turn = {"messages": earlier, "continue_final_message": False}
+    return replace(claim, request=claim.request.model_copy(update=new_turn))

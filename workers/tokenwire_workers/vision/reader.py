@@ -7,6 +7,7 @@ import threading
 from collections.abc import Iterator
 from concurrent.futures import Future, InvalidStateError, ThreadPoolExecutor
 from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
 import torch
@@ -16,12 +17,12 @@ from tokenwire.bus.messages import Claim
 from tokenwire.bus.server.failures import persist
 from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
+from tokenwire.recent import Recent
 from tokenwire_workers.batch import ImageTokens
-from tokenwire_workers.vision.cache import Recent
 from tokenwire_workers.vision.pictures import decode
 
 if TYPE_CHECKING:  # a model that reads only text needs none of the processors
-    from tokenwire_workers.vision.tower import Pixels, Tower
+    from tokenwire_workers.vision.tower import Processed, Tower
 
 _MOST_TOKENS = 2**20  # about 50 MB
 _MOST_PIXEL_BYTES = 2**28  # they are kept from when a prompt is measured until it is computed
@@ -39,7 +40,7 @@ class ImageReader:
         self.tower = tower
         self._outage_timeout = outage_timeout
         self._tokens = Recent[ImageTokens](_MOST_TOKENS, lambda tokens: 8 + len(tokens.ids))
-        self._pixels: Recent[tuple[ImageTokens, list[Pixels]]] = Recent(
+        self._pixels: Recent[Processed] = Recent(
             _MOST_PIXEL_BYTES, lambda both: sum(t.nbytes for tile in both[1] for t in tile.values())
         )
         self._features = Recent[torch.Tensor](_MOST_FEATURE_BYTES, lambda rows: rows.nbytes)
@@ -51,8 +52,7 @@ class ImageReader:
 
     def measure(self, claim: Claim, digest: str) -> ImageTokens:
         """It blocks, to decode an image that is new."""
-        key = _key(claim, digest)
-        return self._tokens.find(key) or self._tokens.keep(key, self._process(claim, digest)[0])
+        return self._tokens.get(_key(claim, digest), lambda: self._measure(claim, digest))
 
     def encode(self, claim: Claim, digest: str) -> Future[torch.Tensor]:
         """To cancel the future ends the work after the tile in hand."""
@@ -88,28 +88,27 @@ class ImageReader:
         key, done = _key(claim, digest), []
         *tiles, last = self._process(claim, digest)[1]
         for index, pixels in enumerate(tiles):
-            if (rows := self._features.find((key, index))) is None:
-                rows = self._features.keep((key, index), self.tower.encode(pixels))
-            done.append(rows)
+            done.append(self._features.get((key, index), partial(self.tower.encode, pixels)))
             yield None
-        if (whole := self._features.find(key)) is None:
-            whole = self._features.keep(key, torch.cat([*done, self.tower.encode(last)]))
-        yield whole
+        yield self._features.get(key, lambda: torch.cat([*done, self.tower.encode(last)]))
 
-    def _process(self, claim: Claim, digest: str) -> tuple[ImageTokens, list[Pixels]]:
-        key = _key(claim, digest)
+    def _measure(self, claim: Claim, digest: str) -> ImageTokens:
+        try:
+            return self._process(claim, digest)[0]
+        except ValueError as error:  # also a processor's, for a shape that it can't resize
+            about_it = about(keys.id_of(claim.address))
+            log.warning("an image can't be read: %s", str(error)[:200], extra=about_it)
+            return ImageTokens([], [])
+
+    def _process(self, claim: Claim, digest: str) -> Processed:
+        return self._pixels.get(_key(claim, digest), lambda: self._decode(claim, digest))
+
+    def _decode(self, claim: Claim, digest: str) -> Processed:
         with self._decodes:
-            if known := self._pixels.find(key):
-                return known
             data = persist(lambda: claim.read_image(digest), self._outage_timeout, lambda: True)
             if data is None:
                 raise TokenwireError("stream_lost", "an image could not be read from Redis")
-            try:
-                return self._pixels.keep(key, self.tower.process(decode(data)))
-            except ValueError as error:  # also a processor's, for a shape that it can't resize
-                about_it = about(keys.id_of(claim.address))
-                log.warning("an image can't be read: %s", str(error)[:200], extra=about_it)
-                return ImageTokens([], []), []
+            return self.tower.process(decode(data))
 
 
 def _key(claim: Claim, digest: str) -> tuple[str, str]:

@@ -13,6 +13,7 @@ from tokenwire_workers.loading.hardware import Hardware, is_quantised
 from tokenwire_workers.vision.processors import PROCESSORS, load_processor
 
 Pixels = dict[str, torch.Tensor]  # the arguments of the stock `get_image_features`
+Processed = tuple[ImageTokens, list[Pixels]]
 
 
 class Tower:
@@ -41,7 +42,7 @@ class Tower:
         self._is_cpu, self._device = hardware.is_cpu, hardware.device
         self._accepted = inspect.signature(self._body.get_image_features).parameters
 
-    def process(self, picture: Image.Image) -> tuple[ImageTokens, list[Pixels]]:
+    def process(self, picture: Image.Image) -> Processed:
         """The pixels come in tiles, where the family has them and each takes long."""
         inputs = self._processor(
             text=[self.token],

@@ -3,6 +3,7 @@
 Everything is reworded in place: to move a message would spoil the prefix cache at each turn.
 """
 
+import hashlib
 import json
 from collections.abc import Iterator
 from itertools import pairwise
@@ -15,7 +16,6 @@ from tokenwire_workers.text.prompting.template import (
     probe_result,
     probe_tools,
     said,
-    short_id,
 )
 from tokenwire_workers.text.prompting.tool_schemas import NO_ARGUMENTS
 from tokenwire_workers.text.schemas import Json
@@ -122,7 +122,8 @@ class ConversationFitter:
         return call | {"id": self._id(call["id"]), "function": function}
 
     def _id(self, call_id: str) -> str:
-        return call_id if self._any_id else short_id(call_id)
+        """Mistral's templates refuse an id that isn't nine letters and digits."""
+        return call_id if self._any_id else hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
     def _placed_system(self, messages: list[Json]) -> list[Json]:
         # Mistral Nemo writes it into the last message, and only if that is the user's.

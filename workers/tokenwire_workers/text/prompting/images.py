@@ -2,13 +2,15 @@
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
+from functools import partial
 from typing import Protocol
 
 from tokenwire.bus.messages import Claim
 from tokenwire.content import Image, Part
 from tokenwire.errors import TokenwireError, invalid
 from tokenwire_workers.batch import ImageTokens, PlacedImage
+from tokenwire_workers.text.prompting.tokenizing import BoundedTokenizer
 
 _SECRET = secrets.token_hex(16)  # so that nobody can type a mark
 IMAGE_MARK = re.compile(_SECRET + "([0-9a-f]{64})")
@@ -34,16 +36,15 @@ def marked(parts: Iterable[Part]) -> str:
 class PromptImages:
     """The images of one claim. `digests` are always those of a prompt, in its order."""
 
-    def __init__(
-        self, model: ImageModel, claim: Claim, tokenize: Callable[[str], list[int]]
-    ) -> None:
-        self._model = model
-        self._claim = claim
-        self._tokenize = tokenize
+    def __init__(self, model: ImageModel, claim: Claim, tokenizer: BoundedTokenizer) -> None:
+        self._placeholder = model.token_id
+        self._measure = partial(model.measure, claim)
+        self._messages = claim.request.messages or []
+        self._tokenizer = tokenizer
 
     def expand(self, ids: list[int], digests: list[str], most: float) -> list[int] | None:
         """None once there are over `most` ids, which spares decoding the older images."""
-        places = [at for at, token in enumerate(ids) if token == self._model.token_id]
+        places = [at for at, token in enumerate(ids) if token == self._placeholder]
         if len(places) != len(digests):
             reason = f"the chat template shows {len(places)} of the {len(digests)} images"
             raise invalid(f"messages: {reason}", "messages")
@@ -56,7 +57,7 @@ class PromptImages:
 
     def held_by(self, ids: list[int], digests: list[str]) -> bool:
         """Whether `ids` have placeholders enough for all of these."""
-        spare = ids.count(self._model.token_id)
+        spare = ids.count(self._placeholder)
         return all((spare := spare - len(self._measure(d).rows)) >= 0 for d in reversed(digests))
 
     def place(self, ids: list[int], digests: list[str]) -> tuple[PlacedImage, ...]:
@@ -64,22 +65,19 @@ class PromptImages:
         placed, end = [], 0
         for digest in digests:
             if (tokens := self._measure(digest)).rows:
-                start = ids.index(self._model.token_id, end) - tokens.rows[0]
+                start = ids.index(self._placeholder, end) - tokens.rows[0]
                 end = start + len(tokens.ids)
                 if ids[start:end] == tokens.ids:
                     placed.append(PlacedImage(digest, start, tokens))
-        if sum(len(image.tokens.rows) for image in placed) != ids.count(self._model.token_id):
+        if sum(len(image.tokens.rows) for image in placed) != ids.count(self._placeholder):
             reason = "this worker processes images unlike the one that began the reply"
             raise TokenwireError("engine_error", reason)
         return tuple(placed)
 
-    def _measure(self, digest: str) -> ImageTokens:
-        return self._model.measure(self._claim, digest)
-
     def _note(self, digest: str) -> list[int]:
         """Clients send a history again and again, so only the newest message is refused."""
-        *earlier, newest = self._claim.request.messages or []
+        *earlier, newest = self._messages
         if newest.role == "user" and Image(digest) in newest.parts:
             place = f"messages.{len(earlier)}.content.{newest.parts.index(Image(digest))}"
             raise invalid(f"{place}: the image is damaged, or can't be resized", "messages")
-        return self._tokenize(_NOTE)
+        return self._tokenizer.encode_in_windows(_NOTE, special_tokens=False)

@@ -1,6 +1,5 @@
 """A model's chat template: where it comes from, how it is rendered, and what it shows."""
 
-import hashlib
 import json
 from pathlib import Path
 from typing import Any
@@ -17,6 +16,7 @@ _TRANSCRIPT = (
     "{% for message in messages %}{{ message.role | capitalize }}: {{ message.content }}\n"
     "{% endfor %}{% if add_generation_prompt %}Assistant:{% endif %}"
 )
+TRANSCRIPT_STOPS = ["\nUser:", "\nSystem:", "\nAssistant:"]  # or it would write both sides
 REFUSALS = (TemplateError, TypeError, ValueError, LookupError, AttributeError)
 PROBE = "qzj0"  # a text that no template holds of itself
 
@@ -37,11 +37,6 @@ def probe_tools(description: str = "a") -> list[Json]:
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
     function = {"name": "f", "description": description, "parameters": schema}
     return [{"type": "function", "function": function}]
-
-
-def short_id(call_id: str) -> str:
-    """Mistral's templates refuse an id that isn't nine letters and digits."""
-    return hashlib.sha256(call_id.encode()).hexdigest()[:9]
 
 
 class ChatTemplate:
