@@ -2,14 +2,14 @@
 
 import json
 import re
+from collections.abc import Iterator
 from itertools import count
-from typing import Any
 
 from tokenwire_workers.text.prompting.template import PROBE, ChatTemplate, said
-from tokenwire_workers.text.schemas import COMBINERS, NESTING, Json, copied, members, walk
+from tokenwire_workers.text.schemas import COMBINERS, NESTING, Json, copied, listed, members, walk
 
 NO_ARGUMENTS = {"type": "object", "properties": {}}
-_MARK = re.compile(rf"{PROBE}(\d+)_")
+_MARK = re.compile(rf"{PROBE}\d+_")
 
 
 def with_schemas_as_text(tools: list[Json]) -> list[Json]:
@@ -23,54 +23,34 @@ def with_nothing_dropped(tools: list[Json], template: ChatTemplate) -> list[Json
     A name may be in a prompt by chance, or be escaped there. So each gets a mark of its own, and
     one rendering of the marked tools answers for them all.
     """
-    marker = _Marker()
-    marked = [marker.tool(tool) for tool in tools]
-    if not any(marks for _, marks in marked):
+    marks = (f"{PROBE}{number}_" for number in count())
+    marked = [_marked(tool, marks) for tool in tools]
+    wanted = [set(_MARK.findall(json.dumps(tool))) for tool in marked]
+    if not any(wanted):
         return tools
-    shown = set(_MARK.findall(template.try_render([said("user")], [tool for tool, _ in marked])))
-    return [
-        tool if marks <= shown else _described(tool)
-        for tool, (_, marks) in zip(tools, marked, strict=True)
-    ]
+    shown = set(_MARK.findall(template.try_render([said("user")], marked)))
+    return [t if own <= shown else _described(t) for t, own in zip(tools, wanted, strict=True)]
 
 
-class _Marker:
-    """Numbers what a model must see: names, values, descriptions, references and alternatives."""
-
-    def __init__(self) -> None:
-        self._numbers = map(str, count())
-        self._marks: set[str] = set()
-
-    def tool(self, tool: Json) -> tuple[Json, set[str]]:
-        function, self._marks = tool["function"], set()
-        schema = copied(members(function, "parameters"))
-        if schema.get("description") == function.get("description"):  # as from a docstring
-            schema.pop("description", None)
-        for each in reversed(list(walk(schema, through=NESTING))):
-            each |= self._marked(each)
-        return _with(tool, parameters=schema) if self._marks else tool, self._marks
-
-    def _marked(self, schema: Json) -> Json:
-        marked: Json = {k: self._mark(schema[k]) for k in ("description", "$ref") if schema.get(k)}
+def _marked(tool: Json, marks: Iterator[str]) -> Json:
+    """Marks what a model must see: names, values, descriptions, references and alternatives."""
+    if not (root := copied(members(tool["function"], "parameters"))):
+        return tool
+    if root.get("description") == tool["function"].get("description"):  # as from a docstring
+        root.pop("description", None)
+    for schema in reversed(list(walk(root, through=NESTING))):
+        for keyword in filter(schema.get, ("description", "$ref")):
+            schema[keyword] = f"{schema[keyword]}{next(marks)}"
         if "const" in schema and "enum" not in schema:
-            marked["const"] = self._mark(schema["const"])
+            schema["const"] = f"{schema['const']}{next(marks)}"
         if isinstance(values := schema.get("enum"), list):
-            marked["enum"] = list(map(self._mark, values))
+            schema["enum"] = [f"{value}{next(marks)}" for value in values]
         if properties := members(schema, "properties"):
-            marked["properties"] = {self._mark(key): each for key, each in properties.items()}
-        for key in COMBINERS:
-            if isinstance(parts := schema.get(key), list):
-                marked[key] = list(map(self._part, parts))
-        return marked
-
-    def _part(self, part: Any) -> Any:
-        """It may hold no more than a type, which can't be marked."""
-        is_bare = isinstance(part, dict) and not part.get("description")
-        return part | {"description": self._mark("")} if is_bare else part
-
-    def _mark(self, value: Any) -> str:
-        self._marks.add(number := next(self._numbers))
-        return f"{value}{PROBE}{number}_"
+            schema["properties"] = {key + next(marks): each for key, each in properties.items()}
+        for part in (part for keyword in COMBINERS for part in listed(schema.get(keyword))):
+            if isinstance(part, dict) and not part.get("description"):
+                part["description"] = next(marks)  # it may hold only a type, which takes no mark
+    return _with(tool, parameters=root)
 
 
 def _described(tool: Json) -> Json:
@@ -80,5 +60,5 @@ def _described(tool: Json) -> Json:
     return _with(tool, description=text.lstrip())
 
 
-def _with(tool: Json, **changes: Any) -> Json:
+def _with(tool: Json, **changes: object) -> Json:
     return tool | {"function": tool["function"] | changes}
