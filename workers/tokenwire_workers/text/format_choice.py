@@ -4,7 +4,6 @@ import json
 import logging
 from contextlib import suppress
 from os.path import commonprefix
-from typing import NamedTuple
 
 from tokenwire.deltas import Parts
 from tokenwire.errors import SetupError
@@ -18,7 +17,7 @@ from tokenwire_workers.text.forms import (
     ReplyFormat,
     ThinkingForm,
 )
-from tokenwire_workers.text.parsing.declared_parser import declares_thinking
+from tokenwire_workers.text.parsing.declared_parser import thinking_field
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.prompting.template import (
     PROBE,
@@ -37,27 +36,24 @@ _THINKING = {form.name: form for form in (*THINKING_FORMS, NO_THINKING)}
 _QUESTION = said("user", "wvk7")
 
 
-class Choice(NamedTuple):
-    format: ReplyFormat
-    template_shows_tools: bool  # if not, they are described in the messages
-
-
-def choose_format(template: ChatTemplate, setting: str, declared: Json | None) -> Choice:
-    """`declared` is the tokenizer's `response_template`."""
+def choose_format(
+    template: ChatTemplate, setting: str, declared: Json | None
+) -> tuple[ReplyFormat, bool]:
+    """And whether the template shows tools. `declared` is the tokenizer's `response_template`."""
     call = said("assistant", "", tool_calls=[probe_call(PROBE)])
     shows_tools = template.shows([_QUESTION, call, probe_result(PROBE)], probe_tools(PROBE))
     thinking = _thinking_form(template)
     calls = _call_form(_turn(template, call), thinking)
-    if declared and (not calls or (thinking is NO_THINKING and declares_thinking(declared))):
+    if declared and (not calls or (thinking is NO_THINKING and thinking_field(declared))):
         calls = DECLARED
     found = ReplyFormat(calls or HERMES, thinking)
     if setting != "auto":
         chosen = named(setting, found)
-        return Choice(chosen, shows_tools and (chosen.calls is calls or not calls))
+        return chosen, shows_tools and (chosen.calls is calls or not calls)
     if not (calls and shows_tools):
         reason = "writes calls in no known form" if shows_tools else "shows no tool calls"
         log.info("the chat template %s, so tools are described as %s", reason, found.calls.name)
-    return Choice(found, shows_tools and calls is not None)
+    return found, shows_tools and calls is not None
 
 
 def named(names: str, otherwise: ReplyFormat) -> ReplyFormat:

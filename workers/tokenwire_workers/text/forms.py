@@ -50,6 +50,10 @@ class CallForm:
     between: str | None = None  # None if a turn has room for one call
     after: str = ""  # the last call
 
+    def lead(self, name: str) -> str:
+        """All that is written before the arguments of a first call."""
+        return self.before + fill(self.heads[0], name)
+
     def write(self, calls: list[tuple[str, Any]]) -> str:
         """Calls, each a name and its arguments, as the model would write them."""
         written = [

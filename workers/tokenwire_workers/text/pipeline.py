@@ -5,16 +5,14 @@ from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 from tokenwire.bus.messages import Claim
-from tokenwire.errors import TokenwireError, invalid
+from tokenwire.errors import TokenwireError
 from tokenwire_workers.batch import PlacedImage
 from tokenwire_workers.text.constraints.compiler import GrammarCompiler
 from tokenwire_workers.text.constraints.constraint import Constraint
 from tokenwire_workers.text.format_choice import choose_format, named
 from tokenwire_workers.text.forms import FIRST_RELEASE, ReplyFormat
 from tokenwire_workers.text.lineage import Lineage, cannot_continue, digest
-from tokenwire_workers.text.parsing.declared_parser import declares_thinking
 from tokenwire_workers.text.parsing.factory import ParserFactory
-from tokenwire_workers.text.parsing.parser import Parser
 from tokenwire_workers.text.prompting.cache import PromptCache
 from tokenwire_workers.text.prompting.encoder import NeedsLargerContext, PromptEncoder
 from tokenwire_workers.text.prompting.images import ImageModel
@@ -59,14 +57,11 @@ class TextPipeline:
         template = ChatTemplate(tokenizer, template_file, images)
         declared = getattr(tokenizer, "response_template", None)
         self._format, shows_tools = choose_format(template, reply_format, declared)
-        self._declares_thinking = bool(declared and declares_thinking(declared))
         calls, thinking = self._format.calls, self._format.thinking
         self.has_chat_template = not template.is_transcript
         self.tool_form = calls.name if shows_tools else f"{calls.name} (described)"
         self.thinking_form = thinking.name
         self.vocabulary = vocabulary or Vocabulary(tokenizer, eos_ids)
-        self._special = special = self.vocabulary.special_tokens()
-        self._special_but_eos = {id: text for id, text in special.items() if id not in eos_ids}
         self._encoder = partial(
             PromptEncoder,
             BoundedTokenizer(tokenizer, model.closing_id),
@@ -75,7 +70,7 @@ class TextPipeline:
             model.vocab_size,
         )
         self._grammars = GrammarCompiler(tokenizer, model.vocab_size, eos_ids)
-        self._parsers = ParserFactory(tokenizer, special, eos_ids)
+        self._parsers = ParserFactory(tokenizer, self.vocabulary)
 
     def prepare(self, claim: Claim) -> Prepared:
         claim = _without_blank_ending(claim)
@@ -84,7 +79,6 @@ class TextPipeline:
         if not prompt_ids:
             prompt_ids, lineage = self._begin(claim, format)
             record = {"reply_format": format.name, "lineage": lineage.encode()}
-        special = self._special if request.ignore_eos else self._special_but_eos
         opening = self._parsers.opening(request, prompt_ids, format)
         constraint, used = self._grammars.compile(request, format, opening)
         parser = self._parsers.make(claim, prompt_ids, used, opening, bool(constraint))
@@ -92,6 +86,10 @@ class TextPipeline:
         goes_on = request.continue_final_message or request.prompt or constraint
         if not constraint and parser:
             constraint = self._grammars.strict_calls(request, format, parser)
+        thought = None
+        if parser and (endings := self._parsers.thought_endings(request, format, parser)):
+            thought = Thought(parser, self.vocabulary, endings, claim, self._vocab_size)
+        special = self.vocabulary.special | (self.vocabulary.ends if request.ignore_eos else {})
         is_transcript = request.messages and not self.has_chat_template
         text = TextStream(
             self.vocabulary,
@@ -100,7 +98,7 @@ class TextPipeline:
             parser=parser,
             special={} if format is FIRST_RELEASE else special,
             record=record,
-            thought=self._thought(claim, format, parser) if parser else None,
+            thought=thought,
         )
         return Prepared(prompt_ids, text, constraint)
 
@@ -142,16 +140,6 @@ class TextPipeline:
             raise TokenwireError("context_length_exceeded", message, param="continue_from")
         if (wanted := min(length + (claim.request.max_tokens or 1), largest)) > self._context:
             raise NeedsLargerContext(wanted)
-
-    def _thought(self, claim: Claim, format: ReplyFormat, parser: Parser) -> Thought | None:
-        budget = claim.request.thinking_budget
-        if endings := self._parsers.thought_endings(claim.request, format, parser):
-            hurried = claim.end_thinking
-            return Thought(parser, self.vocabulary, endings, budget, hurried, self._vocab_size)
-        if budget is not None and self._declares_thinking:
-            reason = "this model's response_template gives no text that ends a thought"
-            raise invalid(f"thinking_budget: {reason}", "thinking_budget")
-        return None
 
     def _format_of(self, claim: Claim) -> ReplyFormat:
         """A reply is read to its end as it was begun, whatever this worker would choose."""

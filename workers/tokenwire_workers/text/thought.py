@@ -2,8 +2,8 @@
 
 import codecs
 from collections.abc import Sequence
-from threading import Event
 
+from tokenwire.bus.messages import Claim
 from tokenwire_workers.text.parsing.parser import Parser
 from tokenwire_workers.text.vocabulary import Vocabulary
 
@@ -16,8 +16,7 @@ class Thought:
         parser: Parser,
         vocabulary: Vocabulary,
         endings: Sequence[list[int]],
-        budget: int | None,
-        hurried: Event,
+        claim: Claim,
         vocab_size: int,
     ) -> None:
         """`endings` close the first thought, the second and so on. The last serves for the rest."""
@@ -25,8 +24,8 @@ class Thought:
         self._parser = parser
         self._vocabulary = vocabulary
         self._endings = list(endings)
-        self._budget = budget
-        self._hurried = hurried
+        self._budget = claim.request.thinking_budget
+        self._hurried = claim.end_thinking
         self._spent = 0
         self._written = 0  # tokens of the ending, whether the model chose them or not
         self._has_just_ended = False  # which a declared form's parser may see a token later
@@ -45,9 +44,8 @@ class Thought:
 
     def way_out(self, unfinished: bytes) -> list[int]:
         """The only tokens that may come next, if it is to end. A character is finished first."""
-        is_due = self._hurried.is_set() or (
-            self._budget is not None and self._spent >= self._budget
-        )
+        is_spent = self._budget is not None and self._spent >= self._budget
+        is_due = is_spent or self._hurried.is_set()
         if not is_due or self._has_just_ended or not (self._written or self._parser.is_thinking):
             return []
         rests = self._vocabulary.character_rests if unfinished else {}

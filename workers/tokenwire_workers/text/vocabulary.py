@@ -30,6 +30,10 @@ class Vocabulary:
         ids_by_name = tokenizer.get_vocab()
         self._size = max(ids_by_name.values()) + 1
         self.digest = digest(ids_by_name)
+        # The tokens with no text, as they are spelt: those that end a reply, and the others.
+        spelt = {token: self._decode([token]) for token in self._hidden if token < self._size}
+        self.ends: dict[int, str] = {id: text for id, text in spelt.items() if id in eos_ids}
+        self.special: dict[int, str] = {id: text for id, text in spelt.items() if id not in eos_ids}
         self._alone = lru_cache(2**16)(self._decode_alone)
         self.own_bytes = lru_cache(2**16)(self._own_bytes)
         # An ordinary token, to stand before one whose real predecessor is unknown.
@@ -41,9 +45,6 @@ class Vocabulary:
     def is_hidden(self, token: int) -> bool:
         """Special tokens, and ids that only pad the model's vocabulary, have no text."""
         return token in self._hidden or token >= self._size
-
-    def special_tokens(self) -> dict[int, str]:
-        return {token: self._decode([token]) for token in self._hidden if token < self._size}
 
     def is_fragment(self, token: int) -> bool:
         return isinstance(self._alone(token), bytes)

@@ -1,26 +1,24 @@
 """The parser for models whose tokenizer declares their format in a `response_template`."""
 
 import json
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from typing import Any
 
 import regex
 
-from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, open_call, read_call
+from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, read_call
 from tokenwire_workers.text.schemas import Json
 
 _THINKING_FIELDS = {"thinking", "reasoning", "reasoning_content"}
 
 
-def declares_thinking(declared: Json) -> bool:
-    return not _THINKING_FIELDS.isdisjoint(declared.get("fields", ()))
+def thinking_field(declared: Json | None) -> Json | None:
+    fields = (declared or {}).get("fields", {})
+    return next((fields[name] for name in fields if name in _THINKING_FIELDS), None)
 
 
-def thought_closer(declared: Json) -> str:
+def thought_closer(field: Json) -> str:
     """What ends a thought. Empty if that is a pattern which its own words don't match."""
-    field: Json = next(
-        (f for name, f in declared["fields"].items() if name in _THINKING_FIELDS), {}
-    )
     if close := field.get("close"):
         return str(close if isinstance(close, str) else close[0])
     pattern = field.get("close_pattern", "")
@@ -71,35 +69,33 @@ class DeclaredParser:
         # An end token that is no part of the open field's closer would spoil that field.
         if text in self._ends and text not in words_of(self._fields.get(self._open_field)):
             return Delta()
-        return self._translate(lambda: self._parser.feed(text), text)
+        return self._read(text, final=False)
 
     def peek(self, text: str) -> str:
         return ""
 
     def ending_with(self, text: str, final: bool) -> Delta:
-        if not final:
-            return Delta(text)
-        return self._translate(lambda: self._parser.feed(text) + self._parser.finalize()[1], text)
+        return self._read(text, final) if final else Delta(text)
 
-    def _translate(self, parse: Callable[[], list[dict[str, Any]]], text: str) -> Delta:
-        delta = Delta(text) if self._parser is None else self._parsed(parse, text)
+    def _read(self, text: str, final: bool) -> Delta:
+        delta = Delta() if self._parser else Delta(text)
+        if self._parser:
+            self._feed(text, final, delta)
         for end in self._ends:
             delta.text = delta.text.removesuffix(end)
             delta.reasoning = delta.reasoning.removesuffix(end)
         return delta
 
-    def _parsed(self, parse: Callable[[], list[dict[str, Any]]], text: str) -> Delta:
-        delta = Delta()
+    def _feed(self, text: str, final: bool, delta: Delta) -> None:
         if self._call_text is not None:
             self._call_text += text
         try:
-            for event in parse():
+            for event in self._parser.feed(text) + (self._parser.finalize()[1] if final else []):
                 self._take(event, delta)
         except MALFORMED:
             # The parser can't go on after a malformed call. It and all after it stay text.
             delta.text += text if self._call_text is None else self._call_text
             self._parser = None
-        return delta
 
     def _note_region(self, event: dict[str, Any]) -> None:
         self._open_field = None if event["type"] == "region_close" else event["field"]
@@ -123,6 +119,6 @@ class DeclaredParser:
         else:
             found = event["value"] if isinstance(event["value"], list) else [event["value"]]
             for call in [read_call(each, self._tools) for each in found]:
-                delta.tool_calls.append(open_call(self._id_prefix, self.closed_calls, *call))
+                delta.open_call(self._id_prefix, self.closed_calls, *call)
                 self.closed_calls += 1
             self._call_text = None

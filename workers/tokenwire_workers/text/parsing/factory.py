@@ -1,17 +1,23 @@
 """Makes the parser for a reply, from its model's format and where its prompt left off."""
 
 import hashlib
-from collections.abc import Collection
 from dataclasses import astuple
 from functools import cache
 from typing import Any
 
 from tokenwire.bus.messages import Claim
+from tokenwire.errors import invalid
 from tokenwire.request import Request
 from tokenwire_workers.text.forms import DECLARED, FIRST_RELEASE, ReplyFormat
-from tokenwire_workers.text.parsing.declared_parser import DeclaredParser, thought_closer, words_of
+from tokenwire_workers.text.parsing.declared_parser import (
+    DeclaredParser,
+    thinking_field,
+    thought_closer,
+    words_of,
+)
 from tokenwire_workers.text.parsing.form_parser import FormParser
 from tokenwire_workers.text.parsing.parser import Opening, Parser
+from tokenwire_workers.text.vocabulary import Vocabulary
 
 _PROMPT_TAIL = 256  # tokens: enough for whatever a template writes of the reply itself
 
@@ -19,12 +25,10 @@ _PROMPT_TAIL = 256  # tokens: enough for whatever a template writes of the reply
 class ParserFactory:
     """Makes a parser for each of one model's chat replies."""
 
-    def __init__(self, tokenizer: Any, special: dict[int, str], eos_ids: Collection[int]) -> None:
-        """`special` are the tokens with no text, which may be markers."""
+    def __init__(self, tokenizer: Any, vocabulary: Vocabulary) -> None:
         self._tokenizer = tokenizer
         self._declared = getattr(tokenizer, "response_template", None)
-        self._special = {token: text for token, text in special.items() if token not in eos_ids}
-        self._ends = {token: text for token, text in special.items() if token in eos_ids}
+        self._special, self._ends = vocabulary.special, vocabulary.ends
         self._markers = cache(self._find_markers)
         self._encode = cache(lambda text: tokenizer.encode(text, add_special_tokens=False))
 
@@ -78,8 +82,13 @@ class ParserFactory:
         self, request: Request, format: ReplyFormat, parser: Parser
     ) -> list[list[int]]:
         """The tokens that end a first thought, and those that end any later one."""
-        if self._declared and isinstance(parser, DeclaredParser):
-            return [self._encode(closer)] if (closer := thought_closer(self._declared)) else []
+        if isinstance(parser, DeclaredParser):
+            field = thinking_field(self._declared)
+            closer = thought_closer(field) if field else ""
+            if field and not closer and request.thinking_budget is not None:
+                reason = "this model's response_template gives no text that ends a thought"
+                raise invalid(f"thinking_budget: {reason}", "thinking_budget")
+            return [self._encode(closer)] if closer else []
         form = format.thinking
         # Where a header says what follows, the model may choose a call, but only once.
         to_answer = self._encode(form.closer + form.turn + form.answer_heads[0])

@@ -8,10 +8,10 @@ from typing import NamedTuple, Self
 
 from regex import escape
 
-from tokenwire_workers.text.forms import ReplyFormat, fill
+from tokenwire_workers.text.forms import ReplyFormat
 from tokenwire_workers.text.parsing.arguments import JsonReader, Reader, reader_for
 from tokenwire_workers.text.parsing.cursor import Cursor, IncompleteError
-from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, Opening, open_call, read_call
+from tokenwire_workers.text.parsing.parser import MALFORMED, Delta, Opening, read_call
 from tokenwire_workers.text.schemas import Json
 
 
@@ -61,7 +61,6 @@ class FormParser:
         self._cursor = Cursor()
         self._reader: Reader = JsonReader()
         self._opener = ""  # of the call that is being read, in case it proves to be text
-        self._calls = 0
 
     def __copy__(self) -> Self:
         twin = object.__new__(type(self))
@@ -102,7 +101,7 @@ class FormParser:
         if state == "think":
             delta.reasoning += rest
         elif state == "arguments":
-            twin._extend(twin._reader.ending(rest), delta)
+            delta.extend_call(twin.closed_calls, twin._reader.ending(rest))
         elif state in ("call", "whole"):
             twin._take_whole(rest, "", delta)
         elif state == "answer" or (state == "start" and not self._thinking.turn):  # or a header
@@ -148,9 +147,9 @@ class FormParser:
         head = cursor.peek(form.head_pattern)
         if head and (name := head["name"]) in self._tools:
             cursor.advance(head.end())
-            self._open(name, "", delta)
+            delta.open_call(self._id_prefix, self.closed_calls, name, "")
             self._reader = reader_for(form, self._tools[name])
-            written, rest = form.before + fill(form.heads[0], name), cursor.text.lstrip()
+            written, rest = form.lead(name), cursor.text.lstrip()
             self.cue = Cue(written + rest if rest else written.rstrip(), name)
             return "arguments"
         in_list = r"\[?\s*" if form.before else ""
@@ -172,7 +171,7 @@ class FormParser:
         return "close" if self._strip and not closer else "answer"
 
     def _arguments(self, delta: Delta) -> str:
-        self._extend(self._reader.read(self._cursor), delta)
+        delta.extend_call(self.closed_calls, self._reader.read(self._cursor))
         self.closed_calls += self._reader.done
         return "close" if self._reader.done else "arguments"
 
@@ -192,25 +191,12 @@ class FormParser:
     def _take_whole(self, body: str, closer: str, delta: Delta) -> bool:
         with suppress(*MALFORMED):
             name, arguments = read_call(json.loads(body), self._tools)
-            self._open(name, arguments, delta)
+            delta.open_call(self._id_prefix, self.closed_calls, name, arguments)
             self.closed_calls += 1
-            form = self._form
-            self.cue = Cue(
-                form.before + fill(form.heads[0], name) + arguments + form.tails[0], name
-            )
+            self.cue = Cue(self._form.lead(name) + arguments + self._form.tails[0], name)
             return True
         delta.text += self._opener + body + closer
         return False
-
-    def _open(self, name: str, arguments: str, delta: Delta) -> None:
-        delta.tool_calls.append(open_call(self._id_prefix, self._calls, name, arguments))
-        self._calls += 1
-
-    def _extend(self, piece: str, delta: Delta) -> None:
-        if delta.tool_calls:
-            delta.tool_calls[-1]["function"]["arguments"] += piece
-        elif piece:
-            delta.tool_calls.append({"index": self._calls - 1, "function": {"arguments": piece}})
 
 
 def _with_layout(marker: str, line_breaks: int) -> tuple[str, ...]:

@@ -19,6 +19,17 @@ class Delta:
     reasoning: str = ""
     tool_calls: list[dict[str, Any]] = field(default_factory=list)
 
+    def open_call(self, id_prefix: str, index: int, name: str, arguments: str) -> None:
+        """Ids follow from the generation, so every worker gives the same."""
+        call = {"index": index, "id": f"{id_prefix}{index}", "type": "function"}
+        self.tool_calls.append(call | {"function": {"name": name, "arguments": arguments}})
+
+    def extend_call(self, index: int, arguments: str) -> None:
+        if self.tool_calls:
+            self.tool_calls[-1]["function"]["arguments"] += arguments
+        elif arguments:
+            self.tool_calls.append({"index": index, "function": {"arguments": arguments}})
+
     def fields(self) -> dict[str, Any]:
         return {name: value for name, value in vars(self).items() if value or name == "text"}
 
@@ -43,12 +54,6 @@ class Parser(Protocol):
 
     def ending_with(self, text: str, final: bool) -> Delta:
         """What is still to come out if the reply ends with `text`. Only `final` may change it."""
-
-
-def open_call(id_prefix: str, index: int, name: str, arguments: str) -> dict[str, Any]:
-    """A call's first delta. Ids follow from the generation, so every worker gives the same."""
-    function = {"name": name, "arguments": arguments}
-    return {"index": index, "id": f"{id_prefix}{index}", "type": "function", "function": function}
 
 
 def read_call(call: Any, tools: Collection[str]) -> tuple[str, str]:
