@@ -15,6 +15,7 @@ from tokenwire_workers.text.constraints.lark import (
     literal,
     one_of,
 )
+from tokenwire_workers.text.constraints.relaxing import BEYOND_BARE
 from tokenwire_workers.text.constraints.strings import FORMATS, whole_match
 from tokenwire_workers.text.forms import Pairs, Quoted
 from tokenwire_workers.text.schemas import (
@@ -32,10 +33,6 @@ from tokenwire_workers.text.schemas import (
 _SPARE_STEPS = 1000
 _CONSTANTS: dict[str, tuple[bool | None, ...]] = {"boolean": (True, False), "null": (None,)}
 _ALL_TYPES = ["string", "number", "boolean", "null", "array", "object"]
-_BEYOND_US = {"not", "if", "allOf", "patternProperties", "propertyNames", "minProperties"}
-_BEYOND_US |= {"maxProperties", "dependencies", "dependentRequired", "dependentSchemas"}
-_BEYOND_US |= {"unevaluatedProperties", "unevaluatedItems", "prefixItems", "contains"}
-_BEYOND_US |= {"uniqueItems"}
 
 
 class ArgumentGrammar:
@@ -199,7 +196,7 @@ def _merged(schema: Json, other: Any) -> Any:
 
 
 def _check(schema: Json) -> None:
-    if keywords := _BEYOND_US.intersection(schema):
+    if keywords := BEYOND_BARE.intersection(schema):
         raise InexpressibleError(", ".join(sorted(keywords)))
 
 

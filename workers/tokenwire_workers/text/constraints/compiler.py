@@ -7,7 +7,7 @@ from collections.abc import Callable, Collection, Iterator
 from dataclasses import astuple, replace
 from typing import Any
 
-from llguidance import LLMatcher, LLParserLimits, LLTokenizer
+from llguidance import LLMatcher, LLParserLimits, LLTokenizer, regex_to_lark
 
 from tokenwire.errors import invalid
 from tokenwire.request import Function, Request, Tool
@@ -168,13 +168,11 @@ class GrammarCompiler:
     ) -> str:
         answer = None if request.must_call else _answer(request)
         if answer and not tools and not (format.thinks and request.messages):
-            return answer
+            return json.dumps({"grammars": [answer]})
         several = request.parallel_tool_calls and not isinstance(request.tool_choice, Tool)
         grammar = ReplyGrammar(format, self._markers, tools)
-        grammars = [{"lark_grammar": grammar.reply(opening, several, answer and "@answer")}]
-        if answer:
-            grammars.append(_single(answer) | {"name": "answer"})
-        return json.dumps({"grammars": grammars})
+        reply = {"lark_grammar": grammar.reply(opening, several, "@answer" if answer else None)}
+        return json.dumps({"grammars": [reply, answer | {"name": "answer"}] if answer else [reply]})
 
     def _tokenize(self, text: str) -> list[int]:
         assert self._trie
@@ -185,13 +183,14 @@ class GrammarCompiler:
         return ids
 
 
-def _answer(request: Request) -> str:
+def _answer(request: Request) -> Json:
+    """As one of llguidance's list of grammars."""
     if request.json_schema is not None:
-        return LLMatcher.grammar_from_json_schema(json.dumps(laid_out(request.json_schema)))
+        return {"json_schema": laid_out(request.json_schema)}
     if request.regex is not None:
-        return LLMatcher.grammar_from_regex(request.regex)
-    grammar = request.grammar or ""
-    return with_enforced_schemas(grammar) if is_lark(grammar) else gbnf_to_lark(grammar)
+        return {"lark_grammar": f"start: /{regex_to_lark(request.regex, '')}/"}
+    text = request.grammar or ""
+    return {"lark_grammar": with_enforced_schemas(text) if is_lark(text) else gbnf_to_lark(text)}
 
 
 def _arguments(tool: Function) -> Json:
@@ -203,10 +202,3 @@ def _each_relaxed(tools: dict[str, Json], is_bare: bool = False) -> dict[str, Js
         return {name: relaxed(schema, is_bare) for name, schema in tools.items()}
 
     return call_with_deep_stack(relax) if tools else {}
-
-
-def _single(grammar: str) -> dict[str, Any]:
-    if not grammar.startswith("{"):
-        return {"lark_grammar": grammar}
-    single: dict[str, Any] = json.loads(grammar)["grammars"][0]
-    return single

@@ -12,7 +12,8 @@ _BEYOND_JSON = {"not", "if", "then", "else", "propertyNames", "uniqueItems"}
 _BEYOND_JSON |= {"dependencies", "dependentRequired", "dependentSchemas"}
 _BEYOND_JSON |= {"contains", "minContains", "maxContains"}
 _BEYOND_JSON |= {"unevaluatedItems", "unevaluatedProperties"}
-_BEYOND_BARE = {"allOf", "patternProperties", "minProperties", "maxProperties", "prefixItems"}
+BEYOND_BARE = _BEYOND_JSON | {"allOf", "patternProperties", "prefixItems"}
+BEYOND_BARE |= {"minProperties", "maxProperties"}
 # A keyword that speaks of whatever another leaves over must go with that other.
 _GOES_WITH = {"patternProperties": "additionalProperties", "prefixItems": "items"}
 
@@ -21,7 +22,7 @@ def relaxed(schema: Json, is_bare: bool = False) -> Json:
     """A copy that allows all that `schema` does. `is_bare` if arguments are not written as JSON."""
     root = copied(schema)
     for each in list(walk(root)):
-        dropped = each.keys() & (_BEYOND_JSON | _BEYOND_BARE if is_bare else _BEYOND_JSON)
+        dropped = each.keys() & (BEYOND_BARE if is_bare else _BEYOND_JSON)
         if len(listed(each.get("allOf", []))) == 1:
             dropped.discard("allOf")
         if "pattern" in each and not _compiles({"type": "string", "pattern": each["pattern"]}):
