@@ -1,4 +1,5 @@
 import json
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -237,6 +238,15 @@ def test_a_masked_lm_ends_when_its_context_is_full(copier):
     model = load(copier)
     (result,) = local.run(model, {"prompt": "abcdefghab", "max_tokens": 512, "ignore_eos": True})
     assert (result.finish, len(result.ids)) == ("max_length", 48 - 11 - 1)  # one is the separator
+
+
+def test_a_masked_lms_generation_config_may_be_absent_but_not_damaged(copier, tmp_path):
+    config = shutil.copytree(copier, tmp_path / "model") / "generation_config.json"
+    config.write_text("{")
+    with pytest.raises(SetupError, match=r"generation_config\.json is not valid JSON"):
+        load(str(config.parent))
+    config.unlink()
+    assert load(str(config.parent)).metadata.sampling_defaults["repetition_penalty"] == 1.3
 
 
 def test_drafts_keep_masks_whole_and_hide_stop_strings(babbler):

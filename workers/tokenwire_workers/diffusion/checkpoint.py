@@ -57,12 +57,12 @@ class DiffusionMetadata(ModelMetadata):
         return AutoTokenizer.from_pretrained(self.source, config=config, trust_remote_code=False)
 
     def _read_generation_config(self) -> Any:
-        if not self._family.masked_lm:
-            return super()._read_generation_config()
         try:
             return GenerationConfig.from_pretrained(self.source)
-        except OSError:
-            return GenerationConfig()
+        except OSError as error:
+            is_absent = not isinstance(error.__context__, ValueError)
+        is_blank = is_absent and self._family.masked_lm
+        return GenerationConfig() if is_blank else super()._read_generation_config()
 
 
 class DiffusionCheckpoint(Checkpoint):
