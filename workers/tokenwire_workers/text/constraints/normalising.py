@@ -16,17 +16,13 @@ from tokenwire_workers.text.schemas import (
     walk,
 )
 
-_OPEN_ENDED: tuple[str, ...] = (
-    "additionalProperties",
-    "patternProperties",
-    "enum",
-    "const",
-    *SAME_VALUE,
-)
-_OPEN_ENDED += ("if", "dependencies", "dependentRequired", "dependentSchemas")
-_ONLY_FOR = {
+_DEPENDENCIES = ("dependencies", "dependentRequired", "dependentSchemas")
+_OPEN_ENDED = {"additionalProperties", "patternProperties", "enum", "const", "if"}
+_OPEN_ENDED |= {*SAME_VALUE, *_DEPENDENCIES}
+# Keywords that llguidance refuses, by the only type of value that they restrict.
+REFUSED_FOR = {
     "array": ("uniqueItems", "contains", "minContains", "maxContains", "unevaluatedItems"),
-    "object": ("propertyNames", "dependencies", "dependentRequired", "dependentSchemas"),
+    "object": ("propertyNames", *_DEPENDENCIES),
 }
 
 
@@ -41,7 +37,7 @@ def normalised(schema: Json) -> Json:
 
 def _is_idle(keyword: str, schema: Json) -> bool:
     value = schema[keyword]
-    for kind, keywords in _ONLY_FOR.items():
+    for kind, keywords in REFUSED_FOR.items():
         if keyword in keywords and kind not in listed(schema.get("type", kind)):
             return True
     match keyword:

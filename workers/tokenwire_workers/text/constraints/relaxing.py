@@ -5,13 +5,11 @@ from collections.abc import Collection
 
 from llguidance import LLMatcher
 
+from tokenwire_workers.text.constraints.normalising import REFUSED_FOR
 from tokenwire_workers.text.schemas import NESTING, Json, copied, listed, members, walk
 
 _DEFINITIONS = ("$defs", "definitions")
-_BEYOND_JSON = {"not", "if", "then", "else", "propertyNames", "uniqueItems"}
-_BEYOND_JSON |= {"dependencies", "dependentRequired", "dependentSchemas"}
-_BEYOND_JSON |= {"contains", "minContains", "maxContains"}
-_BEYOND_JSON |= {"unevaluatedItems", "unevaluatedProperties"}
+_BEYOND_JSON = {"not", "if", "then", "else", "unevaluatedProperties"}.union(*REFUSED_FOR.values())
 BEYOND_BARE = _BEYOND_JSON | {"allOf", "patternProperties", "prefixItems"}
 BEYOND_BARE |= {"minProperties", "maxProperties"}
 # A keyword that speaks of whatever another leaves over must go with that other.
