@@ -19,14 +19,7 @@ from tokenwire_workers.text.forms import (
 )
 from tokenwire_workers.text.parsing.declared_parser import thinking_field
 from tokenwire_workers.text.parsing.form_parser import FormParser
-from tokenwire_workers.text.prompting.template import (
-    PROBE,
-    ChatTemplate,
-    probe_call,
-    probe_result,
-    probe_tools,
-    said,
-)
+from tokenwire_workers.text.prompting.template import PROBE, ChatTemplate, called, offered, said
 from tokenwire_workers.text.schemas import Json
 
 log = logging.getLogger(__name__)
@@ -40,8 +33,8 @@ def choose_format(
     template: ChatTemplate, setting: str, declared: Json | None
 ) -> tuple[ReplyFormat, bool]:
     """And whether the template shows tools. `declared` is the tokenizer's `response_template`."""
-    call = said("assistant", "", tool_calls=[probe_call(PROBE)])
-    shows_tools = template.shows([_QUESTION, call, probe_result(PROBE)], probe_tools(PROBE))
+    call, result = called(PROBE)
+    shows_tools = template.shows([_QUESTION, call, result], offered(PROBE))
     thinking = _thinking_form(template)
     calls = _call_form(_turn(template, call), thinking)
     if declared and (not calls or (thinking is NO_THINKING and thinking_field(declared))):
@@ -92,7 +85,7 @@ def _thinking_form(template: ChatTemplate) -> ThinkingForm:
 
 def _turn(template: ChatTemplate, message: Json) -> str:
     """What the template writes of an assistant's message, from where the model would."""
-    tools = probe_tools() if "tool_calls" in message else None
+    tools = offered() if "tool_calls" in message else None
     prompt = template.try_render([_QUESTION], tools)
     whole = template.try_render([_QUESTION, message], tools, add_generation_prompt=False)
     header, turn = (text.rpartition(_QUESTION["content"])[2] for text in (prompt, whole))

@@ -9,14 +9,7 @@ from collections.abc import Iterator
 from itertools import pairwise
 
 from tokenwire_workers.text.forms import HERMES, CallForm, fill
-from tokenwire_workers.text.prompting.template import (
-    PROBE,
-    ChatTemplate,
-    probe_call,
-    probe_result,
-    probe_tools,
-    said,
-)
+from tokenwire_workers.text.prompting.template import PROBE, ChatTemplate, called, offered, said
 from tokenwire_workers.text.prompting.tool_schemas import NO_ARGUMENTS
 from tokenwire_workers.text.schemas import Json
 
@@ -31,29 +24,28 @@ class ConversationFitter:
     def __init__(self, template: ChatTemplate, written_calls: CallForm | None) -> None:
         """With `written_calls`, tools are described in the messages, and calls are in that form."""
         self._form = written_calls
-        shows, tools = template.shows, None if written_calls else probe_tools()
+        shows, tools = template.shows, None if written_calls else offered()
         user, reply, system = (said(role, PROBE) for role in ("user", "assistant", "system"))
         self._system = shows([system, user])
         self._late_system = shows([user, reply, system, user]) and shows([user, system])
         self._names = shows([said("user", name=PROBE)])
         self._repeats = shows([user, user]) and shows([user, reply, reply, user])
         self._empty = shows([said("user", ""), said("assistant", ""), user])
-        self._no_user = shows([system], tools and probe_tools(PROBE))
+        self._no_user = shows([system], tools and offered(PROBE))
         self._reply_first = shows([reply, user])
         self._system_at_end = shows([system, user, reply])
 
-        call, result = said("assistant", "", tool_calls=[probe_call(PROBE)]), probe_result(PROBE)
-        long_id = "call_0123456789abcdef"
-        with_long_id = [call | {"tool_calls": [probe_call(id=long_id)]}, probe_result(id=long_id)]
-        self._any_id = shows([user, *with_long_id], tools)
-        two = call | {"tool_calls": [probe_call(PROBE), probe_call(PROBE, "123456789")]}
-        self._several_calls = shows([user, two, result, probe_result(PROBE, "123456789")], tools)
+        call, result = called(PROBE)
+        self._any_id = shows([user, *called(id="call_0123456789abcdef")], tools)
+        second, second_result = called(PROBE, "123456789")
+        two = call | {"tool_calls": call["tool_calls"] + second["tool_calls"]}
+        self._several_calls = shows([user, two, result, second_result], tools)
         talking = call | {"content": PROBE}
         self._text_with_calls = shows([user, talking, result, reply, user], tools)
         self._alternates = bool(tools) and not shows([user, call, result, user], tools)
         if tools:
             self._reply_first &= shows([call, result, reply, user], tools)
-        raw = probe_call() | {"function": {"name": "f", "arguments": PROBE}}
+        raw = call["tool_calls"][0] | {"function": {"name": "f", "arguments": PROBE}}
         self._raw_arguments = shows([user, call | {"tool_calls": [raw]}, result], tools)
         self._bare_tools = shows([user], [{"type": "function", "function": {"name": PROBE}}])
 

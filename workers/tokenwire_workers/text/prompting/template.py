@@ -25,15 +25,13 @@ def said(role: str, content: str = "a", **fields: Any) -> Json:
     return {"role": role, "content": content, **fields}
 
 
-def probe_call(argument: str = "a", id: str = "abcdefghi") -> Json:
-    return {"id": id, "type": "function", "function": {"name": "f", "arguments": {"x": argument}}}
+def called(text: str = "a", id: str = "abcdefghi") -> tuple[Json, Json]:
+    """A turn that calls the tool of `offered` with `text`, and the same text as its result."""
+    call = {"id": id, "type": "function", "function": {"name": "f", "arguments": {"x": text}}}
+    return said("assistant", "", tool_calls=[call]), said("tool", text, name="f", tool_call_id=id)
 
 
-def probe_result(content: str = "a", id: str = "abcdefghi") -> Json:
-    return said("tool", content, name="f", tool_call_id=id)
-
-
-def probe_tools(description: str = "a") -> list[Json]:
+def offered(description: str = "a") -> list[Json]:
     schema = {"type": "object", "properties": {"x": {"type": "string", "description": "x"}}}
     function = {"name": "f", "description": description, "parameters": schema}
     return [{"type": "function", "function": function}]
@@ -64,8 +62,8 @@ class ChatTemplate:
         self._thought_as_part &= self.shows(thought) and self._thought_part_is_read(thought)
         self._images_as_parts = {"user", "tool"}  # the roles whose images the template writes
         shown = PROBE + marked([Image("0" * 64)])
-        call = said("assistant", "", tool_calls=[probe_call()])
-        for messages in ([said("user", shown)], [said("user"), call, probe_result(shown)]):
+        call, result = called()
+        for messages in ([said("user", shown)], [said("user"), call, result | {"content": shown}]):
             if images and not (self.shows(messages) and images.token in self.try_render(messages)):
                 self._images_as_parts.remove(messages[-1]["role"])
 
@@ -92,7 +90,7 @@ class ChatTemplate:
         return bool(text) and text.count(PROBE) >= str([messages, tools]).count(PROBE)
 
     def _shows_a_question(self) -> bool:
-        return any(self.shows([said("user", PROBE)], tools) for tools in (None, probe_tools()))
+        return any(self.shows([said("user", PROBE)], tools) for tools in (None, offered()))
 
     def _thought_part_is_read(self, thought: list[Json]) -> bool:
         """Some templates would print a list of parts as Python does."""
