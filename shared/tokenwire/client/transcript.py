@@ -3,6 +3,7 @@
 import zlib
 from collections import deque
 from dataclasses import dataclass
+from operator import attrgetter
 from typing import Any
 
 from tokenwire.deltas import Parts
@@ -35,14 +36,12 @@ class Draft:
 class Transcript:
     """Collects a generation's frames once each, and knows the commands that resume it."""
 
-    def __init__(
-        self, generation_id: str, request: dict[str, Any] | None, subject: str | None = None
-    ) -> None:
-        self.id = generation_id
+    def __init__(self, id: str, request: dict[str, Any] | None, subject: str | None = None) -> None:
+        self.id = id
         self.request = request
         self.subject = subject
         # How every command names it, since an id is its owner's.
-        self._name = {"id": generation_id} | ({} if subject is None else {"subject": subject})
+        self._name = {"id": id} | ({} if subject is None else {"subject": subject})
         self.unread: deque[Token] = deque()
         self.token_ids: list[int] = []
         self.parts = Parts()
@@ -83,9 +82,7 @@ class Transcript:
                 raise TokenwireError("stream_lost", f"the server no longer has {self.id}")
             raise error
         if frame["type"] == "draft":
-            self.draft = Draft(
-                frame["text"], frame["token_ids"], frame["token_offset"], frame["nfe"]
-            )
+            self.draft = Draft(**{name: frame[name] for name in Draft.__match_args__})
             self._draft_is_read = False
         if frame.get("seq", -1) <= self.seq:
             return
@@ -123,19 +120,14 @@ class Transcript:
         return self.finish_reason is not None or self.error is not None
 
     def _add(self, frame: dict[str, Any]) -> None:
-        text = frame["text"]
         self.parts.add(frame)
-        self._crc = zlib.crc32(text.encode(), self._crc)
-        self.unread.append(
-            Token(
-                frame.get("token_id"),
-                text,
-                frame.get("logprob"),
-                frame.get("top_logprobs"),
-                frame.get("reasoning", ""),
-                frame.get("tool_calls"),
-            )
-        )
+        self._crc = zlib.crc32(frame["text"].encode(), self._crc)
+        fields = {name: frame[name] for name in Token.__match_args__ if name in frame}
+        self.unread.append(Token(**{"token_id": None} | fields))
+
+
+def _received(name: str) -> Any:
+    return property(attrgetter(f"_transcript.{name}"))
 
 
 class Reply:
@@ -143,38 +135,15 @@ class Reply:
 
     _transcript: Transcript
 
-    @property
-    def id(self) -> str:
-        return self._transcript.id
-
-    @property
-    def model(self) -> str | None:
-        return self._transcript.model
-
-    @property
-    def text(self) -> str:
-        return self._transcript.parts.text
-
-    @property
-    def draft(self) -> Draft | None:
-        return self._transcript.draft
-
-    @property
-    def reasoning(self) -> str:
-        return self._transcript.parts.reasoning
-
-    @property
-    def tool_calls(self) -> list[dict[str, Any]]:
-        return self._transcript.parts.tool_calls
+    id: str = _received("id")
+    model: str | None = _received("model")
+    text: str = _received("parts.text")
+    draft: Draft | None = _received("draft")
+    reasoning: str = _received("parts.reasoning")
+    tool_calls: list[dict[str, Any]] = _received("parts.tool_calls")
+    finish_reason: str | None = _received("finish_reason")
+    usage: Usage | None = _received("usage")
 
     @property
     def token_ids(self) -> list[int]:
         return list(self._transcript.token_ids)
-
-    @property
-    def finish_reason(self) -> str | None:
-        return self._transcript.finish_reason
-
-    @property
-    def usage(self) -> Usage | None:
-        return self._transcript.usage
