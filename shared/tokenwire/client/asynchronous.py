@@ -30,21 +30,18 @@ class AsyncStream(Reply):
         self._transcript = transcript
         self._link = Reconnector(client._gateways, transcript)
         self._reading = asyncio.Lock()
-        self._live = client._live
-        self._started = False
         # Or a stream that nobody can read any more would still count as a viewer.
         finalize(self, self._link.abandon)
 
     async def _read_until(self, condition: Callable[[], object]) -> None:
         # Two tasks may wait at once, for example one that iterates and one that stops.
         while not (condition() or self._transcript.ended):
-            self._started = True
-            self._live.add(self)
+            self._client._live.add(self)
             async with self._reading:
                 if not (condition() or self._transcript.ended):
                     await self._link.advance()
         if self._transcript.ended:
-            self._live.discard(self)
+            self._client._live.discard(self)
 
     async def _start(self) -> Self:
         await self._read_until(lambda: self._transcript.seq >= 0)
@@ -97,13 +94,13 @@ class AsyncStream(Reply):
     async def close(self) -> None:
         """Stop watching. A generation that this client started is stopped, unless `background`."""
         request = self._transcript.request
-        if self._started and request is not None and not request.get("background"):
+        if self in self._client._live and request is not None and not request.get("background"):
             with suppress(TimeoutError, TokenwireError):
                 await asyncio.wait_for(self.stop(), _LEAVE_TIMEOUT)
         if not self._transcript.ended:
             self._transcript.error = TokenwireError("closed", "the stream was closed")
         await self._link.close()
-        self._live.discard(self)
+        self._client._live.discard(self)
 
     async def __aenter__(self) -> Self:
         return await self._start()
@@ -130,7 +127,7 @@ class AsyncClient:
         if not urls:
             raise ValueError("url: give at least one gateway")
         self._gateways = Gateways(urls, reconnect_timeout, api_key)
-        self._live: WeakSet[AsyncStream] = WeakSet()
+        self._live: WeakSet[AsyncStream] = WeakSet()  # the streams that have begun, and not ended
 
     def generate(
         self,

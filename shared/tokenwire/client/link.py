@@ -8,6 +8,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from itertools import cycle
 from typing import Any
 from urllib.parse import urlsplit
 
@@ -49,9 +50,7 @@ class Gateways:
         return key
 
 
-def refusal(
-    url: str, status: int, body: bytes | bytearray, retry_after: str | None
-) -> TokenwireError:
+def refusal(url: str, status: int, body: bytes, retry_after: str | None) -> TokenwireError:
     """The error in an HTTP answer, which may be a proxy's."""
     try:
         seconds = float(retry_after) if retry_after else None
@@ -81,7 +80,8 @@ class Reconnector:
         self._socket: ClientConnection | None = None
         self._connected_once = False
         self._oversized = False
-        self._url_index = 0
+        self._urls = cycle(gateways.urls)
+        self._url = next(self._urls)
         self._failures = 0
         self._failing_since = 0.0
         self._answered_at: float | None = None  # on this connection
@@ -122,10 +122,6 @@ class Reconnector:
             with suppress(RuntimeError):  # its loop has ended
                 self._socket.loop.call_soon_threadsafe(self._socket.transport.abort)
 
-    @property
-    def _url(self) -> str:
-        return self._gateways.urls[self._url_index % len(self._gateways.urls)]
-
     async def _connect(self) -> ClientConnection:
         key = await self._gateways.key()
         # With no bound on the queue, pings are answered however slowly tokens are read.
@@ -160,8 +156,7 @@ class Reconnector:
         closing = error.rcvd if isinstance(error, ConnectionClosed) else None
         if self._oversized:  # a reset can overtake the close code that says so
             most = f"{limits.MESSAGE_BYTES} bytes, or {limits.REQUEST_BYTES} with its images"
-            message = f"the request is over {most}"
-            return TokenwireError("too_large", message), False
+            return TokenwireError("too_large", f"the request is over {most}"), False
         if closing and closing.code in FINAL_CLOSE_CODES:
             code = "unauthorized" if closing.code == CLOSE_UNAUTHORIZED else "invalid_request"
             return TokenwireError(code, closing.reason or str(error)), False
@@ -169,7 +164,7 @@ class Reconnector:
         if isinstance(error, InvalidStatus):
             answer = error.response
             wait = next(iter(answer.headers.get_all("retry-after")), None)
-            failure = refusal(self._url, answer.status_code, answer.body, wait)
+            failure = refusal(self._url, answer.status_code, bytes(answer.body), wait)
             return failure, retry and answer.status_code >= 500
         reason = f"can't reach a gateway at {self._url}: {str(error) or 'timed out'}"
         return TokenwireError("unavailable", reason), retry
@@ -187,10 +182,10 @@ class Reconnector:
         self._answered_at = None
         if not self._failures:
             self._failing_since = now
-        if not retry or time.monotonic() - self._failing_since > patience:
+        if not retry or now - self._failing_since > patience:
             self._transcript.error = self._transcript.error or error
             return
-        self._url_index += 1
+        self._url = next(self._urls)
         self._failures += 1
         backoff = min(_MAX_BACKOFF, 0.02 * 2 ** min(self._failures, 10))
         await asyncio.sleep(backoff * random.uniform(0.5, 1))
