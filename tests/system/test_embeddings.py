@@ -152,6 +152,12 @@ REFUSED = [
     ("/v1/embeddings", {"input": "a", "model": "ranks"}, "'ranks' is a reranking model"),
     ("/v2/rerank", {**RERANK, "model": "vectors"}, "'vectors' is an embedding model"),
     ("/v2/rerank", {**RERANK, "max_tokens_per_doc": 9}, "max_tokens_per_doc: not supported"),
+    ("/v1/rerank", {**RERANK, "rank_fields": ["title"]}, "rank_fields.0: input should be 'text'"),
+    (
+        "/v1/rerank",
+        {"query": "a", "documents": [{"text": "b", "to": "c"}], "rank_fields": ["text", "to"]},
+        "rank_fields.1: input should be 'text'",
+    ),
     (
         "/v1/rerank",
         {"query": "a", "documents": ["b", "c" * 200], "truncation": "disabled"},

@@ -57,6 +57,7 @@ class EmbeddingRequest(_Body):
 
 
 class RerankRequest(_Body):
+    rank_fields: list[Literal["text"]] = Field([])  # first, as the cause of what `documents` refuse
     query: str = Field(min_length=1, max_length=pieces.QUERY_CHARACTERS)
     documents: list[Annotated[_Text, BeforeValidator(_text_of)]] = Field(
         min_length=1, max_length=pieces.INPUTS
