@@ -193,7 +193,7 @@ def test_the_picked_model_is_picked_again_when_its_worker_is_back(page, system):
 
 def test_a_model_of_which_only_the_name_is_known_gets_a_chat(page, system):
     commands, prompt = record_commands(page), system.script("a", endless=True).prompt
-    list_models(page, [{"id": "tiny", "chat_template": True, "max_model_len": 0}])
+    list_models(page, [{"id": "tiny", "kind": None, "chat_template": True, "max_model_len": 0}])
     visit(page, system.gateway)
     page.get_by_label("Max tokens").fill("2")
     say(page, prompt)

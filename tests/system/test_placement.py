@@ -169,6 +169,7 @@ def test_an_expected_model_queues_with_no_worker_and_shows_it(cluster):
     gateway = cluster.add_gateway(expected_models="tiny")
     depth = 'queue_depth{model="tiny"}'
     assert (metric(gateway, depth), metric(gateway, 'workers{model="tiny"}')) == (0, 0)
+    assert gateway.http.get("/v1/models/tiny").json()["kind"] is None
     with gateway.wire() as wire:
         wire.send("generate", model="other", prompt="Hi")
         assert wire.receive()["code"] == "model_not_found"
@@ -177,6 +178,7 @@ def test_an_expected_model_queues_with_no_worker_and_shows_it(cluster):
         assert metric(gateway, depth) == 1
         worker = cluster.add_worker()
         assert wire.until("done")[-1]["usage"]["completion_tokens"] == 1
+    assert gateway.http.get("/v1/models/tiny").json()["kind"] == "generate"
     worker.signal(signal.SIGTERM)
     assert worker.wait() == 0
     assert not cluster.redis.client.keys(keys.CELERY + "*worker:*")

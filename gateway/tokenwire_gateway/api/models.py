@@ -7,6 +7,7 @@ from pydantic import BaseModel
 
 from tokenwire.errors import TokenwireError
 from tokenwire.jobs import Kind
+from tokenwire_gateway.streams.pool import kinds_of
 from tokenwire_gateway.web.dependencies import CallerDep, GenerationsDep
 
 router = APIRouter()
@@ -19,7 +20,7 @@ class Model(BaseModel):
     object: Literal["model"] = "model"
     created: int = 0
     owned_by: str = "tokenwire"
-    kind: Kind = "generate"
+    kind: Kind | None = None
     max_model_len: int = 0
     chat_template: bool = True
     diffusion: bool = False
@@ -35,10 +36,12 @@ class ModelList(BaseModel):
 async def models(generations: GenerationsDep, caller: CallerDep) -> ModelList:
     """What live workers serve and `expected_models`, of those that the caller may use."""
     caller.check_generation(None)
-    pool = generations.pool
+    pool, expected = generations.pool, generations.settings.expected_models
+    workers = await pool.refresh()
+    kinds = kinds_of(workers)
     # A client that picks from this list could otherwise never bring a model up from zero.
-    served = {name: Model(id=name) for name in generations.settings.expected_models}
-    serving = [worker for worker in await pool.refresh() if worker.serving]
+    served = {name: Model(id=name, kind=kinds.get(name)) for name in expected}
+    serving = [worker for worker in workers if worker.serving]
     # The worker with the smallest context comes last, and speaks for its model.
     served |= {
         worker.model: Model(

@@ -216,7 +216,8 @@ export interface Model {
   max_model_len: number;
   chat_template: boolean;
   diffusion: boolean;
-  kind: "generate" | "embed" | "rerank";
+  /** Null while the model is scaled to zero, since only a worker can tell. */
+  kind: "generate" | "embed" | "rerank" | null;
   input_modalities: ("text" | "image")[];
 }
 

@@ -37,7 +37,7 @@ export async function watchModels(changed) {
     const woken = new Promise((wake) => (pollNow = wake));
     try {
       const served = await new Client({ token: currentKey() }).models();
-      const writers = served.filter(({ kind = "generate" }) => kind === "generate");
+      const writers = served.filter(({ kind }) => (kind ?? "generate") === "generate");
       const awaited = served.length ? "a model that writes text" : "its model";
       show(writers, `Waiting for a worker to load ${awaited}`, changed);
     } catch (error) {
