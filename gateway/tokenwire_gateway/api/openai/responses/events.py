@@ -10,6 +10,7 @@ from tokenwire_gateway.api.answer import Json, Translator
 from tokenwire_gateway.api.openai.chat import chat_scores
 from tokenwire_gateway.api.openai.choices import native_reason
 from tokenwire_gateway.api.openai.responses import output
+from tokenwire_gateway.api.openai.responses.custom_input import CustomInput
 from tokenwire_gateway.api.openai.responses.route_data import ResponseData
 from tokenwire_gateway.api.openai.responses.tools import by_function_name
 from tokenwire_gateway.streams.reply import Block
@@ -37,8 +38,8 @@ class ResponseEvents(Translator):
         self._number = -1
         self._tools = by_function_name(data.description["tools"])
         summarised = data.description.get("reasoning", {}).get("summary")
-        whole = output.OpenReasoning if data.open_responses else output.Reasoning
-        self._thinking = output.Summary if summarised else whole
+        whole = output.OPEN_REASONING if data.open_responses else output.REASONING
+        self._thinking = output.SUMMARY if summarised else whole
         self._unsent_scores: list[Json] = []
         self._is_reasoning: list[bool] = []  # of each token
 
@@ -66,23 +67,30 @@ class ResponseEvents(Translator):
         super().read_deltas(event)
 
     def on_block_start(self, block: Block) -> None:
-        kind: type[output.Item] = output.Message if block.kind == "text" else self._thinking
-        fields: Json = {}
-        if block.kind == "tool_call":
-            tool = self._tools[block.tool]
-            kind = output.CustomCall if tool["type"] == "custom" else output.FunctionCall
+        fields: Json
+        if block.kind == "text":
+            kind, fields = output.MESSAGE, {"role": "assistant", "content": []}
+        elif block.kind == "reasoning":
+            kind, fields = self._thinking, {"content": [], "summary": []}
+        else:
+            tool, self._custom_input = self._tools[block.tool], CustomInput()
+            kind = output.CUSTOM_CALL if tool["type"] == "custom" else output.FUNCTION_CALL
             fields = {name: tool[name] for name in ("name", "namespace") if name in tool}
-            fields |= {"call_id": block.call_id, kind.text_field: ""}
-        self._item: output.Item = kind(self.body, self._emit, **fields)
+            fields |= {"call_id": block.call_id, kind.whole[0]: ""}
+        self._item: output.Item = output.Item(kind, fields, self.body, self._emit)
 
     def on_delta(self, block: Block, piece: str) -> None:
-        if isinstance(self._item, output.Message):
-            scores, self._unsent_scores = self._unsent_scores, []
-            self._item.add_scored(piece, scores)
+        if self._item.kind is output.MESSAGE:
+            self._item.add(piece, logprobs=self._unsent_scores)
+            self._unsent_scores = []
+        elif self._item.kind is output.CUSTOM_CALL:
+            self._item.add(self._custom_input.add(piece))
         else:
             self._item.add(piece)
 
     def on_block_end(self, block: Block, cut_short: bool) -> None:
+        if self._item.kind is output.CUSTOM_CALL:
+            self._item.add(self._custom_input.rest())
         self._item.end("incomplete" if cut_short else "completed")
 
     def on_failure(self, error: TokenwireError) -> None:
@@ -98,7 +106,7 @@ class ResponseEvents(Translator):
             outcome = "completed"
         if outcome == "completed":
             if generates and not response["output"]:
-                self._item = output.Message(response, self._emit)
+                self.on_block_start(Block("text", done["seq"]))
                 self._item.end("completed")
             response["completed_at"] = response["created_at"] + done["timings"]["total_ms"] // 1000
         elif outcome == "incomplete":
@@ -108,9 +116,7 @@ class ResponseEvents(Translator):
             code = "invalid_prompt" if done["seq"] == 1 and self.failure.param else "server_error"
             response["error"] = {"code": code, "message": str(self.failure)}
             self._number += 1
-            self.send(
-                {"type": "error", "sequence_number": self._number} | error_event(self.failure)
-            )
+            self.send(error_event(self.failure) | {"sequence_number": self._number})
         # The API has no event for a cancelled response.
         self._emit_status("incomplete" if outcome == "cancelled" else outcome, outcome)
         if self.streamed and self._data.open_responses:
