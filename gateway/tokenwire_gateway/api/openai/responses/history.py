@@ -16,11 +16,9 @@ from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents
 from tokenwire_gateway.api.openai.responses.items import InputItem, ItemReference, as_messages
 from tokenwire_gateway.api.openai.responses.request import ResponseRequest
-from tokenwire_gateway.api.openai.responses.route_data import ResponseData
+from tokenwire_gateway.api.openai.responses.route_data import PREFIX, ResponseData
 from tokenwire_gateway.streams.generations import ROUTE_DATA, Generations, RouteOptions
 
-PREFIX = "resp_"
-VERSION_HEADER = "OpenResponses-Version"
 _ITEM: TypeAdapter[InputItem] = TypeAdapter(InputItem)
 
 
@@ -37,18 +35,7 @@ class Turn(NamedTuple):
     request: Request
     data: ResponseData
     conversation: list[Message]
-
-    def options(self, call: ResponseRequest) -> RouteOptions:
-        webhook = "response" if call.background else None
-        return RouteOptions(self.data.dumps(), call.store, len(self.conversation), webhook)
-
-
-def route_data_of(id: str, record: Mapping[str, str], unstored: bool = False) -> ResponseData:
-    if id.startswith(PREFIX) and ROUTE_DATA in record:
-        data = ResponseData.loads(record[ROUTE_DATA])
-        if unstored or data.description["store"]:
-            return data
-    raise TokenwireError("not_found", f"{id} is no stored response")
+    options: RouteOptions
 
 
 async def replay(id: str, data: ResponseData, log: Sequence[Entry]) -> ResponseEvents:
@@ -94,19 +81,21 @@ class EarlierResponses:
             continues=call.continue_final_message,
             open_responses=open_responses,
         )
-        return Turn(request, data, conversation)
+        webhook = "response" if call.background else None
+        options = RouteOptions(data.dumps(), call.store, len(conversation), webhook)
+        return Turn(request, data, conversation, options)
 
     async def response(self, id: str) -> Json:
         """A stored response as it stands."""
         record, log = await self._generations.read(self._caller, id, ROUTE_DATA)
-        return (await replay(id, route_data_of(id, record), log)).as_it_stands()
+        return (await replay(id, ResponseData.of(id, record), log)).as_it_stands()
 
     async def _conversation(self, id: str) -> list[Message]:
         if id in self._kept:
             return self._kept[id].conversation
         try:
             reply = await self._generations.reply(self._caller, id, ROUTE_DATA, "request")
-            data = route_data_of(id, reply.record)
+            data = ResponseData.of(id, reply.record)
         except TokenwireError as error:
             error.param = "previous_response_id"
             raise
@@ -143,12 +132,10 @@ class EarlierResponses:
         response_id = PREFIX + id.partition("_")[2].rpartition("_")[0]
         if response_id not in self._outputs:
             self._outputs[response_id] = await self._output(response_id)
-        for item in self._outputs[response_id]:
-            if item["id"] == id and item["status"] == "in_progress":
-                raise invalid(f"input: the item {id} has not ended", "input")
-            if item["id"] == id:
-                return item
-        return None
+        item = next((each for each in self._outputs[response_id] if each["id"] == id), None)
+        if item and item["status"] == "in_progress":
+            raise invalid(f"input: the item {id} has not ended", "input")
+        return item
 
     async def _output(self, id: str) -> list[Json]:
         try:

@@ -23,6 +23,7 @@ from tokenwire_gateway.api.openai.responses.tools import (
 )
 from tokenwire_gateway.api.openai.responses.updates import with_updates
 
+VERSION_HEADER = "OpenResponses-Version"
 _ECHOED = {
     "background",
     "frequency_penalty",

@@ -1,13 +1,18 @@
 """A Response's route data: what is stored beside its generation."""
 
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass, field
+from typing import Self
 
 from tokenwire.content import joined
 from tokenwire.deltas import Parts
+from tokenwire.errors import TokenwireError
 from tokenwire.request import Message
 from tokenwire_gateway.api.answer import Json
+from tokenwire_gateway.streams.generations import ROUTE_DATA
 
+PREFIX = "resp_"  # of a Response's id
 _OWN = "_tokenwire"
 
 
@@ -29,10 +34,14 @@ class ResponseData:
         return json.dumps(self.description | {_OWN: own})
 
     @classmethod
-    def loads(cls, text: str) -> "ResponseData":
-        description = json.loads(text)
-        own = description.pop(_OWN, {})
-        return cls(description, **own)
+    def of(cls, id: str, record: Mapping[str, str], unstored: bool = False) -> Self:
+        """From a generation's record, which must be a Response's."""
+        if id.startswith(PREFIX) and ROUTE_DATA in record:
+            description = json.loads(record[ROUTE_DATA])
+            own = description.pop(_OWN, {})
+            if unstored or description["store"]:
+                return cls(description, **own)
+        raise TokenwireError("not_found", f"{id} is no stored response")
 
     def conversation(self, stored: list[Json]) -> list[Message]:
         messages = list(map(Message.model_validate, stored))

@@ -13,15 +13,9 @@ from tokenwire.request import Lenient
 from tokenwire_gateway.api.call import CallDep, HttpCall
 from tokenwire_gateway.api.openai import shapes
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents
-from tokenwire_gateway.api.openai.responses.history import (
-    PREFIX,
-    VERSION_HEADER,
-    EarlierResponses,
-    replay,
-    route_data_of,
-)
-from tokenwire_gateway.api.openai.responses.request import ResponseRequest
-from tokenwire_gateway.api.openai.responses.route_data import ResponseData
+from tokenwire_gateway.api.openai.responses.history import EarlierResponses, replay
+from tokenwire_gateway.api.openai.responses.request import VERSION_HEADER, ResponseRequest
+from tokenwire_gateway.api.openai.responses.route_data import PREFIX, ResponseData
 from tokenwire_gateway.streams.generations import ROUTE_DATA
 from tokenwire_gateway.web.bodies import request_body
 
@@ -38,11 +32,10 @@ async def create_response(
     """Answer an input. With `background`, it runs on when the connection ends."""
     call = await http.read(ResponseRequest)
     history = EarlierResponses(http.generations, http.caller)
-    turn = await history.turn(call, open_responses=version is not None)
-    request, data, _ = turn
+    request, data, _, options = await history.turn(call, open_responses=version is not None)
     id = http.name(PREFIX)
     unwatched: Unwatched = "run" if call.background else "stop"
-    new = await http.start(id, [request], unwatched, turn.options(call))
+    new = await http.start(id, [request], unwatched, options)
     if call.background and not call.stream:
         if not new:
             return JSONResponse(await history.response(id))
@@ -89,7 +82,7 @@ async def cancel_response(id: str, http: CallDep) -> Response:
     generations, caller = http.generations, http.caller
     record, log = await generations.read(caller, id, ROUTE_DATA)
     running = record["state"] != "done"
-    events = await replay(id, route_data_of(id, record, unstored=running), log)
+    events = await replay(id, ResponseData.of(id, record, unstored=running), log)
     if running:
         await generations.stop(caller, id)
         # Its last token is worth a short wait. One that is not stored may be erased meanwhile.
@@ -114,4 +107,4 @@ async def delete_response(id: str, http: CallDep) -> shapes.DeletedResponse:
 
 
 async def _route_data(http: HttpCall, id: str) -> ResponseData:
-    return route_data_of(id, await http.generations.record(http.caller, id, ROUTE_DATA))
+    return ResponseData.of(id, await http.generations.record(http.caller, id, ROUTE_DATA))

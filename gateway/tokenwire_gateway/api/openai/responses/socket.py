@@ -2,7 +2,6 @@
 
 import asyncio
 import secrets
-from collections import OrderedDict
 from contextlib import suppress
 from typing import Any, NamedTuple
 
@@ -22,14 +21,9 @@ from tokenwire_gateway.access.caller import Caller
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.responses.events import ResponseEvents, error_event
-from tokenwire_gateway.api.openai.responses.history import (
-    PREFIX,
-    VERSION_HEADER,
-    EarlierResponses,
-    Past,
-    Turn,
-)
-from tokenwire_gateway.api.openai.responses.request import ResponseRequest
+from tokenwire_gateway.api.openai.responses.history import EarlierResponses, Past, Turn
+from tokenwire_gateway.api.openai.responses.request import VERSION_HEADER, ResponseRequest
+from tokenwire_gateway.api.openai.responses.route_data import PREFIX
 from tokenwire_gateway.api.sockets import Socket, SocketClosed
 from tokenwire_gateway.streams.events import in_a_turn, parsed
 from tokenwire_gateway.streams.generations import Generations
@@ -54,32 +48,13 @@ class _Place(NamedTuple):
     size: int  # of its frame, if it had to wait: admission has not seen that yet
 
 
-class Kept:
-    """The latest of a socket's responses with `store: false`, which nothing else holds."""
+class _Unstored(NamedTuple):
+    """A response with `store: false`, which nothing but its socket holds."""
 
-    def __init__(self) -> None:
-        # By owner and id: each with its lane and its size.
-        self._responses: OrderedDict[tuple[str, str], tuple[Past, _Place]] = OrderedDict()
-
-    def of(self, caller: Caller) -> dict[str, Past]:
-        responses = self._responses.items()
-        return {id: past for (owner, id), (past, _) in responses if owner == caller.owner}
-
-    def add(self, caller: Caller, id: str, past: Past, lane: str | None = None) -> None:
-        parts = (part for message in past.conversation for part in message.parts)
-        size = len(to_json(past)) + sum(len(p.data or b"") for p in parts if isinstance(p, Image))
-        total = size + sum(place.size for _, place in self._responses.values())
-        while self._responses and (
-            len(self._responses) == KEPT_RESPONSES or total > limits.CALL_BYTES
-        ):
-            total -= self._responses.popitem(last=False)[1][1].size
-        self._responses[caller.owner, id] = past, _Place(lane, size)
-
-    def forget(self, id: object, lane: str | None) -> None:
-        """A failed turn takes its parent along, unless it was a fork in another lane."""
-        for key, (_, place) in list(self._responses.items()):
-            if (key[1], place.lane) == (id, lane):
-                del self._responses[key]
+    past: Past
+    owner: str
+    lane: str | None
+    size: int
 
 
 class _SocketEvents(ResponseEvents):
@@ -107,7 +82,7 @@ class ResponseSocket(Socket):
         super().__init__(socket, generations, authenticator)
         self._group = asyncio.TaskGroup()
         self._open: dict[asyncio.Task[None], _Place] = {}  # oldest first
-        self._kept = Kept()
+        self._kept: dict[str, _Unstored] = {}  # by id, oldest first
         self._names_a_version = VERSION_HEADER in socket.headers
 
     async def serve(self) -> None:
@@ -116,7 +91,7 @@ class ResponseSocket(Socket):
             for task in self._open:
                 task.cancel()
 
-    async def handle(self, frame: dict[str, Any]) -> None:
+    async def handle(self, frame: Json) -> None:
         kind = frame.get("type")
         if kind == "response.create":
             try:
@@ -132,10 +107,10 @@ class ResponseSocket(Socket):
         else:
             raise invalid(f"type: must be response.create, got {ascii(kind)[:40]}", "type")
 
-    def error_frame(self, error: TokenwireError, frame: dict[str, Any]) -> str:
+    def error_frame(self, error: TokenwireError, frame: Json) -> str:
         return _encode(_socket_error(error), _lane_of(frame))
 
-    def _enqueue(self, frame: dict[str, Any]) -> None:
+    def _enqueue(self, frame: Json) -> None:
         lane = validate(_Envelope, {"stream_id": frame.get("stream_id")}).stream_id
         if len(self._open) >= OPEN_RESPONSES:
             message = f"one socket may have at most {OPEN_RESPONSES} responses running or waiting"
@@ -145,21 +120,24 @@ class ResponseSocket(Socket):
         if size + sum(place.size for place in self._open.values()) > limits.CALL_BYTES:
             message = f"at most {limits.CALL_BYTES} bytes may wait in the lanes of one socket"
             raise TokenwireError("rate_limited", message, retry_after=1)
-        task = self._group.create_task(self._take_turn(frame, ahead))
+        task = self._group.create_task(self._take_turn(frame, lane, ahead))
         self._open[task] = _Place(lane, size)
         task.add_done_callback(self._open.pop)
 
-    async def _take_turn(self, frame: dict[str, Any], ahead: list[asyncio.Task[None]]) -> None:
+    async def _take_turn(
+        self, frame: Json, lane: str | None, ahead: list[asyncio.Task[None]]
+    ) -> None:
         if ahead:
             await asyncio.wait(ahead)
         with suppress(SocketClosed):
             try:
-                await self._create(frame)
+                await self._create(frame, lane)
             except TokenwireError as error:
-                self._kept.forget(frame.get("previous_response_id"), _lane_of(frame))
+                self._forget(frame.get("previous_response_id"), lane)
+                # It has no number: a resume over HTTP after that would skip an event.
                 await self.send([self.error_frame(error, frame)])
 
-    async def _create(self, frame: dict[str, Any]) -> None:
+    async def _create(self, frame: Json, lane: str | None) -> None:
         id = PREFIX + secrets.token_hex(16)
         with logged_command("response.create", self.caller):
             caller = self.caller.acting_as(frame.get("subject"))
@@ -167,13 +145,14 @@ class ResponseSocket(Socket):
             caller = caller.for_user(call.user)
             turn = await self._start(caller, id, call)
         try:
-            await self._relay(caller, id, turn, _lane_of(frame))
+            await self._relay(caller, id, turn, lane)
         finally:
             if not call.store:
                 await self.generations.discard(caller, id)
 
     async def _start(self, caller: Caller, id: str, call: _Create) -> Turn:
-        history = EarlierResponses(self.generations, caller, self._kept.of(caller))
+        kept = {id: each.past for id, each in self._kept.items() if each.owner == caller.owner}
+        history = EarlierResponses(self.generations, caller, kept)
         try:
             turn = await history.turn(call, call.generate, self._names_a_version)
         except TokenwireError as error:
@@ -182,12 +161,11 @@ class ResponseSocket(Socket):
             raise
         # A stored response outlives its socket, to be resumed over HTTP.
         unwatched: Unwatched = "run" if call.background else "pause" if call.store else "stop"
-        await self.generations.start(caller, id, [turn.request], unwatched, turn.options(call))
+        await self.generations.start(caller, id, [turn.request], unwatched, turn.options)
         return turn
 
     async def _relay(self, caller: Caller, id: str, turn: Turn, lane: str | None) -> None:
         events, reply = _SocketEvents(id, turn, lane), Parts()
-        stored, parent = map(turn.data.description.get, ("store", "previous_response_id"))
         # As over HTTP, a prompt that its worker refuses at once gets the error alone.
         announced = False
         try:
@@ -199,26 +177,37 @@ class ResponseSocket(Socket):
                         announced |= event["type"] != "accepted"
                         events.read(event)
                         reply.add(event)
-                    if frames[-1].type == "done" and not stored:
+                    if frames[-1].type == "done" and not turn.options.store:
                         conversation = turn.data.followed_by(turn.conversation, reply)
-                        self._kept.add(caller, id, Past(conversation, events.body["output"]), lane)
+                        self._keep(id, Past(conversation, events.body["output"]), caller, lane)
                     if events.failure:
-                        self._kept.forget(parent, lane)
+                        self._forget(events.body["previous_response_id"], lane)
                     if announced:
                         await self.send(events.frames)
                         events.frames.clear()
         except TokenwireError as error:
-            if not stored:
+            if not turn.options.store:
                 with suppress(TokenwireError):  # then the lack of a viewer ends it
                     await self.generations.abandon(caller, id, error)
-            if not announced:
-                raise
-            self._kept.forget(parent, lane)
-            # It has no number: a resume over HTTP after that would skip an event.
-            await self.send([*events.frames, _encode(_socket_error(error), lane)])
+            if announced:
+                await self.send(events.frames)
+            raise
+
+    def _keep(self, id: str, past: Past, caller: Caller, lane: str | None) -> None:
+        parts = (part for message in past.conversation for part in message.parts)
+        size = len(to_json(past)) + sum(len(p.data or b"") for p in parts if isinstance(p, Image))
+        total = size + sum(each.size for each in self._kept.values())
+        while self._kept and (len(self._kept) == KEPT_RESPONSES or total > limits.CALL_BYTES):
+            total -= self._kept.pop(next(iter(self._kept))).size
+        self._kept[id] = _Unstored(past, caller.owner, lane, size)
+
+    def _forget(self, id: object, lane: str | None) -> None:
+        """A failed turn takes its parent along, unless it was a fork in another lane."""
+        if isinstance(id, str) and id in self._kept and self._kept[id].lane == lane:
+            del self._kept[id]
 
 
-def _lane_of(frame: dict[str, Any]) -> str | None:
+def _lane_of(frame: Json) -> str | None:
     with suppress(TokenwireError):
         return validate(_Envelope, {"stream_id": frame.get("stream_id")}).stream_id
     return None
@@ -241,7 +230,7 @@ class _Steer(Lenient):
     input: Any
 
 
-def _steering_refused(frame: dict[str, Any]) -> str:
+def _steering_refused(frame: Json) -> str:
     """The input goes back, so that the client can send it as a turn of its own."""
     message = "a running response can't be steered; cancel it, or send the input as the next turn"
     error = {"type": "invalid_request_error", "code": "steering_not_supported", "message": message}
