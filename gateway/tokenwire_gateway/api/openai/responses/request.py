@@ -11,35 +11,14 @@ from tokenwire import limits
 from tokenwire.content import Text
 from tokenwire.request import METADATA_BYTES, Lenient, Message, Refused, Request
 from tokenwire.validation import without_nulls
+from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.constraints import Constraint, Format
 from tokenwire_gateway.api.openai.requests import NEVER_REFUSED, Effort, OpenAiCall
 from tokenwire_gateway.api.openai.responses.items import InputItem
-from tokenwire_gateway.api.openai.responses.tools import (
-    Json,
-    ResponseToolChoice,
-    ResponseTools,
-    chat_options,
-    listed,
-)
+from tokenwire_gateway.api.openai.responses.tools import Choice, Tools, chat_options, listed
 from tokenwire_gateway.api.openai.responses.updates import with_updates
 
 VERSION_HEADER = "OpenResponses-Version"
-_ECHOED = {
-    "background",
-    "frequency_penalty",
-    "instructions",
-    "max_output_tokens",
-    "max_tool_calls",
-    "metadata",
-    "parallel_tool_calls",
-    "presence_penalty",
-    "previous_response_id",
-    "prompt_cache_key",
-    "safety_identifier",
-    "store",
-    "top_logprobs",
-    "truncation",
-}
 # Open Responses knows five efforts.
 _EFFORTS = {each: each for each in ("none", "low", "medium", "high", "xhigh")}
 _EFFORTS |= {"minimal": "low", "max": "xhigh"}
@@ -67,27 +46,32 @@ class Reasoning(Lenient):
     summary: Annotated[Literal["auto", "concise", "detailed"] | None, NEVER_REFUSED] = None
 
 
-class ResponseRequest(OpenAiCall):
-    """A call to create a response."""
+class _Echoed(Lenient):
+    """The fields that the response object repeats as they came."""
 
-    input: list[InputItem] = Field([], max_length=limits.MESSAGES)
     instructions: str | None = None
     previous_response_id: str | None = None
     max_output_tokens: int | None = Field(None, ge=1)
-    tools: ResponseTools = Field([])
-    tool_choice: ResponseToolChoice = "auto"
     parallel_tool_calls: bool = True
-    text: TextOptions = TextOptions()
-    reasoning: Annotated[Reasoning | None, NEVER_REFUSED] = None
     top_logprobs: int = Field(0, ge=0, le=limits.TOP_LOGPROBS)
-    include: list[str] = Field([])
     background: bool = False
     store: bool = True
     metadata: Annotated[dict[str, str], BeforeValidator(without_nulls)] = Field({}, max_length=16)
-    chat_template_kwargs: dict[str, Any] | None = None
-    continue_final_message: bool = False
     max_tool_calls: Annotated[int | None, NEVER_REFUSED] = None
     safety_identifier: Annotated[str | None, NEVER_REFUSED] = None
+
+
+class ResponseRequest(_Echoed, OpenAiCall):
+    """A call to create a response."""
+
+    input: list[InputItem] = Field([], max_length=limits.MESSAGES)
+    tools: Tools = Field([])
+    tool_choice: Choice = "auto"
+    text: TextOptions = TextOptions()
+    reasoning: Annotated[Reasoning | None, NEVER_REFUSED] = None
+    include: list[str] = Field([])
+    chat_template_kwargs: dict[str, Any] | None = None
+    continue_final_message: bool = False
     conversation: Refused = None
     prompt: Refused = None
 
@@ -115,7 +99,7 @@ class ResponseRequest(OpenAiCall):
         return self.request(
             messages=[*system, *conversation],
             max_tokens=self.max_output_tokens or self.max_tokens,
-            **chat_options(self._listed_tools(), self.tool_choice),
+            **chat_options(listed(self.tools), self.tool_choice),
             parallel_tool_calls=self.parallel_tool_calls,
             logprobs="message.output_text.logprobs" in self.include,
             top_logprobs=self.top_logprobs,
@@ -128,19 +112,15 @@ class ResponseRequest(OpenAiCall):
     def description(self, model_defaults: Mapping[str, float]) -> Json:
         """What the response object repeats of this call."""
         asked = self.model_dump(include={"temperature", "top_p"})
-        choice, reasoning = self.tool_choice, self.reasoning or Reasoning()
+        reasoning = self.reasoning or Reasoning()
         effort = _EFFORTS.get(reasoning.effort or "")
-        return self.model_dump(include=_ECHOED) | {
+        common = {"frequency_penalty", "presence_penalty", "prompt_cache_key", "truncation"}
+        return self.model_dump(include=common.union(_Echoed.model_fields)) | {
             "created_at": int(time.time()),
             **{k: model_defaults.get(k, 1.0) if v is None else v for k, v in asked.items()},
-            "tools": self._listed_tools(),
-            "tool_choice": choice
-            if isinstance(choice, str)
-            else choice.model_dump(exclude_none=True),
+            "tools": listed(self.tools),
+            **self.model_dump(include={"tool_choice"}, exclude_none=True),
             "text": {"format": self.text.format.listed()},
             "reasoning": {"effort": effort, "summary": reasoning.summary},
             "service_tier": "default",
         }
-
-    def _listed_tools(self) -> list[Json]:
-        return [listed(tool) for tool in self.tools]

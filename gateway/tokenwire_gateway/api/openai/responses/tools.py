@@ -1,6 +1,6 @@
 """The tools of a Response. The model knows only functions, so each is shown to it as one."""
 
-from collections.abc import Iterator
+from collections.abc import Sequence
 from typing import Annotated, Any, Literal
 
 from pydantic import BeforeValidator, Discriminator, Field, Tag
@@ -8,9 +8,8 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import GrammarText, Lenient, ToolMode, ToolName
+from tokenwire_gateway.api.answer import Json
 from tokenwire_gateway.api.openai.chat import ChatFunction
-
-Json = dict[str, Any]
 
 # Only OpenAI's servers run these, or only its models know them. A dated name has one as its stem.
 _BUILT_IN = (
@@ -80,7 +79,7 @@ ResponseTool = Annotated[
     Field(discriminator="type"),
     _one_of("function", "custom", "namespace"),
 ]
-ResponseTools = Annotated[
+Tools = Annotated[
     list[ResponseTool], Field(max_length=limits.TOOLS), BeforeValidator(_without_built_in)
 ]
 
@@ -107,7 +106,7 @@ def _tag_choice(choice: Any) -> str:
     return "allowed" if kind == "allowed_tools" else "tool"
 
 
-ResponseToolChoice = Annotated[
+Choice = Annotated[
     Annotated[ToolMode, Tag("mode")]
     | Annotated[NamedTool, Tag("tool")]
     | Annotated[AllowedResponseTools, Tag("allowed")],
@@ -121,38 +120,35 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}.{name}" if namespace else name
 
 
-def listed(tool: FunctionTool | CustomTool | Namespace) -> Json:
-    """A tool as a Response repeats it. A function has all its fields, null or not."""
-    if isinstance(tool, Namespace):
-        return tool.model_dump(exclude={"tools"}) | {"tools": list(map(listed, tool.tools))}
-    return tool.model_dump(exclude_none=isinstance(tool, CustomTool))
+def listed(tools: Sequence[FunctionTool | CustomTool | Namespace]) -> list[Json]:
+    """Tools as a Response repeats them. A function has all its fields, null or not."""
+    return [
+        tool.model_dump(exclude={"tools"}, exclude_none=isinstance(tool, CustomTool))
+        | ({"tools": listed(tool.tools)} if isinstance(tool, Namespace) else {})
+        for tool in tools
+    ]
 
 
 def by_function_name(tools: list[Json]) -> dict[str, Json]:
     """The listed tools, with those of a namespace brought out of it."""
-    return {function_name(tool["name"], tool.get("namespace")): tool for tool in _flat(tools)}
-
-
-def _flat(tools: list[Json]) -> Iterator[Json]:
+    found: dict[str, Json] = {}
     for tool in tools:
         if tool["type"] != "namespace":
-            yield tool
-            continue
-        for index, member in enumerate(tool["tools"]):
+            found[tool["name"]] = tool
+        for index, member in enumerate(tool.get("tools", ())):
             # What the namespace is for is said once, not with each of its tools.
             about = [tool["description"] if index == 0 else None, member.get("description")]
-            description = "\n".join(filter(None, about)) or None
-            yield member | {"namespace": tool["name"], "description": description}
+            own = {"namespace": tool["name"], "description": "\n".join(filter(None, about)) or None}
+            found[function_name(member["name"], tool["name"])] = member | own
+    return found
 
 
-def chat_options(tools: list[Json], choice: ToolMode | NamedTool | AllowedResponseTools) -> Json:
+def chat_options(tools: list[Json], choice: Choice) -> Json:
     """`tools` and `tool_choice` as a chat request has them."""
     offered = by_function_name(tools)
     if len(offered) > limits.TOOLS:
-        message = (
-            f"tools: may be at most {limits.TOOLS} with those of namespaces, got {len(offered)}"
-        )
-        raise invalid(message, "tools")
+        most = f"at most {limits.TOOLS} with those of namespaces"
+        raise invalid(f"tools: may be {most}, got {len(offered)}", "tools")
     mode: str | Json
     if isinstance(choice, str):
         names, mode = set(offered), choice
