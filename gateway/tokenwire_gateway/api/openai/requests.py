@@ -2,13 +2,8 @@
 
 from typing import Annotated, Any, ClassVar, Literal
 
-from pydantic import (
-    Field,
-    ValidationError,
-    ValidatorFunctionWrapHandler,
-    WrapValidator,
-    model_validator,
-)
+from pydantic import Field, GetPydanticSchema, model_validator
+from pydantic_core.core_schema import with_default_schema
 
 from tokenwire import limits
 from tokenwire.errors import invalid
@@ -17,16 +12,10 @@ from tokenwire.validation import validate
 from tokenwire_gateway.api.openai import foreign
 from tokenwire_gateway.api.openai.constraints import Constraints
 
-
-def _or_none(value: Any, check: ValidatorFunctionWrapHandler) -> Any:
-    try:
-        return check(value)
-    except ValidationError:
-        return None
-
-
 # For a field that clients send unasked: a value that makes no sense here counts as absent.
-NEVER_REFUSED = WrapValidator(_or_none)
+NEVER_REFUSED = GetPydanticSchema(
+    lambda kind, schema_of: with_default_schema(schema_of(kind), default=None, on_error="default")
+)
 Effort = Annotated[str | None, Field(max_length=32), NEVER_REFUSED]
 
 
