@@ -63,6 +63,7 @@ Schema = Annotated[dict[str, Any], AfterValidator(_limit_size)]
 GrammarText = Annotated[str, Field(min_length=1), AfterValidator(_limit_size)]
 Metadata = Annotated[dict[str, Any], AfterValidator(_check_metadata)]
 ChatId = Annotated[str, Field(min_length=1, max_length=256)]
+StopString = Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]
 ToolName = Annotated[str, Field(pattern=r"^[\w.:-]{1,128}$")]
 ToolMode = Literal["auto", "none", "required"]
 Role = Literal["system", "developer", "user", "assistant", "tool"]
@@ -203,9 +204,7 @@ class Options(Lenient):
         {}, max_length=limits.LOGIT_BIASES
     )
     seed: int | None = Field(None, ge=-(2**63), lt=2**64)
-    stop: list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]] = Field(
-        [], max_length=limits.STOP_STRINGS
-    )
+    stop: list[StopString] = Field([], max_length=limits.STOP_STRINGS)
     ignore_eos: bool = False
     max_nfe: int | None = Field(None, ge=1, lt=2**31)
     max_repetition_run: int | None = Field(None, ge=1, lt=2**31)
@@ -213,6 +212,8 @@ class Options(Lenient):
     thinking_budget: int | None = Field(None, ge=0, lt=2**31, description="In tokens")
     priority: Priority = "normal"
     timeout: float | None = Field(None, gt=0, le=limits.TIMEOUT_SECONDS)
+    truncation: Truncation = "disabled"
+    chat: ChatId | None = None
 
     @field_validator("stop", mode="before", json_schema_input_type=str | list[str])
     @classmethod
@@ -245,8 +246,6 @@ class Request(Options, ChatOptions):
     regex: GrammarText | None = None
     grammar: GrammarText | None = None
     background: bool = False
-    truncation: Truncation = "disabled"
-    chat: ChatId | None = None
     metadata: Metadata | None = None
     prompt_cache_key: str | None = None
 

@@ -8,7 +8,6 @@ from pydantic_core import to_json
 from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import (
-    ChatId,
     Function,
     GrammarText,
     Lenient,
@@ -17,9 +16,9 @@ from tokenwire.request import (
     Refused,
     Request,
     Schema,
+    StopString,
     Tool,
     ToolName,
-    Truncation,
 )
 from tokenwire.validation import validate
 from tokenwire_gateway.api.anthropic.content import (
@@ -88,9 +87,7 @@ class CountRequest(Options):
 
     messages: list[MessageParam] = Field(min_length=1, max_length=limits.MESSAGES)
     system: Blocks = Field([])
-    stop_sequences: list[Annotated[str, Field(min_length=1, max_length=limits.STOP_LENGTH)]] = (
-        Field([], max_length=limits.STOP_STRINGS)
-    )
+    stop_sequences: list[StopString] = Field([], max_length=limits.STOP_STRINGS)
     tools: list[Annotated[MessageTool, BeforeValidator(_clients_own)]] = Field(
         [], max_length=limits.TOOLS
     )
@@ -99,8 +96,6 @@ class CountRequest(Options):
     output_config: OutputConfig = OutputConfig()
     output_format: OutputFormat | None = None  # the beta's name for `output_config.format`
     metadata: Metadata | None = None
-    chat: ChatId | None = None
-    truncation: Truncation = "disabled"
     chat_template_kwargs: dict[str, Any] | None = None
     regex: GrammarText | None = None
     grammar: GrammarText | None = None
@@ -121,8 +116,7 @@ class CountRequest(Options):
         return (self.metadata or {}).get("user_id")
 
     def chat_request(self) -> Request:
-        alike = {*Options.model_fields, "metadata", "chat", "truncation", "chat_template_kwargs"}
-        alike |= {"regex", "grammar"}
+        alike = {*Options.model_fields, "metadata", "chat_template_kwargs", "regex", "grammar"}
         messages = as_messages(self.system, self.messages)
         goes_on = any(last.role == "assistant" and not last.tool_calls for last in messages[-1:])
         format = self.output_config.format or self.output_format
@@ -136,13 +130,11 @@ class CountRequest(Options):
             "json_schema": format.schema_ if format else None,
             "reasoning_effort": self._effort(),
         }
-        if self.thinking and self.thinking.budget_tokens is not None:
-            if self.thinking_budget not in (None, self.thinking.budget_tokens):
-                message = (
-                    "thinking.budget_tokens: differs from thinking_budget, which means the same"
-                )
-                raise invalid(message, "thinking.budget_tokens")
-            translated["thinking_budget"] = self.thinking.budget_tokens
+        if self.thinking and (budget := self.thinking.budget_tokens) is not None:
+            if self.thinking_budget not in (None, budget):
+                name = "thinking.budget_tokens"
+                raise invalid(f"{name}: differs from thinking_budget, which means the same", name)
+            translated["thinking_budget"] = budget
         if self.max_tokens == 0:  # it warms the cache; a prompt is computed only for a token's sake
             translated["max_tokens"] = 1
         return validate(Request, self.model_dump(include=alike, exclude_unset=True) | translated)

@@ -7,7 +7,7 @@ from pydantic_core.core_schema import with_default_schema
 
 from tokenwire import limits
 from tokenwire.errors import invalid
-from tokenwire.request import ChatId, Lenient, Metadata, Options, Request, Truncation
+from tokenwire.request import Lenient, Metadata, Options, Request
 from tokenwire.validation import validate
 from tokenwire_gateway.api.openai import foreign
 from tokenwire_gateway.api.openai.constraints import Constraints
@@ -29,8 +29,6 @@ class OpenAiCall(Options, Constraints):
     unsupported: ClassVar = foreign.UNSUPPORTED
 
     stream: bool = False
-    chat: ChatId | None = None
-    truncation: Truncation = "disabled"
     prompt_cache_key: Annotated[str | None, NEVER_REFUSED] = None
     user: Any = None
 
@@ -41,7 +39,7 @@ class OpenAiCall(Options, Constraints):
 
     def request(self, **fields: Any) -> Request:
         """The generation that this call asks for, given the fields that its route translates."""
-        names = {*Options.model_fields, "chat", "truncation", "prompt_cache_key"}
+        names = {*Options.model_fields, "prompt_cache_key"}
         common = self.model_dump(include=names, exclude_unset=True)
         if constraint := self.constraint():
             common[constraint.option] = constraint.value
