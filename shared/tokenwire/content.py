@@ -4,7 +4,7 @@ import hashlib
 import mimetypes
 import re
 from base64 import b64decode
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import asdict, dataclass, field, replace
 from itertools import groupby
 from typing import Annotated, Any, ClassVar
@@ -113,43 +113,28 @@ def numbered(blocks: Iterable[Sequence[Part]]) -> list[Part]:
     return [part for index, parts in enumerate(blocks) for part in placed(parts, index=index)]
 
 
-def _text_in(name: str) -> Callable[[dict[str, Any]], Part]:
-    def read(part: dict[str, Any]) -> Part:
-        if not isinstance(text := part.get(name), str):
-            raise ValueError("a text part needs a string as its text")
-        return Text(text)
-
-    return read
-
-
-def _read_image(part: dict[str, Any]) -> Part:
-    url = part.get("image_url")
-    return attached(url.get("url") if isinstance(url, dict) else url, "image/*")
-
-
-def _read_file(part: dict[str, Any]) -> Part:
-    file = part["file"] if isinstance(part.get("file"), dict) else part
-    return attached(file.get("file_data") or file.get("file_url"), name=file.get("filename"))
-
-
-# By a part's `type` in a chat message, or in a Response's input.
-_READERS = dict.fromkeys(("text", "input_text", "output_text"), _text_in("text"))
-_READERS["refusal"] = _text_in("refusal")
-_READERS |= dict.fromkeys(("image_url", "input_image"), _read_image)
-_READERS |= dict.fromkeys(("file", "input_file"), _read_file)
-
-
 def _read_part(part: Any, from_a_caller: bool) -> Part:
+    """A part of a chat message, or of a Response's input."""
     if not isinstance(part, dict) or not isinstance(kind := part.get("type"), str):
         raise ValueError("a part must be an object with a string as its type")
-    if kind in _READERS:
-        return _READERS[kind](part)
-    # A caller must not name an image by its digest: it could be that of another of the key's users.
+    match kind:
+        case "text" | "input_text" | "output_text" | "refusal":
+            if not isinstance(text := part.get("refusal" if kind == "refusal" else "text"), str):
+                raise ValueError("a text part needs a string as its text")
+            return Text(text)
+        case "image_url" | "input_image":
+            url = part.get("image_url")
+            return attached(url.get("url") if isinstance(url, dict) else url, "image/*")
+        case "file" | "input_file":
+            file = part["file"] if isinstance(part.get("file"), dict) else part
+            source = file.get("file_data") or file.get("file_url")
+            return attached(source, name=file.get("filename"))
+        # A caller must not name an image by its digest: it could be another of the key's users'.
+        case "stored_image" if not from_a_caller:
+            return Image(part["digest"])
     if from_a_caller:
         return of_type(kind)
-    if kind != "stored_image":
-        raise ValueError(f"parts of type {kind[:40]!r} are not known")
-    return Image(part["digest"])
+    raise ValueError(f"parts of type {kind[:40]!r} are not known")
 
 
 def joined(parts: Iterable[Part], separator: str) -> tuple[Part, ...]:
