@@ -104,18 +104,22 @@ class ToolCall(Lenient):
         return cls.model_validate({"id": id, "function": {"name": name, "arguments": arguments}})
 
 
-_BESIDE_CONTENT = ("function_call", "audio", "images")
-
-
-def _into_content(message: dict[str, Any]) -> dict[str, Any]:
-    """The older form of a call, and media that are not given as parts."""
+def _respelt(message: dict[str, Any]) -> dict[str, Any]:
+    """Reads the other names that clients have for reasoning, content, media and calls."""
     message = dict(message)
+    if isinstance(thought := message.get("reasoning"), str):
+        message["reasoning_content"] = message.get("reasoning_content") or thought
+    if message.get("refusal") and not message.get("content"):
+        message["content"] = message["refusal"]
+    if message.get("role") == "function":
+        message["role"] = "tool"
     if call := message.pop("function_call", None):
         message["tool_calls"] = message.get("tool_calls") or [{"function": call}]
-    if media := [{"type": name} for name in ("audio", "images") if message.pop(name, None)]:
-        content = message.get("content") or []
-        parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
-        message["content"] = parts + media
+    for name in ("audio", "images"):
+        if message.pop(name, None):
+            content = message.get("content") or []
+            parts = content if isinstance(content, list) else [{"type": "text", "text": content}]
+            message["content"] = [*parts, {"type": name}]
     return message
 
 
@@ -138,17 +142,7 @@ class Message(Lenient):
     @model_validator(mode="before")
     @classmethod
     def _drop_nulls(cls, fields: Any) -> Any:
-        """Also reads the other names that clients have for reasoning, content and calls."""
-        if isinstance(fields, dict):
-            if isinstance(thought := fields.get("reasoning"), str):
-                fields = fields | {"reasoning_content": fields.get("reasoning_content") or thought}
-            if fields.get("refusal") and not fields.get("content"):
-                fields = fields | {"content": fields["refusal"]}
-            if fields.get("role") == "function":
-                fields = fields | {"role": "tool"}
-            if not fields.keys().isdisjoint(_BESIDE_CONTENT):
-                fields = _into_content(fields)
-        return without_nulls(fields)
+        return without_nulls(_respelt(fields)) if isinstance(fields, dict) else fields
 
     @property
     def content(self) -> str:
