@@ -8,9 +8,11 @@ from datetime import timedelta
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from threading import Thread
+from typing import BinaryIO
 
+from tokenwire.cli import batch_files
 from tokenwire.cli.batch_calls import Answer, Call
-from tokenwire.cli.batch_files import Line, Requests, Results
+from tokenwire.cli.batch_files import Line
 from tokenwire.cli.remote import fetch
 from tokenwire.cli.report import printable
 from tokenwire.errors import SetupError, TokenwireError
@@ -25,12 +27,10 @@ _LOG_SECONDS = 30  # between lines of progress, where they can't be redrawn
 
 def run(settings: ClientSettings, source: Path, target: Path, subject: str, most: int) -> None:
     try:
-        with source.open("rb") as source_file:
-            requests = Requests(str(source), source_file)
-            lines = requests.check()
-            with target.open("a+b") as target_file:
-                batch = _Batch(settings, subject, most, requests, Results(str(target), target_file))
-                failed = batch.run(lines)
+        with source.open("rb") as requests:
+            lines = batch_files.check_requests(requests)
+            with target.open("a+b") as results:
+                failed = _Batch(settings, subject, most, requests, results).run(lines)
     except OSError as error:
         raise SetupError(f"{error.filename or target}: {error.strerror}") from None
     if failed:
@@ -41,15 +41,10 @@ class _Batch:
     """Keeps the pool's slots full, and writes each result as it comes."""
 
     def __init__(
-        self,
-        settings: ClientSettings,
-        subject: str,
-        most: int,
-        requests: Requests,
-        results: Results,
+        self, settings: ClientSettings, subject: str, most: int, source: BinaryIO, target: BinaryIO
     ) -> None:
         self._settings, self._subject, self._most = settings, subject, most
-        self._requests, self._results = requests, results
+        self._source, self._target = source, target
         self._answers: SimpleQueue[tuple[Line, str, Answer]] = SimpleQueue()
         self._served: set[str] = set()  # the models that the pool has had
         self._answered: set[str] = set()  # the names that have worked, aliases among them
@@ -58,7 +53,7 @@ class _Batch:
 
     def run(self, lines: list[Line]) -> int:
         """Returns how many results are errors."""
-        statuses = dict(self._results.recover())
+        statuses = dict(batch_files.take_over_results(self._target))
         self._unsent = deque(line for line in lines if line.custom_id not in statuses)
         earlier = [statuses[line.custom_id] for line in lines if line.custom_id in statuses]
         self._progress = _Progress(len(lines), earlier)
@@ -81,7 +76,7 @@ class _Batch:
             self._read_status()
         while self._unsent and self._open < self._room and self._answers.empty():
             line = self._unsent.popleft()
-            request = self._requests.read(line)
+            request = batch_files.read_request(self._source, line)
             call = Call(self._settings, self._subject, request["url"], request["body"])
             self._open += 1
             Thread(target=self._await, args=(line, call), daemon=True).start()
@@ -105,15 +100,14 @@ class _Batch:
         message = answer.error.get("message", "")
         if answer.status == 401:
             raise TokenwireError("unauthorized", message)
-        if answer.is_worth_retrying or (
-            message.startswith("model:") and self._is_away(model, answer)
-        ):
+        is_away = message.startswith("model:") and self._is_away(model, answer)
+        if answer.is_worth_retrying or is_away:
             self._unsent.append(line)  # at the back, where it holds up no other
             self._room = max(1, self._open)
             self._next_send = time.monotonic() + min(answer.retry_after, _LONGEST_WAIT)
             self._progress.waiting = message
             return
-        self._results.add(line, answer.status, answer.request_id, answer.body)
+        batch_files.add_result(self._target, line, answer.status, answer.request_id, answer.body)
         self._progress.advance(line, answer.status, message)
         self._next_send = 0  # its end may be what a refused one was waiting for
         if answer.status == 200:

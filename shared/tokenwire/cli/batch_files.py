@@ -4,9 +4,8 @@ import json
 import secrets
 import sys
 from collections.abc import Iterator
-from io import BufferedIOBase
 from itertools import count
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from tokenwire.errors import SetupError
 from tokenwire.limits import REQUEST_BYTES
@@ -35,52 +34,45 @@ class Line(NamedTuple):
     offset: int
 
 
-class Requests:
-    """The input file."""
+def check_requests(file: BinaryIO) -> list[Line]:
+    if not file.seekable():
+        raise SetupError(f"{file.name}: must be a file, since it is read twice")
+    lines: dict[str, Line] = {}
+    for number in count(1):
+        offset = file.tell()
+        if request := _next_request(file, number):
+            line = Line(request["custom_id"], number, offset)
+            if (first := lines.setdefault(line.custom_id, line)) is not line:
+                raise _bad(file, number, f"line {first.number} has the same custom_id")
+        elif file.tell() == offset:
+            break
+    return list(lines.values())
 
-    def __init__(self, name: str, file: BufferedIOBase) -> None:
-        if not file.seekable():
-            raise SetupError(f"{name}: must be a file, since it is read twice")
-        self._name, self._file = name, file
 
-    def check(self) -> list[Line]:
-        lines: dict[str, Line] = {}
-        for number in count(1):
-            offset = self._file.tell()
-            if not (text := self._file.readline(REQUEST_BYTES + 1)):
-                break
-            if request := self._parse(text, number):
-                line = Line(request["custom_id"], number, offset)
-                if (first := lines.setdefault(line.custom_id, line)) is not line:
-                    raise self._bad(number, f"line {first.number} has the same custom_id")
-        return list(lines.values())
+def read_request(file: BinaryIO, line: Line) -> dict[str, Any]:
+    file.seek(line.offset)
+    request = _next_request(file, line.number)
+    if not request or request["custom_id"] != line.custom_id:
+        raise _bad(file, line.number, "the file has changed; run the command again")
+    return request
 
-    def read(self, line: Line) -> dict[str, Any]:
-        self._file.seek(line.offset)
-        request = self._parse(self._file.readline(REQUEST_BYTES + 1), line.number)
-        if not request or request["custom_id"] != line.custom_id:
-            raise self._bad(line.number, "the file has changed; run the command again")
-        return request
 
-    def _parse(self, data: bytes, number: int) -> dict[str, Any] | None:
-        """None for a blank line."""
-        if len(data) > REQUEST_BYTES:
-            raise self._bad(number, f"a request may have at most {REQUEST_BYTES} bytes")
-        try:
-            if not (text := data.decode("utf-8-sig").strip()):
-                return None
-            request: dict[str, Any] = json.loads(text)
-        except UnicodeDecodeError:
-            raise self._bad(number, "not UTF-8 text; save the file as UTF-8") from None
-        except (ValueError, RecursionError) as error:
-            reason = str(error).replace("line 1 ", "")
-            raise self._bad(number, f"each line must be one JSON object: {reason}") from None
-        if problem := _problem(request):
-            raise self._bad(number, problem)
-        return request
-
-    def _bad(self, number: int, problem: str) -> SetupError:
-        return SetupError(f"{self._name}, line {number}: {problem}")
+def _next_request(file: BinaryIO, number: int) -> dict[str, Any] | None:
+    """None for a blank line, and at the end."""
+    if len(data := file.readline(REQUEST_BYTES + 1)) > REQUEST_BYTES:
+        raise _bad(file, number, f"a request may have at most {REQUEST_BYTES} bytes")
+    try:
+        if not (text := data.decode("utf-8-sig").strip()):
+            return None
+        request: dict[str, Any] = json.loads(text)
+    except UnicodeDecodeError:
+        raise _bad(file, number, "not UTF-8 text; save the file as UTF-8") from None
+    except (ValueError, RecursionError) as error:
+        reason = str(error).replace("line 1 ", "")
+        raise _bad(file, number, f"each line must be one JSON object: {reason}") from None
+    if problem := _problem(request):
+        raise _bad(file, number, problem)
+    return request
 
 
 def _problem(request: Any) -> str | None:
@@ -99,44 +91,46 @@ def _problem(request: Any) -> str | None:
     return None
 
 
-class Results:
-    """The output file, which is also the only record of what is done."""
+def _bad(file: BinaryIO, number: int, problem: str) -> SetupError:
+    return SetupError(f"{file.name}, line {number}: {problem}")
 
-    def __init__(self, name: str, file: BufferedIOBase) -> None:
-        self._name, self._file = name, file
-        if not file.seekable():
-            raise SetupError(f"{name}: must be a file, since a second run reads it")
-        if sys.platform != "win32":
-            import fcntl
 
-            try:
-                fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                raise SetupError(f"{name}: another `tokenwire batch` is writing it") from None
+def take_over_results(file: BinaryIO) -> Iterator[tuple[str, int]]:
+    """Each result's `custom_id` and status: the only record of what is done.
 
-    def recover(self) -> Iterator[tuple[str, int]]:
-        """Each result's `custom_id` and status. A line that a kill cut short is removed."""
-        self._file.seek(0)
-        text = b"\n"
-        for number, text in enumerate(self._file, 1):
-            try:
-                if text.strip():
-                    result = json.loads(text)
-                    yield str(result["custom_id"]), result["response"]["status_code"]
-            except (ValueError, LookupError, TypeError, RecursionError):
-                if text.endswith(b"\n") or not _RESULT_START.startswith(text[: len(_RESULT_START)]):
-                    raise SetupError(f"{self._name}, line {number}: not a batch's result") from None
-                self._file.truncate(self._file.tell() - len(text))
-                return
-        if not text.endswith(b"\n"):
-            self._file.write(b"\n")
+    The file stays locked. A line that a kill cut short is removed.
+    """
+    if not file.seekable():
+        raise SetupError(f"{file.name}: must be a file, since a second run reads it")
+    if sys.platform != "win32":
+        import fcntl
 
-    def add(self, line: Line, status: int, request_id: str | None, body: Any) -> None:
-        result = {
-            "id": f"batch_req_{secrets.token_hex(12)}",
-            "custom_id": line.custom_id,
-            "response": {"status_code": status, "request_id": request_id, "body": body},
-            "error": None,
-        }
-        self._file.write(json.dumps(result).encode() + b"\n")
-        self._file.flush()
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise SetupError(f"{file.name}: another `tokenwire batch` is writing it") from None
+    file.seek(0)
+    text = b"\n"
+    for number, text in enumerate(file, 1):
+        try:
+            if text.strip():
+                result = json.loads(text)
+                yield str(result["custom_id"]), result["response"]["status_code"]
+        except (ValueError, LookupError, TypeError, RecursionError):
+            if text.endswith(b"\n") or not _RESULT_START.startswith(text[: len(_RESULT_START)]):
+                raise _bad(file, number, "not a batch's result") from None
+            file.truncate(file.tell() - len(text))
+            return
+    if not text.endswith(b"\n"):
+        file.write(b"\n")
+
+
+def add_result(file: BinaryIO, line: Line, status: int, request_id: str | None, body: Any) -> None:
+    result = {
+        "id": f"batch_req_{secrets.token_hex(12)}",
+        "custom_id": line.custom_id,
+        "response": {"status_code": status, "request_id": request_id, "body": body},
+        "error": None,
+    }
+    file.write(json.dumps(result).encode() + b"\n")
+    file.flush()
