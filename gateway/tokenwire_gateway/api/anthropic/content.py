@@ -1,7 +1,9 @@
 """The content blocks of a conversation, and the chat messages that they amount to."""
 
 import json
+from base64 import b64decode, b64encode
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from itertools import groupby
 from typing import Annotated, Any, Literal, Self
 
@@ -9,10 +11,10 @@ from pydantic import BeforeValidator, Discriminator, Field, Tag, model_validator
 
 from tokenwire.content import Part, Text, Unread, attached, joined, numbered, of_type, placed
 from tokenwire.request import Lenient, Message, Role, ToolCall
-from tokenwire_gateway.api.anthropic.signatures import thinking_in
 
 # Claude Code opens its system prompt with this line. It changes, so no prefix would cache.
 _BILLING = "x-anthropic-billing-header:"
+_SIGNED = "dG9rZW53aXJl"  # starts a signature, so that the whole is base64, as Anthropic's are
 
 Effort = Literal["low", "medium", "high", "xhigh", "max"]
 
@@ -101,7 +103,15 @@ class ThinkingBlock(_NoContent):
 
     @property
     def thought(self) -> str:
-        return self.thinking or thinking_in(self.signature)
+        if not self.thinking and self.signature.startswith(_SIGNED):
+            with suppress(ValueError):  # a damaged signature holds none
+                return b64decode(self.signature.removeprefix(_SIGNED)).decode()
+        return self.thinking
+
+
+def signature_with(thinking: str) -> str:
+    """A thinking block's signature, which carries to the next turn what isn't shown."""
+    return _SIGNED + b64encode(thinking.encode()).decode()
 
 
 class ToolUseBlock(_NoContent):

@@ -6,9 +6,9 @@ from tokenwire.errors import TokenwireError
 from tokenwire.protocol import Event, Outcome, Usage
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Json, Translator
+from tokenwire_gateway.api.anthropic.content import signature_with
 from tokenwire_gateway.api.anthropic.errors import error_body
 from tokenwire_gateway.api.anthropic.request import FIELD_NAMES, MessageRequest
-from tokenwire_gateway.api.anthropic.signatures import signature_with
 from tokenwire_gateway.api.anthropic.tool_input import ToolInput
 from tokenwire_gateway.streams.reply import Block
 from tokenwire_gateway.web.errors import error_response, status_of
