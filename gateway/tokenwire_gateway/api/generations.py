@@ -162,26 +162,20 @@ async def _describe(
     record, parts, done = await generations.reply(caller, id, "created", "claimed", "first_token")
     if listed and "unstored" in record:  # it is there so that it can be found and stopped
         parts = Parts()
-
-    def since_acceptance(field: str) -> int | None:
-        return int(record[field]) - int(record["created"]) if field in record else None
-
     so_far = {
-        "queue_ms": since_acceptance("claimed"),
-        "first_token_ms": since_acceptance("first_token"),
+        timing: int(record[moment]) - int(record["created"])
+        for timing, moment in (("queue_ms", "claimed"), ("first_token_ms", "first_token"))
+        if moment in record
     }
+    as_recorded = ("model", "state", "worker", "chat", "finish_reason")
     return Generation(
         id=id,
-        model=record["model"],
-        state=record["state"],
-        worker=record.get("worker"),
-        chat=record.get("chat"),
+        **{name: record.get(name) for name in as_recorded},
         metadata=json.loads(record.get("metadata", "null")),
         text=parts.text,
         reasoning=parts.reasoning,
         tool_calls=parts.tool_calls,
         usage={name: int(record.get(name, 0)) for name in Usage.__annotations__},
         timings=done["timings"] if done else so_far,
-        finish_reason=record.get("finish_reason"),
         error=done.get("error") if done else None,
     )
