@@ -26,10 +26,8 @@ _TOO_DEEP = f"JSON may be nested at most {limits.JSON_DEPTH} levels deep"
 def parse_object(text: str | bytes) -> dict[str, Any]:
     # Parsing holds up every stream of the gateway, and this is what makes it slow.
     raw = text.encode(errors="replace") if isinstance(text, str) else text
-    if (
-        marks := raw.count(b",") + 2 * (raw.count(b"[") + raw.count(b"{"))
-    ) > limits.JSON_PUNCTUATION:
-        most = limits.JSON_PUNCTUATION
+    marks = raw.count(b",") + 2 * (raw.count(b"[") + raw.count(b"{"))
+    if marks > (most := limits.JSON_PUNCTUATION):
         raise invalid(f"JSON may have at most {most} commas and brackets, got {marks}")
     try:
         value = json.loads(text)
@@ -103,11 +101,8 @@ def _describe(error: ErrorDetails, path: str, known: Iterable[str]) -> str:
     if error["type"] == "value_error":
         reason = str(error["ctx"]["error"])
         return f"{path}: {reason}" if path else reason
-    value = error["input"]
-    private = not _PRIVATE_FIELDS.isdisjoint(error["loc"]) and error["loc"][-1] not in (
-        "role",
-        "type",
-    )
+    value, place = error["input"], error["loc"]
+    private = not _PRIVATE_FIELDS.isdisjoint(place) and place[-1] not in ("role", "type")
     if isinstance(value, dict | list) or (private and isinstance(value, str)):
         given = _kind(value)
     else:

@@ -124,9 +124,5 @@ def run_load(
 def percentiles(seconds: list[float]) -> dict[str, float | None]:
     """In milliseconds."""
     ordered = sorted(seconds)
-    return {
-        f"p{rank}": round(1000 * ordered[math.ceil(len(ordered) * rank / 100) - 1], 2)
-        if ordered
-        else None
-        for rank in (50, 99)
-    }
+    places = {f"p{rank}": math.ceil(len(ordered) * rank / 100) - 1 for rank in (50, 99)}
+    return {name: round(1000 * ordered[at], 2) if ordered else None for name, at in places.items()}

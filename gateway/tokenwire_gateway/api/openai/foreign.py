@@ -84,11 +84,9 @@ def translated(fields: dict[str, Any], unsupported: Mapping[str, tuple[Any, ...]
             raise invalid(f"{name}: not supported", name)
     fields = {name: value for name, value in fields.items() if value is not None}
     for theirs, ours in _SPELLINGS.items():
-        if theirs not in fields or (
-            theirs in ("n_predict", *_BUDGETS) and fields[theirs] == NO_LIMIT
-        ):
-            continue
-        if fields.setdefault(ours, fields[theirs]) != fields[theirs]:
+        value = fields.get(theirs)
+        is_unlimited = value == NO_LIMIT and ours in ("max_tokens", "thinking_budget")
+        if value is not None and not is_unlimited and fields.setdefault(ours, value) != value:
             raise invalid(f"{theirs}: differs from {ours}, which means the same", theirs)
     if fields.get("repetition_penalty", 1) != 1 and fields.get("repeat_last_n", -1) != -1:
         raise invalid("repeat_last_n: not supported; the penalty counts all", "repeat_last_n")
