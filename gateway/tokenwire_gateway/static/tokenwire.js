@@ -55,11 +55,11 @@ export class Client {
   }
 
   generate(request, options = {}) {
-    return startStream(this.#gateways, request, options);
+    return new Stream(this.#gateways, prepare(request), options);
   }
 
   attach(id, options = {}) {
-    return new Stream(this.#gateways, { id, subject: options.subject }, null, options);
+    return new Stream(this.#gateways, { id, subject: options.subject }, options, { attaches: true });
   }
 
   async models({ signal } = {}) {
@@ -128,11 +128,6 @@ export class Client {
   }
 }
 
-function startStream(gateways, request, options) {
-  const { id, subject, ...copy } = prepare(request);
-  return new Stream(gateways, { id, subject }, copy, options);
-}
-
 /** One generation: what has been received of it, and what to send to get the rest. */
 class Stream {
   model = null;
@@ -152,7 +147,7 @@ class Stream {
   #connection;
   #onEvent;
   #signal;
-  #forgetSignal;
+  #abort = () => this.#leave(this.#signal.reason);
   #seq = -1;
   #crc = 0;
   #unread = [];
@@ -164,13 +159,11 @@ class Stream {
   #ended = false;
   #error = null;
 
-  constructor(gateways, name, request, { signal, onEvent }) {
+  constructor(gateways, { id, subject, ...request }, { signal, onEvent }, { attaches } = {}) {
     signal?.throwIfAborted();
-    [this.id, this.#name, this.#gateways] = [name.id, name, gateways];
-    [this.#request, this.#onEvent, this.#signal] = [request, onEvent, signal];
-    const abort = () => this.#leave(signal.reason);
-    signal?.addEventListener("abort", abort);
-    this.#forgetSignal = () => signal?.removeEventListener("abort", abort);
+    [this.id, this.#name, this.#gateways] = [id, { id, subject }, gateways];
+    [this.#request, this.#onEvent, this.#signal] = [attaches ? null : request, onEvent, signal];
+    signal?.addEventListener("abort", this.#abort);
     this.#connection = new Connection(gateways, {
       opening: () => this.#opening(),
       accepted: () => this.#seq >= 0,
@@ -222,7 +215,7 @@ class Stream {
     if (!request.prompt && !request.messages) {
       throw new TypeError("request: an attached stream has none, so give it to continue()");
     }
-    return startStream(this.#gateways, request, options);
+    return new Stream(this.#gateways, prepare(request), options);
   }
 
   close() {
@@ -308,7 +301,7 @@ class Stream {
     this.#error ??= error;
     [this.#ended, this.draft, this.position] = [true, "", null];
     this.#connection.close();
-    this.#forgetSignal();
+    this.#signal?.removeEventListener("abort", this.#abort);
     this.#wake();
   }
 
