@@ -135,6 +135,21 @@ def test_a_refusal_or_a_failure_leaves_the_socket_usable(system, socket):
     assert turn(socket, input=system.script("red").prompt).response.output_text == "red"
 
 
+@pytest.mark.parametrize("refused", [False, True])
+def test_a_failed_turn_takes_its_unstored_parent_along_unless_it_is_a_fork(system, socket, refused):
+    red, broken = (
+        system.script("red").prompt,
+        system.script("abc", fault="raise", fault_at=2).prompt,
+    )
+    parent = turn(socket, input=red, store=False, stream_id="a").response
+    after = {"previous_response_id": parent.id, "store": False}
+    failing = {"input": "a" * 3000 if refused else broken}
+    assert turn(socket, **failing, **after, stream_id="b").type == "error"
+    assert turn(socket, input=red, **after, stream_id="a").type == "response.completed"
+    assert turn(socket, **failing, **after, stream_id="a").type == "error"
+    assert turn(socket, input=red, **after).error.code == "previous_response_not_found"
+
+
 def test_a_socket_holds_only_so_many_responses(system, socket):
     prompt = system.script("a", gated=True).prompt
     for _ in range(OPEN_RESPONSES + 1):
