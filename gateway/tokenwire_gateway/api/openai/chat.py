@@ -49,10 +49,11 @@ class AllowedTools(Lenient):
     allowed_tools: Allowed
 
 
-def _tag_choice(choice: Any) -> str:
-    if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-        return "allowed"
-    return "mode" if isinstance(choice, str) else "tool"
+def tag_choice(choice: Any) -> str:
+    if isinstance(choice, str):
+        return "mode"
+    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", None)
+    return "allowed" if kind == "allowed_tools" else "tool"
 
 
 class ChatRequest(ChoicesCall):
@@ -72,7 +73,7 @@ class ChatRequest(ChoicesCall):
         Annotated[ToolMode, Tag("mode")]
         | Annotated[Tool, Tag("tool")]
         | Annotated[AllowedTools, Tag("allowed")],
-        Discriminator(_tag_choice),
+        Discriminator(tag_choice),
     ] = "auto"
     parallel_tool_calls: bool = True
     chat_template_kwargs: dict[str, Any] | None = None

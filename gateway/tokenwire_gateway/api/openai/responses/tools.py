@@ -9,7 +9,7 @@ from tokenwire import limits
 from tokenwire.errors import invalid
 from tokenwire.request import GrammarText, Lenient, ToolMode, ToolName
 from tokenwire_gateway.api.answer import Json
-from tokenwire_gateway.api.openai.chat import ChatFunction
+from tokenwire_gateway.api.openai.chat import ChatFunction, tag_choice
 
 # Only OpenAI's servers run these, or only its models know them. A dated name has one as its stem.
 _BUILT_IN = (
@@ -99,18 +99,11 @@ class AllowedResponseTools(Lenient):
     ]
 
 
-def _tag_choice(choice: Any) -> str:
-    if isinstance(choice, str):
-        return "mode"
-    kind = choice.get("type") if isinstance(choice, dict) else getattr(choice, "type", None)
-    return "allowed" if kind == "allowed_tools" else "tool"
-
-
 Choice = Annotated[
     Annotated[ToolMode, Tag("mode")]
     | Annotated[NamedTool, Tag("tool")]
     | Annotated[AllowedResponseTools, Tag("allowed")],
-    Discriminator(_tag_choice),
+    Discriminator(tag_choice),
     _one_of("function", "custom", "namespace", "allowed_tools"),
 ]
 
