@@ -1,12 +1,10 @@
-"""Joins the deltas of a generation's events into a whole message."""
+"""Joins the deltas of a reply's events into its text, reasoning and tool calls."""
 
 from collections.abc import Mapping
 from typing import Any
 
 
 class Parts:
-    """Joins a reply's events into its text, reasoning and tool calls."""
-
     def __init__(self) -> None:
         self._text: list[str] = []
         self._reasoning: list[str] = []

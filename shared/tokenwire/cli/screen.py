@@ -14,10 +14,7 @@ _TAB = 8
 
 
 class Screen:
-    """Shows a reply in a terminal, with a draft after it that can be redrawn.
-
-    The cursor rests where the final text ends. It starts at the left edge.
-    """
+    """The cursor rests where the final text ends. It starts at the left edge."""
 
     def __init__(self) -> None:
         self._column = 0

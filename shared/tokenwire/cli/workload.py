@@ -1,4 +1,4 @@
-"""The requests of a load test."""
+"""The requests that `tokenwire bench` sends."""
 
 import random
 from dataclasses import dataclass
@@ -21,8 +21,6 @@ def random_prompt(tokens: int, rng: random.Random) -> str:
 
 @dataclass(frozen=True)
 class Workload:
-    """Makes the requests that `bench` sends."""
-
     prompt_tokens: int
     options: dict[str, Any]
     chat: bool = False

@@ -9,10 +9,7 @@ _RANGE = 16
 
 
 class Snapshots:
-    """Turns one reply's events into snapshots.
-
-    A snapshot replaces those that it overlaps, so a range's start never moves.
-    """
+    """A snapshot replaces those that it overlaps, so a range's start never moves."""
 
     def __init__(self) -> None:
         self._parts = Parts()
