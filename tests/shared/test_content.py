@@ -73,7 +73,10 @@ def test_a_new_kind_of_part_needs_only_a_class_and_a_reader(monkeypatch):
         def text(self):
             return f"<{self.name}>"
 
-    monkeypatch.setitem(content._READERS, "sound", lambda part: Sound(part["name"]))
+    def with_sounds(part, from_a_caller, others=content._read_part):
+        return Sound(part["name"]) if part["type"] == "sound" else others(part, from_a_caller)
+
+    monkeypatch.setattr(content, "_read_part", with_sounds)
     request = asking(content=[text("a"), text("b"), {"type": "sound", "name": "bell"}, text("c")])
     (message,) = read(stored(request), None).messages
     assert message.parts == (Text("a\nb"), Sound("bell"), Text("c"))
