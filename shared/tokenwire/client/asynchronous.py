@@ -148,7 +148,7 @@ class AsyncClient:
         """Watch an existing generation from its first token."""
         return AsyncStream(self, Transcript(id, None, subject))
 
-    async def start(self, prompt: str | Sequence[int] | None = None, **options: Any) -> str:
+    async def start(self, /, prompt: str | Sequence[int] | None = None, **options: Any) -> str:
         """As `generate`, but for someone else to watch. Returns the id."""
         # With an id, a second gateway can be asked without starting a second generation.
         body = {"prompt": prompt, **options, "id": options.get("id") or secrets.token_hex(12)}
@@ -186,7 +186,7 @@ class AsyncClient:
         """Stop a generation, and erase its prompt and its reply."""
         await http.call(self._gateways, "DELETE", _path(id), subject=subject)
 
-    async def embed(self, inputs: str | Sequence[str], **options: Any) -> list[list[float]]:
+    async def embed(self, /, inputs: str | Sequence[str], **options: Any) -> list[list[float]]:
         """A vector for each input. `options` are the other fields of `POST /v1/embeddings`."""
         texts = [inputs] if isinstance(inputs, str) else list(inputs)
         body = {"input": texts, **options, "encoding_format": "float"}
@@ -194,13 +194,13 @@ class AsyncClient:
         return [each["embedding"] for each in answer["data"]]
 
     async def rerank(
-        self, query: str, documents: Sequence[str], **options: Any
+        self, /, query: str, documents: Sequence[str], **options: Any
     ) -> list[dict[str, Any]]:
         """The `index` and `relevance_score` of each document, best first."""
         body = {"query": query, "documents": documents, **options}
         return list((await http.call(self._gateways, "POST", "/v1/rerank", body))["results"])
 
-    async def mint_token(self, subject: str, **claims: Any) -> str:
+    async def mint_token(self, /, subject: str, **claims: Any) -> str:
         """A token for one end user. `claims` are the other fields of `POST /v1/tokens`."""
         body = {"subject": subject, **claims}
         return str((await http.call(self._gateways, "POST", "/v1/tokens", body))["token"])

@@ -122,8 +122,9 @@ class Transcript:
     def _add(self, frame: dict[str, Any]) -> None:
         self.parts.add(frame)
         self._crc = zlib.crc32(frame["text"].encode(), self._crc)
-        fields = {name: frame[name] for name in Token.__match_args__ if name in frame}
-        self.unread.append(Token(**{"token_id": None} | fields))
+        optional = ("logprob", "top_logprobs", "reasoning", "tool_calls")
+        fields = {name: frame[name] for name in optional if name in frame}
+        self.unread.append(Token(frame.get("token_id"), frame["text"], **fields))
 
 
 def _received(name: str) -> Any:
