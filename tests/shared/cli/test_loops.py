@@ -1,6 +1,5 @@
 """Neither a failed restart nor an odd reply ends a command's loop."""
 
-import time
 from http.server import BaseHTTPRequestHandler, HTTPServer
 from threading import Thread
 
@@ -18,10 +17,10 @@ def test_a_child_that_cannot_be_started_is_tried_again(tmp_path, monkeypatch, ca
     program.chmod(0o755)
     each = child.Child("it", [str(program)])
     for mode in (0o644, 0o755):
-        each.reap(time.monotonic() + 60)
+        each.process.wait(60)
         program.chmod(mode)
         each.restart_if_dead()
-    each.reap(time.monotonic() + 60)
+    each.process.wait(60)
     assert "can't restart it yet" in capsys.readouterr().err
     assert runs.read_text() == "\n\n"
 
