@@ -176,7 +176,7 @@ class Answer(Response):
                 self._reply_failed = True
                 raise
             if self._streaming:
-                await self._flush()
+                await self._write()
 
     def _has_started(self, frames: list[Frame]) -> bool:
         """Raises the failure of a generation that never began, while that can be the status."""
@@ -199,25 +199,31 @@ class Answer(Response):
             await asyncio.sleep(KEEP_ALIVE_SECONDS)
             if self._idle:
                 self._translator.unsent.append(self._translator.keep_alive)
-                await self._flush()
+            await self._flush()  # it waits behind a write that is stuck, and so times that
             self._idle = True
 
     async def _flush(self, more: bool = True) -> None:
         try:
             async with asyncio.timeout(self._generations.settings.send_timeout):
+                await self._write(more)
+        except TimeoutError:
+            raise _ClientStalled from None
+
+    async def _write(self, more: bool = True) -> None:
+        """It has no time limit of its own, since a timer for each token is dear."""
+        try:
+            async with self._sending:  # several generations write, and must not overtake
                 if not self._status_sent:
                     self._status_sent = True
                     start = {"status": 200, "headers": list(self._translator.headers)}
                     await self._send({"type": "http.response.start", **start})
-                async with self._sending:  # several generations write, and must not overtake
-                    body = b"".join(self._translator.unsent)
-                    self._translator.unsent.clear()
-                    if body or not more:
-                        self._idle = False
-                        message = {"body": body, "more_body": more}
-                        await self._send({"type": "http.response.body", **message})
-        except TimeoutError:
-            raise _ClientStalled from None
+                body = b"".join(self._translator.unsent)
+                self._translator.unsent.clear()
+                if body or not more:
+                    self._idle = False
+                    await self._send(
+                        {"type": "http.response.body", "body": body, "more_body": more}
+                    )
         except OSError:
             raise _ClientGone from None
 

@@ -39,7 +39,6 @@ class Socket(ABC):
     ) -> None:
         self.generations = generations
         self._socket = socket
-        self._send_timeout = generations.settings.send_timeout
         self._authenticator = authenticator
         self._caller: Caller | None = None
         self._expiry: asyncio.Task[None] | None = None
@@ -84,10 +83,8 @@ class Socket(ABC):
 
     async def send(self, frames: Iterable[str]) -> None:
         try:
-            # uvicorn waits for good on a reader that has stalled.
-            async with asyncio.timeout(self._send_timeout):
-                for frame in frames:
-                    await self._socket.send({"type": "websocket.send", "text": frame})
+            for frame in frames:
+                await self._socket.send({"type": "websocket.send", "text": frame})
         except _SEND_FAILURES:
             self._hang_up()
             raise SocketClosed from None
@@ -95,8 +92,7 @@ class Socket(ABC):
     async def close(self, code: int, reason: str) -> None:
         reason = reason.encode()[:120].decode(errors="ignore")
         with suppress(*_SEND_FAILURES):
-            async with asyncio.timeout(self._send_timeout):
-                await self._socket.close(code, reason)
+            await self._socket.close(code, reason)
         self._hang_up()
 
     async def _authenticate_by_header(self) -> None:

@@ -7,6 +7,7 @@ import asyncio
 import contextvars
 import time
 from abc import ABC, abstractmethod
+from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
@@ -93,7 +94,7 @@ class HttpProtocol(_Paced, HttpToolsProtocol):
 
 
 class SocketProtocol(_Paced, WebSocketsSansIOProtocol):
-    """Keeps little of what a socket sends while nobody knows whose it is."""
+    """Keeps little of what a stranger sends, and gives up on a reader that has stalled."""
 
     _received = 0
 
@@ -103,6 +104,11 @@ class SocketProtocol(_Paced, WebSocketsSansIOProtocol):
         if not (is_stranger and self._received > HEAD_BYTES and self.queue.empty()):
             self._received += len(data)
             super().data_received(data)
+
+    async def send(self, message: Any) -> None:
+        if not self.writable.is_set():  # only then, since a timer for each token is dear
+            await asyncio.wait_for(self.writable.wait(), self.ping_timeout)
+        await super().send(message)
 
     def _parse(self, data: bytes) -> None:
         WebSocketsSansIOProtocol.data_received(self, data)
