@@ -10,6 +10,8 @@ from concurrent.futures import Future
 from contextlib import aclosing
 from typing import Any, TypeVar
 
+import uvloop
+
 from tokenwire.errors import SetupError, TokenwireError
 from tokenwire.settings import WorkerSettings
 from tokenwire_workers.loading.metadata import ModelMetadata
@@ -48,7 +50,7 @@ class UpstreamClient:
         self._last_heard = 0.0
         self._failure = ""  # the one that was logged last
         self._checking = asyncio.Lock()
-        self._loop = asyncio.new_event_loop()
+        self._loop = uvloop.new_event_loop()
         threading.Thread(target=self._loop.run_forever, name="upstream", daemon=True).start()
         self.vocabulary = vocabulary = Vocabulary(metadata.tokenizer, metadata.eos_ids)
         self._vocab_size = size = metadata.vocab_size

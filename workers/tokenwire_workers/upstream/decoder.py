@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from time import monotonic
+from time import monotonic, sleep
 from typing import Any
 
 from tokenwire.errors import TokenwireError
@@ -26,6 +26,9 @@ _WAIT_SECONDS = 0.02
 # A stop is read between steps, so these bound what follows it, and what other replies wait for.
 _TOKENS_PER_TURN = 4
 _STEP_SECONDS = 0.02
+# A server sends a step's tokens one by one. To publish each few as they come would cost more than
+# the tokens do, so after the first a step waits for the rest: this long for each other reply.
+_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.00004, 0.005
 _MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
 _HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or proposed
 
@@ -115,6 +118,8 @@ class UpstreamDecoder:
             first = self._news.get(timeout=_WAIT_SECONDS)
         except Empty:
             return
+        if first:
+            sleep(min(_GATHER_SECONDS * (len(self._states) - 1), _MOST_GATHER_SECONDS))
         others = [self._news.get() for _ in range(self._news.qsize())]
         for state, number, news in filter(None, [first, *others]):
             if number == state.calls:

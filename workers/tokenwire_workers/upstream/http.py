@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from typing import Any
 
 import aiohttp
-from pydantic_core import to_json
+from pydantic_core import from_json, to_json
 
 from tokenwire.errors import TokenwireError, invalid
 
@@ -52,12 +52,17 @@ class Http:
 
     async def events(self, path: str, body: dict[str, Any]) -> AsyncGenerator[Any]:
         async with self._request(path, body) as response:
-            async for line in response.content:
-                if line.startswith(b"data: {"):
-                    event = json.loads(line.removeprefix(b"data: "))
-                    if "error" in event:
-                        raise _failure(event["error"].get("code"), path, event["error"]["message"])
-                    yield event
+            # aiohttp's own reading by lines costs more than all else that is done with a token.
+            unread = bytearray()
+            while data := await response.content.readany():
+                unread += data
+                if len(unread) > _LONGEST_LINE:
+                    raise EngineFailure(f"answers {path} with a line of over {_LONGEST_LINE} bytes")
+                if b"\n" in data:
+                    *lines, unread = unread.split(b"\n")
+                    for line in lines:
+                        if line.startswith(b"data: {"):
+                            yield _event(path, line)
 
     @asynccontextmanager
     async def _request(
@@ -71,7 +76,6 @@ class Http:
                 headers=self._headers,
                 allow_redirects=False,
                 timeout=aiohttp.ClientTimeout(sock_connect=_CONNECT_SECONDS),
-                read_bufsize=_LONGEST_LINE,
             ) as response:
                 if response.status != 200:
                     raise _failure(response.status, path, await _message(response))
@@ -90,6 +94,13 @@ class Http:
         if no_tls and self.url.startswith("https"):
             cause = f"{cause}; if it serves plain HTTP, write http://"
         return EngineFailure(f"can't be reached: {cause}")
+
+
+def _event(path: str, line: bytearray) -> Any:
+    event = from_json(line.removeprefix(b"data: "))
+    if "error" in event:
+        raise _failure(event["error"].get("code"), path, event["error"]["message"])
+    return event
 
 
 async def _message(response: aiohttp.ClientResponse) -> str:
