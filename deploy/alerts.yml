@@ -1,5 +1,6 @@
 # Prometheus alert rules. docs/alerts.md says what to do about each.
 # Every gateway reports the whole pool, so the rules take the max over gateways, never the sum.
+# Whether a cell is up is each gateway's own finding, so that takes the min.
 groups:
   - name: tokenwire
     rules:
@@ -9,6 +10,13 @@ groups:
         labels: {severity: critical}
         annotations:
           summary: No gateway reports a model, so the gateways, Redis or all workers are down
+
+      - alert: TokenwireCellDown
+        expr: min by (namespace, cell) (tokenwire_cell_up) == 0
+        for: 1m
+        labels: {severity: critical}
+        annotations:
+          summary: "A gateway can't reach the Redis of cell {{ $labels.cell }}"
 
       - alert: TokenwireRedisFull
         expr: max by (namespace) (max_over_time(tokenwire_redis_full[2m])) == 1

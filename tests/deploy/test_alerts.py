@@ -14,6 +14,8 @@ RULES = {
 # A sample a minute: `0+60x30` starts at 0 and rises by 60, 30 times.
 HEALTHY = {
     "keys_file_error{}": "0x30",
+    'cell_up{cell="a"}': "1x30",
+    'cell_up{cell="b"}': "1x29 0",  # a failover
     'redis_full{model="m"}': "0x30",
     'workers{model="m"}': "2x30",
     'queue_depth{model="m"}': "3x30",
@@ -36,6 +38,7 @@ HEALTHY = {
 }
 FAULTS = {
     "TokenwireUnreachable": dict.fromkeys(HEALTHY, "_"),
+    "TokenwireCellDown": {'cell_up{cell="b"}': "1x25 0x5"},
     "TokenwireRedisFull": {'redis_full{model="m"}': "0x20 1x10"},
     "TokenwireNoWorkers": {'workers{model="m"}': "0x30"},
     "TokenwireStalled": {'tokens_total{model="m",kind="completion"}': "9x30"},

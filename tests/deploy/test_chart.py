@@ -28,6 +28,14 @@ volumeMounts: [{name: ca, mountPath: /etc/ca}]
 gateway: {podAnnotations: {prometheus.io/scrape: "true"}}
 workers: {a: {model: m, gpus: 0}}
 """
+CELLS = """
+redis: {cells: [url, b, c]}
+flower: {enabled: true, cell: b}
+monitoring: {prometheusUrl: "http://prometheus"}
+workers:
+  chat: {model: m, autoscaling: {enabled: true, generationsPerWorker: 10}}
+  rare: {model: r, cells: [c], replicas: 2}
+"""
 
 pytestmark = pytest.mark.needs("helm")
 
@@ -76,7 +84,7 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
         answer = kubernetes.post(path, params={"fieldValidation": "Strict"}, json=body)
         assert (answer.status_code, answer.headers.get("warning")) == (status, None), answer.text
 
-    for namespace in ("llm", "bare", "restricted"):
+    for namespace in ("llm", "bare", "cells", "restricted"):
         labels = (
             {"pod-security.kubernetes.io/enforce": "restricted"}
             if namespace == "restricted"
@@ -84,7 +92,7 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
         )
         create("/api/v1/namespaces", {"metadata": {"name": namespace, "labels": labels}})
     others = set()
-    for namespace, values in (("llm", EXAMPLE), ("bare", BARE)):
+    for namespace, values in (("llm", EXAMPLE), ("bare", BARE), ("cells", CELLS)):
         for (kind, name), body in render(values).items():
             if body["apiVersion"].startswith(("keda.sh", "monitoring.coreos.com")):
                 others.add(kind)
@@ -102,7 +110,7 @@ def test_an_api_server_accepts_what_the_chart_renders(kubernetes):
                     {"metadata": {"name": f"{namespace}-{name}"}, "spec": pod},
                 )
     assert others == {"ScaledObject", "PodMonitor"}
-    assert len(kubernetes.get("/apis/apps/v1/deployments").json()["items"]) == 8
+    assert len(kubernetes.get("/apis/apps/v1/deployments").json()["items"]) == 14
 
 
 def test_gpus_go_to_whatever_decodes_and_the_autoscaler_owns_its_replicas():
@@ -148,6 +156,42 @@ def test_files_reach_every_role_and_a_group_on_cpus_asks_for_no_gpu():
     assert (container["resources"], device_of(objects, "a")) == ({}, None)
     template = objects["Deployment", "tokenwire-gateway"]["spec"]["template"]
     assert template["metadata"]["annotations"] == {"prometheus.io/scrape": "true"}
+
+
+def variables_of(container, secrets):
+    """As the kubelet fills them in."""
+    found = {}
+    for variable in container.get("env", []):
+        if source := variable.get("valueFrom", {}).get("secretKeyRef"):
+            found[variable["name"]] = secrets[source["name"]][source["key"]]
+        else:
+            found[variable["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], variable["value"])  # fmt: skip
+    return found
+
+
+def test_gateways_get_every_cell_and_a_group_has_workers_in_each_of_its_own():
+    objects = render(CELLS)
+    secrets = {
+        "tokenwire-redis": {"url": "A", "b": "B", "c": "C"},
+        "tokenwire-flower": {"auth": ""},
+    }
+    names = [name.removeprefix("tokenwire-") for kind, name in objects if kind == "Deployment"]
+    containers = {name: pod_of(objects, name)["containers"][0] for name in names}
+    urls = {name: variables_of(each, secrets)["TOKENWIRE_REDIS_URL"] for name, each in containers.items()}  # fmt: skip
+    assert urls == {
+        "gateway": "A B C",
+        "flower": "B",
+        "worker-chat": "A",
+        "worker-chat-b": "B",
+        "worker-chat-c": "C",
+        "worker-rare-c": "C",
+    }
+    assert objects["Deployment", "tokenwire-worker-rare-c"]["spec"]["replicas"] == 2
+    scaled = [each["spec"] for (kind, _), each in objects.items() if kind == "ScaledObject"]
+    assert [each["triggers"][0]["metadata"]["threshold"] for each in scaled] == ["30"] * 3
+    before = render(CELLS, "--set=redis.cells={url},flower.cell=,workers.rare.cells={url}")
+    kept = "Deployment", "tokenwire-worker-chat"
+    assert before[kept] == objects[kept]
 
 
 def test_a_worker_takes_settings_as_people_write_them_in_yaml(monkeypatch):
@@ -203,6 +247,11 @@ def test_only_its_worker_can_reach_an_engine(values):
         (with_engine("command: [/bin/bash, -c], args: [vllm serve m]"), "--host 127.0.0.1"),
         (with_engine("readinessProbe: {httpGet: {port: 8000}}"), "readinessProbe must be an exec"),
         ("workers: {a: {model: m, pod: {volumes: []}}}", "pod.volumes"),
+        ("workers: {a: {model: m, cells: [b]}}", "workers.a.cells: b is not in redis.cells"),
+        (CELLS.replace("cell: b", "cell: d"), "flower.cell: d is not in redis.cells"),
+        (CELLS.replace("model: m,", "model: m, cells: [b],"), "must be in every cell"),
+        (CELLS + "  chat-b: {model: m}", "chat-b must be unique"),
+        (CELLS.replace("b, c]", "b, c, EU_1]"), "workers.chat in cell EU_1"),
     ],
 )
 def test_wrong_values_are_named(values, message):
@@ -227,11 +276,7 @@ class Pod:
             ).items():
                 (folder / name).write_text(content)
         env = environment() | {"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}"}
-        for variable in self.container.get("env", []):
-            source = variable.get("valueFrom", {}).get("secretKeyRef")
-            env[variable["name"]] = (
-                secrets[source["name"]][source["key"]] if source else variable["value"]
-            )
+        env |= variables_of(self.container, secrets)
         assert not any(self.probes())
         command = self.container["command"] + self.container.get("args", [])
         self.process = Process(command, folder / "log", env)
@@ -265,6 +310,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     }
     values = {
         "workers": {"tiny": group},
+        "redis": {"cells": ["url", "b"]},
         "flower": {"enabled": True},
         "gateway": {
             "settings": {
@@ -275,7 +321,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     }
     objects, pods = render(yaml.safe_dump(values)), []
     secrets = {
-        "tokenwire-redis": {"url": cluster.redis.url},
+        "tokenwire-redis": {"url": cluster.redis.url, "b": cluster.add_cell().redis.url},
         "tokenwire-keys": {"keys.toml": '[app]\nkeys = ["key"]'},
         "tokenwire-flower": {"auth": "op:pw"},
     }
@@ -299,6 +345,7 @@ def test_each_container_works_as_a_process_and_a_model_scales_from_zero(cluster,
     assert gateway.post("/v1/generations", json=body, headers=using("key")).is_success
     assert 'tokenwire_queue_depth{model="tiny"} 1' in gateway.get("/metrics").text
     run("worker-tiny")
+    run("worker-tiny-b")
     assert (
         '"finish_reason":"max_length"'
         in gateway.get("/v1/generations/early/events", headers=using("key")).text

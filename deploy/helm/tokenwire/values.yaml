@@ -9,6 +9,7 @@ images:  # the Dockerfile's targets, which you build and push
 redis:
   secret: tokenwire-redis
   key: url
+  cells: []  # for several Redis servers: the Secret's keys that hold their URLs, such as [url, b, c]
 
 keys:
   secret: tokenwire-keys  # "" for none; then gateway.settings needs allow_anonymous
@@ -43,7 +44,8 @@ workers: {}
 workerDefaults:
   model: ""  # a hub name, or a folder on the cache's volume
   servedName: ""  # what clients ask for; the model's name by default
-  replicas: 1
+  cells: []  # those of redis.cells in which it runs; all by default
+  replicas: 1  # in each of its cells, like minReplicas and maxReplicas
   gpus: 1  # for each pod
   gpuResource: nvidia.com/gpu
   upstream:
@@ -71,6 +73,7 @@ workerDefaults:
 
 flower:
   enabled: false
+  cell: ""  # the one that it watches; the first by default
   secret: tokenwire-flower  # holds user:password
   key: auth
   settings: {}

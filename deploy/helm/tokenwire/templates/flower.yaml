@@ -1,5 +1,8 @@
 {{- if .Values.flower.enabled }}
 {{- $flower := .Values.flower }}
+{{- $cells := include "tokenwire.cells" . | fromJsonArray }}
+{{- $cell := $flower.cell | default (first $cells) }}
+{{- if not (has $cell $cells) }}{{ fail (printf "flower.cell: %s is not in redis.cells" $cell) }}{{ end }}
 {{- $component := list . "flower" -}}
 apiVersion: apps/v1
 kind: Deployment
@@ -21,7 +24,7 @@ spec:
           image: {{ .Values.images.gateway | quote }}
           command: [tokenwire, flower, --flower-host, 0.0.0.0, --flower-port, "5555"]
           ports: [{name: http, containerPort: 5555}]
-          {{- include "tokenwire.container" (list . $flower dict) | nindent 10 }}
+          {{- include "tokenwire.container" (list . $flower dict (list $cell)) | nindent 10 }}
             - name: TOKENWIRE_FLOWER_AUTH
               valueFrom:
                 secretKeyRef: {name: {{ quote $flower.secret }}, key: {{ quote $flower.key }}}

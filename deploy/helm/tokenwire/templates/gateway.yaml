@@ -38,7 +38,7 @@ spec:
           image: {{ .Values.images.gateway | quote }}
           command: [tokenwire, gateway, --host, 0.0.0.0, --port, "8000"]
           ports: [{name: http, containerPort: 8000}]
-          {{- include "tokenwire.container" (list . $gateway $settings) | nindent 10 }}
+          {{- include "tokenwire.container" (list . $gateway $settings (include "tokenwire.cells" . | fromJsonArray)) | nindent 10 }}
           resources: {{- toYaml $gateway.resources | nindent 12 }}
           startupProbe:
             httpGet: {path: /health, port: http}

@@ -37,13 +37,13 @@ spec:
       terminationGracePeriodSeconds: {{ $group.drainSeconds }}
       {{- if $upstream.engine }}
       {{- /* A sidecar: it is up before the worker starts, and stays until the worker has drained. */}}
-      initContainers: {{- include "tokenwire.engine" (list $name $group $gpus) | nindent 8 }}
+      initContainers: {{- include "tokenwire.engine" (list $group.name $group $gpus) | nindent 8 }}
       {{- end }}
       containers:
         - name: worker
           image: {{ $group.image | default (empty $upstream.url | ternary $.Values.images.worker $.Values.images.upstream) | quote }}
           command: [tokenwire, worker]
-          {{- include "tokenwire.container" (list $ $group $settings) | nindent 10 }}
+          {{- include "tokenwire.container" (list $ $group $settings (list $group.cell)) | nindent 10 }}
             - {name: TRITON_CACHE_DIR, value: /home/tokenwire/.cache/triton}
             {{- with $upstream.secret }}
             - name: TOKENWIRE_UPSTREAM_API_KEY
@@ -113,7 +113,8 @@ spec:
         serverAddress: {{ required "autoscaling needs monitoring.prometheusUrl" $.Values.monitoring.prometheusUrl | quote }}
         {{- /* Every gateway reports the whole pool. The queue alone would fall to zero under a load that is met. */}}
         query: {{ printf "max(tokenwire_queue_depth%s + tokenwire_running%s)" $series $series | quote }}
-        threshold: {{ quote .generationsPerWorker }}
+        {{- /* Each cell's Deployment reads that same figure, and is to take its share. */}}
+        threshold: {{ mulf .generationsPerWorker (len $group.cells) | quote }}
         {{- /* A scrape that fails must not read as an idle pool. */}}
         ignoreNullValues: "false"
 {{- end }}
