@@ -48,6 +48,8 @@ def main() -> None:
         "tokens in whole replies": verdict.tokens,
         "moved in mid-reply": chaos.moved,
         "begun in the small context": verdict.cut_short,
+        "stored in each cell": verdict.in_each_cell,
+        "in both cells": verdict.doubled,
         "explicit errors": verdict.errors,
         "answers to hogs": chaos.hogs.answers,
         "usage": verdict.usage,

@@ -17,6 +17,7 @@ def test_every_stream_is_whole_or_says_so_through_every_kind_of_fault(tmp_path, 
     assert verdict.problems == []
     assert (set(chaos.faults), chaos.moved >= 5) == (set(FAULTS + HOGS), True)
     assert {each.kind for each in chaos.streams if each.done or each.completion} == set(KINDS)
+    assert min(verdict.in_each_cell) >= 5
     assert chaos.hogs.answers.keys() == set(HOGS)
     assert chaos.hogs.answers["hoard"]["rate_limited"]
 

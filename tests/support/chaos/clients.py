@@ -28,7 +28,7 @@ class Setback(NamedTuple):
 
     code: str
     message: str
-    began: float
+    began: float  # on the clock that Redis reads too
     ended: float
 
 
@@ -93,13 +93,13 @@ class Clients:
     async def follow(self, stream):
         connect = getattr(self, f"_{stream.kind}")
         while True:
-            began = time.monotonic()
+            began = time.time()
             with suppress(*BREAKS):
                 await connect(stream, self._choose_gateway())
             if stream.kind not in RESUMING and not stream.has_ended:
                 stream.error = BROKEN
             if stream.error:
-                setback = Setback(stream.error, stream.message, began, time.monotonic())
+                setback = Setback(stream.error, stream.message, began, time.time())
                 stream.setbacks.append(setback)
             if stream.kind in RESUMING and stream.error == "unavailable":
                 stream.error = None

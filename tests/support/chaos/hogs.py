@@ -98,8 +98,7 @@ class Hogs:
         await asyncio.gather(*map(poll, ["/ready", "/metrics"] * 5))
 
     async def _publish_junk(self, hog):
-        def publish():
-            client = self._cluster.redis.client
+        def publish(client):
             pipeline = client.pipeline(transaction=False)
             for channel in {keys.CHANNEL + "check", *client.pubsub_channels(keys.VERSION + "*")}:
                 for junk in _JUNK:
@@ -107,8 +106,10 @@ class Hogs:
             return sum(pipeline.execute())
 
         for _ in _while(_SECONDS):
-            with suppress(redis.RedisError):
-                self.answers[hog]["received"] += await asyncio.to_thread(publish)
+            for cell in self._cluster.cells:
+                with suppress(redis.RedisError):
+                    received = await asyncio.to_thread(publish, cell.redis.client)
+                    self.answers[hog]["received"] += received
             await asyncio.sleep(0.1)
 
     async def _slow_regex(self, hog):
@@ -141,10 +142,13 @@ class Hogs:
             piece = body | {"chat_template_kwargs": {"ballast": "x" * size}}
             for _ in _while(20):
                 _, error = await self._call(hog, "generations", piece, "hoarder")
-                if error == "rate_limited" or (error and self._cluster.is_full()):
+                if error == "rate_limited" or (error and await self._is_a_cell_full()):
                     break
         await asyncio.sleep(_SECONDS)
         await self._delete_all(hog, "hoarder")
+
+    async def _is_a_cell_full(self):
+        return await asyncio.to_thread(any, (cell.is_full() for cell in self._cluster.cells))
 
     async def _large_refusals(self, hog):
         body = {"model": "tiny", "messages": ask("Hi"), "max_tokens": 1}

@@ -12,7 +12,7 @@ import aiohttp
 import redis
 
 from tests.support.chaos.clients import KINDS, STREAM_SECONDS, Clients, new_stream
-from tests.support.chaos.faults import FAILOVERS, FAULTS, GATEWAY_FAULTS, Victim
+from tests.support.chaos.faults import CELL_FAULTS, FAILOVERS, FAULTS, GATEWAY_FAULTS, Victim
 from tests.support.chaos.hogs import HOGS, Hogs
 from tests.support.chaos.verdict import Verdict
 
@@ -42,7 +42,8 @@ class Chaos:
             self._exited += self._cluster.revive()
             verdict = Verdict(self._cluster, self.streams, self._spans)
             verdict.problems += self.hogs.problems
-            self._cluster.wait_until_idle()
+            for cell in self._cluster.cells:
+                cell.wait_until_idle()
             for process in (*self._cluster.gateways, *self._cluster.workers):
                 if process.exit_code is not None or process in self._exited:
                     verdict.problems.append(f"{process.log.name}: exited by itself")
@@ -76,9 +77,10 @@ class Chaos:
                 self.faults[fault] += 1
                 if fault not in HOGS:
                     await asyncio.sleep(self._rng.uniform(0.05, 0.4))
-                if fault in lasting:
-                    await lasting[fault]
-                if fault in GATEWAY_FAULTS + HOGS:
+                for earlier in CELL_FAULTS if fault in CELL_FAULTS else [fault]:
+                    if earlier in lasting:
+                        await lasting[earlier]
+                if fault in GATEWAY_FAULTS + CELL_FAULTS + HOGS:
                     lasting[fault] = group.create_task(self._strike(fault))
                 elif fault == "cut sockets":
                     clients.cut()
@@ -88,14 +90,14 @@ class Chaos:
             self._over = True
 
     async def _strike(self, fault):
-        began, already, first = time.monotonic(), list(self._open.values()), len(self.streams)
+        began, already, first = time.time(), list(self._open.values()), len(self.streams)
         unanswered = [stream for stream in already if not stream.frames]
         if fault in HOGS:
             await self.hogs.strike(fault)
         else:
             await asyncio.to_thread(self._cluster.strike, fault)
-            self._spans.append((fault, began, time.monotonic()))
-        self.seconds[fault] += time.monotonic() - began
+            self._spans.append((fault, began, time.time()))
+        self.seconds[fault] += time.time() - began
         if fault in FAILOVERS:
             for stream in already + self.streams[first:]:
                 stream.exposed = True
@@ -106,12 +108,13 @@ class Chaos:
         while not self._over:
             await asyncio.sleep(0.1)
             self._exited += await asyncio.to_thread(self._cluster.revive)
-            with suppress(redis.RedisError):
-                fields = ("worker", "state", "first_token")
-                records = await asyncio.to_thread(self._cluster.open_records, *fields)
-                for address, (worker, state, has_begun) in records.items():
-                    if state == "running" and has_begun:
-                        self._workers[address].add(worker)
+            for cell in self._cluster.cells:
+                with suppress(redis.RedisError):
+                    fields = ("worker", "state", "first_token")
+                    records = await asyncio.to_thread(cell.open_records, *fields)
+                    for address, (worker, state, has_begun) in records.items():
+                        if state == "running" and has_begun:
+                            self._workers[address, cell].add(worker)
 
     async def _stream(self, clients, kind):
         while not self._over:
