@@ -165,7 +165,8 @@ def variables_of(container, secrets):
         if source := variable.get("valueFrom", {}).get("secretKeyRef"):
             found[variable["name"]] = secrets[source["name"]][source["key"]]
         else:
-            found[variable["name"]] = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], variable["value"])  # fmt: skip
+            value = re.sub(r"\$\((\w+)\)", lambda name: found[name[1]], variable["value"])
+            found[variable["name"]] = value
     return found
 
 
@@ -177,7 +178,7 @@ def test_gateways_get_every_cell_and_a_group_has_workers_in_each_of_its_own():
     }
     names = [name.removeprefix("tokenwire-") for kind, name in objects if kind == "Deployment"]
     containers = {name: pod_of(objects, name)["containers"][0] for name in names}
-    urls = {name: variables_of(each, secrets)["TOKENWIRE_REDIS_URL"] for name, each in containers.items()}  # fmt: skip
+    urls = {name: variables_of(each, secrets)["TOKENWIRE_REDIS_URL"] for name, each in containers.items()}
     assert urls == {
         "gateway": "A B C",
         "flower": "B",

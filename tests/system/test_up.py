@@ -21,6 +21,7 @@ def test_usage_and_background_replies_outlive_up(tmp_path, model_folder):
     table = f'[chat]\nmodel = "{model_folder()}"\naliases = ["gpt-*"]\n'
     (tmp_path / "pool.toml").write_text(table)
     command = [*TOKENWIRE, "up", "--config", "pool.toml", "--port", str(port), "--device", "cpu"]
+    command += ["--processes", "2"]
     up = Process(command, tmp_path / "up.log", environment() | {"XDG_DATA_HOME": str(home)})
     client = Client(url)
     request = {"prompt": "Hello", "model": "gpt-4o", "seed": 1, "ignore_eos": True}

@@ -69,11 +69,7 @@ class Victim(Cell):
         self.replicated = set()  # the ids and request ids that the last promoted replica had open
         (self.folder / "second").mkdir()
         self.second = Cell(self.folder / "second", model)
-        self.cells = (self, self.second)
-
-    def __exit__(self, *exception):
-        self.second.__exit__(*exception)
-        super().__exit__(*exception)
+        self.cells.append(self.second)
 
     def populate(self, megabytes):
         for server in (self.redis.primary, self.redis.replica, self.second.redis):
