@@ -178,7 +178,10 @@ def test_gateways_get_every_cell_and_a_group_has_workers_in_each_of_its_own():
     }
     names = [name.removeprefix("tokenwire-") for kind, name in objects if kind == "Deployment"]
     containers = {name: pod_of(objects, name)["containers"][0] for name in names}
-    urls = {name: variables_of(each, secrets)["TOKENWIRE_REDIS_URL"] for name, each in containers.items()}
+    urls = {
+        name: variables_of(each, secrets)["TOKENWIRE_REDIS_URL"]
+        for name, each in containers.items()
+    }
     assert urls == {
         "gateway": "A B C",
         "flower": "B",

@@ -7,12 +7,13 @@ from contextlib import ExitStack, suppress
 from enum import Enum, auto
 from typing import Any, NamedTuple, cast
 
+from pydantic_core import from_json
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from tokenwire.bus.log.entries import Entry
 from tokenwire.errors import TokenwireError, unavailable
-from tokenwire.protocol import Frame
+from tokenwire.protocol import Event, Frame
 from tokenwire_gateway.access.caller import Caller, key_removed
 from tokenwire_gateway.access.calls import note_error
 from tokenwire_gateway.api import sse
@@ -45,8 +46,14 @@ class Translator(ReplyReader):
 
     async def take(self, index: int, frames: list[Frame]) -> None:
         """Translate frames of the call's generation at `index`, or raise its failure."""
+        if len(frames) == 1 and frames[0].type == "token":  # most often, and too short for turns
+            self.take_event(index, from_json(frames[0]))
+            return
         async for event in parsed(frames):
-            self.read(event)
+            self.take_event(index, event)
+
+    def take_event(self, index: int, event: Event) -> None:
+        self.read(event)
 
     def whole(self) -> Json:
         """The finished answer, if it is not streamed."""

@@ -1,10 +1,10 @@
 """The protocol's events as SSE, under ids from which an EventSource resumes by itself."""
 
-import json
 import re
 import zlib
 from typing import NamedTuple, Self
 
+from pydantic_core import from_json
 from starlette.responses import Response
 
 from tokenwire.errors import TokenwireError, invalid
@@ -43,7 +43,7 @@ class EventStream(Translator):
     async def take(self, index: int, frames: list[Frame]) -> None:
         turns = Turns()
         for frame in frames:
-            event = scores_head(frame) if frame.type == "prompt_scores" else json.loads(frame)
+            event = scores_head(frame) if frame.type == "prompt_scores" else from_json(frame)
             if "seq" in event:
                 self._crc = zlib.crc32(event.get("text", "").encode(), self._crc)
                 self.unsent.append(b"id: %d-%d\n" % (event["seq"], self._crc))

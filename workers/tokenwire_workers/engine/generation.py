@@ -88,6 +88,10 @@ class Generation:
         return bool(self.checks.pending)
 
     @property
+    def may_have_news(self) -> bool:
+        return self.finished or self.is_withheld or not self.outbox.is_empty
+
+    @property
     def new_tokens(self) -> int:
         return len(self.token_ids) - self.inherited
 
@@ -125,6 +129,11 @@ class Generation:
             self._prompt_scores.add(self._score(each))
         if self._is_full():
             self.finish("max_length")
+
+    @property
+    def is_steered(self) -> bool:
+        """Some tokens may not fit."""
+        return bool(self._constraint or self.text.way_out_of_thought())
 
     @property
     def has_slow_masks(self) -> bool:

@@ -12,6 +12,7 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.engine.generation import Generation
+from tokenwire_workers.engine.outbox import has_news
 
 # One that only waits has nothing to publish, but must hear of its stop.
 _POLL_INTERVAL = 0.1
@@ -141,12 +142,15 @@ class Engine:
         updates: dict[Generation, Update] = {}
         leaving: dict[Generation, Future[str]] = {}
         for generation in list(self._running):
+            is_released = generation.claim.fence in self._to_release
+            if not (generation in polled or is_released or generation.may_have_news):
+                continue
             update = generation.take_update()
-            if update["fence"] in self._to_release:
+            if is_released:
                 update["release"] = True
             if "finish" in update or "release" in update:
                 leaving[generation] = self._remove(generation)  # or it would run past its end
-            elif not (generation in polled or _has_news(update)):
+            elif not (generation in polled or has_news(update)):
                 continue
             updates[generation] = update
         if updates and self._publisher:
@@ -183,7 +187,3 @@ class Engine:
         self._isolated.pop(generation, None)
         self._to_release.discard(generation.claim.fence)
         return self._running.pop(generation)
-
-
-def _has_news(update: Update) -> bool:
-    return bool(update["events"] or update["record"]) or "draft" in update

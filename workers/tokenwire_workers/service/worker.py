@@ -100,6 +100,7 @@ def _join_pool(
     def ready(**_: Any) -> None:
         heartbeat.start()
         gc.freeze()  # a full collection over the libraries would stall every stream
+        gc.set_threshold(5000, 10, 100)  # above what a step holds, or every token would be scanned
         log.info(
             "%s serves %s on %s: %s back end, %d slots, context of %d tokens, %s",
             *(info.name, info.model, info.device, info.backend, info.slots, info.context, remarks),

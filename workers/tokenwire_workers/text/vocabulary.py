@@ -25,6 +25,7 @@ class Vocabulary:
             self._decode = partial(backend.decode, skip_special_tokens=False)
         else:
             self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
+        self._has_own_spaces = bool(backend) and type(backend.decoder).__name__ == "ByteLevel"
         special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = special | set(tokenizer.all_special_ids) | set(eos_ids)
         ids_by_name = tokenizer.get_vocab()
@@ -54,7 +55,7 @@ class Vocabulary:
         alone = self._alone(token)
         if isinstance(alone, bytes):
             return alone
-        if previous is None:
+        if previous is None or self._has_own_spaces:
             return alone.encode()
         together: str = self._decode([previous, token])
         return together[len(self._alone(previous)) :].encode()

@@ -93,9 +93,17 @@ class Continuation:
 
     def add_token(self) -> bool:
         """Add the next pending token if it fits, and say whether it did."""
-        generation, sampled, began = self.generation, self._pending.popleft(), thread_time()
-        token = sampled.token_id
-        assert token is not None
+        sampled = self._pending.popleft()
+        assert sampled.token_id is not None
+        if self.generation.is_steered and not self._fits(sampled.token_id):
+            self._refused.append(sampled.token_id)
+            self._pending.clear()
+            return False
+        self._add(sampled)
+        return True
+
+    def _fits(self, token: int) -> bool:
+        generation, began = self.generation, thread_time()
         if self.checks_by_mask:
             banned = generation.banned_tokens()
             fits = not generation.finished and (banned is None or not banned[token])
@@ -103,11 +111,6 @@ class Continuation:
             fits = generation.fits(token)
         if thread_time() - began > _SLOW_SECONDS:
             self._by_mask_until = len(generation.token_ids) + _TOKENS_BY_MASK
-        if fits:
-            self._add(sampled)
-        else:
-            self._refused.append(token)
-            self._pending.clear()
         return fits
 
     def end_call(self) -> None:

@@ -27,8 +27,8 @@ _WAIT_SECONDS = 0.02
 _TOKENS_PER_TURN = 4
 _STEP_SECONDS = 0.02
 # A server sends a step's tokens one by one. To publish each few as they come would cost more than
-# the tokens do, so after the first a step waits for the rest: this long for each other reply.
-_GATHER_SECONDS, _MOST_GATHER_SECONDS = 0.00004, 0.005
+# the tokens do, so a step waits for the rest while they keep coming, for so many short pauses.
+_PAUSE_SECONDS, _MOST_PAUSES = 0.001, 8
 _MOST_FAILURES = 3  # of one generation's calls in a row, on an engine that is otherwise well
 _HEADROOM = 16  # tokens of a shared context, for what the engine has run ahead or proposed
 
@@ -48,6 +48,10 @@ class _State:
     choices: Future[Choices] | None = None  # the last that were ordered
     has_room: bool = True
     turn_at: float = 0
+
+    @property
+    def awaits_server(self) -> bool:
+        return bool(self.call) and not (self.inbox or self.continuation.has_tokens)
 
 
 class UpstreamDecoder:
@@ -86,11 +90,6 @@ class UpstreamDecoder:
 
     def step(self, generations: list[Generation]) -> None:
         self.in_step = generations  # all are suspects, should this raise
-        before = [_mark(generation) for generation in generations]
-        self._exchange(generations)
-        self.in_step = [g for g, mark in zip(generations, before, strict=True) if _mark(g) != mark]
-
-    def _exchange(self, generations: list[Generation]) -> None:
         for set_aside in self._states.keys() - generations:  # while another must run alone
             self.forget(set_aside)
         for generation in generations:
@@ -98,15 +97,21 @@ class UpstreamDecoder:
                 self._states[generation] = _State(Continuation(generation, self._defaults))
                 self._news.put(None)
         self._receive()
-        self._share_room()
-        deadline = monotonic() + _STEP_SECONDS
-        for state in sorted(self._states.values(), key=lambda state: state.turn_at):
-            state.turn_at = monotonic()
+        if self._room < math.inf:
+            self._share_room()
+        due = [state for state in self._states.values() if not state.awaits_server]
+        deadline, changed = monotonic() + _STEP_SECONDS, []
+        for state in sorted(due, key=lambda state: state.turn_at):
+            generation, state.turn_at = state.continuation.generation, monotonic()
+            seq = generation.outbox.seq
             if self._take_turn(state):
                 self._news.put(None)
+            if generation.outbox.seq != seq or generation.finished:
+                changed.append(generation)
             if monotonic() > deadline:
                 self._news.put(None)
                 break
+        self.in_step = changed
 
     def forget(self, generation: Generation) -> None:
         generation.cancel_choices()
@@ -118,8 +123,12 @@ class UpstreamDecoder:
             first = self._news.get(timeout=_WAIT_SECONDS)
         except Empty:
             return
-        if first:
-            sleep(min(_GATHER_SECONDS * (len(self._states) - 1), _MOST_GATHER_SECONDS))
+        counted = 0
+        for _ in range(_MOST_PAUSES if first else 0):
+            before, counted = counted, 1 + self._news.qsize()
+            if counted == before or counted >= len(self._states):
+                break
+            sleep(_PAUSE_SECONDS)
         others = [self._news.get() for _ in range(self._news.qsize())]
         for state, number, news in filter(None, [first, *others]):
             if number == state.calls:
@@ -138,6 +147,8 @@ class UpstreamDecoder:
         """Add a few tokens, or make a call. Returns whether it has more to do at once."""
         continuation = state.continuation
         for _ in range(_TOKENS_PER_TURN):
+            if state.awaits_server:
+                return False
             if state.inbox and not continuation.has_tokens:
                 self._take(state, state.inbox.popleft())
             if continuation.generation.finished:
@@ -216,8 +227,3 @@ class UpstreamDecoder:
             state.call, state.calls = None, state.calls + 1
             state.inbox.clear()
             state.continuation.end_call()
-
-
-def _mark(generation: Generation) -> tuple[int, bool]:
-    """Changes when a generation has something new to publish."""
-    return generation.outbox.seq, generation.finished

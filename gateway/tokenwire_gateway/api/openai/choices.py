@@ -5,14 +5,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from typing import ClassVar
 
-from tokenwire.protocol import Event, Frame, Score, outcome_of
+from tokenwire.protocol import Event, Score, outcome_of
 from tokenwire.request import Request
 from tokenwire_gateway.api import sse
 from tokenwire_gateway.api.answer import Answer, Json, Translator
 from tokenwire_gateway.api.call import HttpCall
 from tokenwire_gateway.api.openai.requests import ChoicesCall
 from tokenwire_gateway.api.openai.snapshots import Snapshots
-from tokenwire_gateway.streams.events import parsed
 from tokenwire_gateway.streams.reply import failure_of
 
 
@@ -75,12 +74,8 @@ class Choices(Translator, ABC):
             reason = "tool_calls"
         return {"finish_reason": reason} | native_reason(done)
 
-    async def take(self, index: int, frames: list[Frame]) -> None:
+    def take_event(self, index: int, event: Event) -> None:
         # A chunk is one token with its scores, whatever it holds, so there are no blocks to read.
-        async for event in parsed(frames):
-            self._add(index, event)
-
-    def _add(self, index: int, event: Event) -> None:
         if "tool_calls" in event:
             self._with_calls.add(index)
         if event["type"] == "accepted":
