@@ -17,7 +17,7 @@ from tokenwire_gateway.access.caller import Caller, bearer, key_removed, unautho
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
-from tokenwire_gateway.web.protocols import AUTHENTICATED
+from tokenwire_gateway.web.protocols import AUTHENTICATED, SEND_AT_ONCE
 from tokenwire_gateway.web.sizes import check_size
 
 _AUTH_SECONDS = 10
@@ -76,15 +76,17 @@ class Socket(ABC):
         if self._caller and self._caller.owner != caller.owner:
             raise unauthorized("a new token must be for the same owner")
         self._caller = caller
-        self._socket.scope.setdefault("state", {})[AUTHENTICATED] = True
+        self._socket.scope["state"][AUTHENTICATED] = True
         left = caller.expires_at - time.time() if caller.expires_at else None
         self._expire_in(left, "the token has expired", caller.revoked)
         return caller
 
     async def send(self, frames: Iterable[str]) -> None:
+        send_at_once = self._socket.scope["state"][SEND_AT_ONCE]
         try:
             for frame in frames:
-                await self._socket.send({"type": "websocket.send", "text": frame})
+                if not send_at_once(frame):
+                    await self._socket.send({"type": "websocket.send", "text": frame})
         except _SEND_FAILURES:
             self._hang_up()
             raise SocketClosed from None

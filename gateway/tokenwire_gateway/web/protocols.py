@@ -11,11 +11,13 @@ from typing import Any
 
 from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
 from uvicorn.protocols.websockets.websockets_sansio_impl import WebSocketsSansIOProtocol
+from websockets.protocol import OPEN
 
 from tokenwire_gateway.streams.fairness import take_turn
 
 HEAD_BYTES = 128 * 2**10  # of a request's line and headers, and of all that precedes a credential
 AUTHENTICATED = "authenticated"  # in the state of a socket's scope, once its caller is known
+SEND_AT_ONCE = "send at once"  # there too, once it is accepted
 _SLICE_BYTES = 4096
 _PARSE_SECONDS = 0.005
 
@@ -106,9 +108,17 @@ class SocketProtocol(_Paced, WebSocketsSansIOProtocol):
             super().data_received(data)
 
     async def send(self, message: Any) -> None:
-        if not self.writable.is_set():  # only then, since a timer for each token is dear
-            await asyncio.wait_for(self.writable.wait(), self.ping_timeout)
+        async with asyncio.timeout(self.ping_timeout):  # uvicorn would wait for good
+            await self.writable.wait()
+        self.scope["state"][SEND_AT_ONCE] = self._send_at_once
         await super().send(message)
+
+    def _send_at_once(self, text: str) -> bool:
+        """False if it is for `send` to wait or to fail. This spares a token four coroutines."""
+        if is_ready := self.conn.state is OPEN and self.writable.is_set() and self._is_open():
+            self.conn.send_text(text.encode())
+            self.transport.write(b"".join(self.conn.data_to_send()))
+        return is_ready
 
     def _parse(self, data: bytes) -> None:
         WebSocketsSansIOProtocol.data_received(self, data)
