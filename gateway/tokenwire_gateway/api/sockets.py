@@ -39,6 +39,7 @@ class Socket(ABC):
     ) -> None:
         self.generations = generations
         self._socket = socket
+        self._state = socket.scope.setdefault("state", {})  # shared with `SocketProtocol`
         self._authenticator = authenticator
         self._caller: Caller | None = None
         self._expiry: asyncio.Task[None] | None = None
@@ -76,16 +77,16 @@ class Socket(ABC):
         if self._caller and self._caller.owner != caller.owner:
             raise unauthorized("a new token must be for the same owner")
         self._caller = caller
-        self._socket.scope["state"][AUTHENTICATED] = True
+        self._state[AUTHENTICATED] = True
         left = caller.expires_at - time.time() if caller.expires_at else None
         self._expire_in(left, "the token has expired", caller.revoked)
         return caller
 
     async def send(self, frames: Iterable[str]) -> None:
-        send_at_once = self._socket.scope["state"][SEND_AT_ONCE]
+        send_at_once = self._state.get(SEND_AT_ONCE)
         try:
             for frame in frames:
-                if not send_at_once(frame):
+                if not (send_at_once and send_at_once(frame)):
                     await self._socket.send({"type": "websocket.send", "text": frame})
         except _SEND_FAILURES:
             self._hang_up()
