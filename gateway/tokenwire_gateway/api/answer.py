@@ -228,9 +228,8 @@ class Answer(Response):
                 self._translator.unsent.clear()
                 if body or not more:
                     self._idle = False
-                    await self._send(
-                        {"type": "http.response.body", "body": body, "more_body": more}
-                    )
+                    message = {"type": "http.response.body", "body": body, "more_body": more}
+                    await self._send(message)
         except OSError:
             raise _ClientGone from None
 

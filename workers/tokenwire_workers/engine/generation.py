@@ -88,10 +88,6 @@ class Generation:
         return bool(self.checks.pending)
 
     @property
-    def may_have_news(self) -> bool:
-        return self.finished or self.is_withheld or not self.outbox.is_empty
-
-    @property
     def new_tokens(self) -> int:
         return len(self.token_ids) - self.inherited
 

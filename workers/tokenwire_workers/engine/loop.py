@@ -12,7 +12,6 @@ from tokenwire.errors import TokenwireError
 from tokenwire.logs import about
 from tokenwire_workers.engine.decoder import Decoder
 from tokenwire_workers.engine.generation import Generation
-from tokenwire_workers.engine.outbox import has_news
 
 # One that only waits has nothing to publish, but must hear of its stop.
 _POLL_INTERVAL = 0.1
@@ -143,14 +142,15 @@ class Engine:
         leaving: dict[Generation, Future[str]] = {}
         for generation in list(self._running):
             is_released = generation.claim.fence in self._to_release
-            if not (generation in polled or is_released or generation.may_have_news):
+            has_news = generation.outbox.has_news or generation.finished or generation.is_withheld
+            if not (generation in polled or is_released or has_news):
                 continue
             update = generation.take_update()
             if is_released:
                 update["release"] = True
             if "finish" in update or "release" in update:
                 leaving[generation] = self._remove(generation)  # or it would run past its end
-            elif not (generation in polled or has_news(update)):
+            elif generation.is_withheld and generation not in polled:
                 continue
             updates[generation] = update
         if updates and self._publisher:

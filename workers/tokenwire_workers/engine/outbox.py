@@ -14,10 +14,6 @@ def reason_for(error: TokenwireError) -> FinishReason:
     return "constraint_violation" if error.code == "constraint_violation" else "error"
 
 
-def has_news(update: Update) -> bool:
-    return bool(update["events"] or update["record"]) or "draft" in update
-
-
 class Outbox:
     """Numbers a generation's events, and gathers them and its record's changes into updates."""
 
@@ -29,8 +25,8 @@ class Outbox:
         self._update = self._empty_update()
 
     @property
-    def is_empty(self) -> bool:
-        return not has_news(self._update)
+    def has_news(self) -> bool:
+        return bool(self._update["events"] or self._update["record"]) or "draft" in self._update
 
     def emit(self, kind: str, **fields: Any) -> None:
         self.seq += 1

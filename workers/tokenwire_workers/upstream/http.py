@@ -62,7 +62,10 @@ class Http:
                     *lines, unread = unread.split(b"\n")
                     for line in lines:
                         if line.startswith(b"data: {"):
-                            yield _event(path, line)
+                            event = from_json(line.removeprefix(b"data: "))
+                            if error := event.get("error"):
+                                raise _failure(error.get("code"), path, error["message"])
+                            yield event
 
     @asynccontextmanager
     async def _request(
@@ -94,13 +97,6 @@ class Http:
         if no_tls and self.url.startswith("https"):
             cause = f"{cause}; if it serves plain HTTP, write http://"
         return EngineFailure(f"can't be reached: {cause}")
-
-
-def _event(path: str, line: bytearray) -> Any:
-    event = from_json(line.removeprefix(b"data: "))
-    if "error" in event:
-        raise _failure(event["error"].get("code"), path, event["error"]["message"])
-    return event
 
 
 async def _message(response: aiohttp.ClientResponse) -> str:
