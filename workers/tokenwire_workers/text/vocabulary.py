@@ -25,7 +25,7 @@ class Vocabulary:
             self._decode = partial(backend.decode, skip_special_tokens=False)
         else:
             self._decode = partial(tokenizer.decode, clean_up_tokenization_spaces=False)
-        self._has_own_spaces = bool(backend) and type(backend.decoder).__name__ == "ByteLevel"
+        self._has_own_spaces = type(backend and backend.decoder).__name__ == "ByteLevel"
         special = {id for id, token in tokenizer.added_tokens_decoder.items() if token.special}
         self._hidden = special | set(tokenizer.all_special_ids) | set(eos_ids)
         ids_by_name = tokenizer.get_vocab()
