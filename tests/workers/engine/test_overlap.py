@@ -80,8 +80,8 @@ class Partial(Repeater):
 def test_nothing_is_sent_for_one_that_only_waits(monkeypatch):
     monkeypatch.setattr("tokenwire_workers.engine.loop._POLL_INTERVAL", float("inf"))
     bus = Bus(Partial(), generation("a", 2), generation("b", 1))
-    bus.expect((0, 1), (0, 0))  # the second's record gets its first tail
-    bus.answers.put(["running", "running"])
+    bus.expect((0, 1))
+    bus.answers.put(["running"])
     for update in [(1, 1), (0, 1)]:
         bus.expect(update)
         bus.answers.put(["max_length"])
