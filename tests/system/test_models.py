@@ -3,6 +3,7 @@
 import random
 
 import pytest
+import torch
 from transformers import AutoTokenizer
 
 from tests.support.cluster import wait_for
@@ -90,6 +91,32 @@ def test_chat_with_the_default_model(cluster):
         assert "Paris" in "".join(token.text for token in stream)
     assert stream.token_ids == reference(DEFAULT_MODEL, prompt, 20)[0]
     assert stream.usage["prompt_tokens"] == len(prompt)
+
+
+def test_a_hybrid_models_chat_is_cached_and_outlives_a_stop_and_a_worker(cluster, model_folder):
+    folder = model_folder("qwen3_5")
+    first = cluster.add_worker(model=folder, step_seconds=0.01)
+    tokenizer, stock = AutoTokenizer.from_pretrained(folder), load_stock(folder)
+    messages = [{"role": "user", "content": "Tell me of rivers. " * 20}]
+    asked = {"messages": messages, "temperature": 0, "ignore_eos": True}
+    with cluster.add_gateway().wire() as wire:
+        wire.send("generate", id="stopped", max_tokens=500, **asked)
+        wire.until("token", 3)
+        wire.send("stop", id="stopped")
+        assert wire.until("done")[-1]["finish_reason"] == "user_stopped"
+        messages += [{"role": "assistant", "content": "Wet."}, {"role": "user", "content": "More"}]
+        usage = wire.generate(max_tokens=1, **asked)[-1]["usage"]
+        assert usage["cached_tokens"] >= 0.8 * usage["prompt_tokens"]
+
+        wire.send("generate", max_tokens=100, **asked)
+        frames = wire.until("token", 3)
+        first.kill()
+        second = cluster.add_worker(model=folder)
+        frames += wire.until("done")
+    prompt = tokenizer.apply_chat_template(messages, add_generation_prompt=True)["input_ids"]
+    logits = stock(torch.tensor([prompt + ids_of(frames)]), use_cache=False).logits[0]
+    assert ids_of(frames) == logits[len(prompt) - 1 : -1].argmax(1).tolist()
+    assert (len(ids_of(frames)), cluster.info(second).backend) == (100, "batched")
 
 
 @pytest.mark.gpu

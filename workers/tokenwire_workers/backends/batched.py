@@ -81,7 +81,7 @@ class Batched:
             _set_attention(model, IMPLEMENTATION)
             self._long_rope = install_long_rope(model)
             self._find_shapes(hardware.device, states)
-        except (AttributeError, IndexError, TypeError, ValueError) as error:
+        except (AttributeError, LookupError, RuntimeError, TypeError, ValueError) as error:
             raise Unsupported(f"it doesn't run on packed tokens ({error})") from error
         make_cache = self._choose_cache(hardware)
         self._allocate(make_cache, *self._count_pages(hardware, max_tokens))

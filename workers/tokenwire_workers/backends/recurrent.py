@@ -68,12 +68,12 @@ class Recurrence:
         return self.states[self._used - 1]
 
     def _find_taps(self, kept: int) -> tuple[Tensor, Tensor]:
-        """Each row's inputs and each chunk's last ones, among all states and then all rows."""
+        """The inputs before each row, and each chunk's last ones, among all states and then all rows."""
         first_rows, counts, _, _ = self._batch.spans.T
         arange = partial(torch.arange, device=counts.device)
 
-        def before(chunks: Tensor, ends: Tensor, count: int) -> Tensor:
-            rows = ends[:, None] + arange(-count, 0)
+        def before(chunks: Tensor, ends: Tensor) -> Tensor:
+            rows = ends[:, None] + arange(-kept, 0)
             offsets = rows - first_rows[chunks, None]
             in_states = (chunks[:, None] + 1) * kept + offsets
             return torch.where(offsets < 0, in_states, len(counts) * kept + rows)
@@ -81,8 +81,7 @@ class Recurrence:
         rows = arange(len(self._batch.tokens))
         # Rows that only pad a step count as the last chunk's.
         chunks = torch.bucketize(rows, counts.cumsum(0), right=True).clamp(max=len(counts) - 1)
-        last = before(arange(len(counts)), first_rows + counts, kept)
-        return before(chunks, rows + 1, kept + 1), last
+        return before(chunks, rows).T.contiguous(), before(arange(len(counts)), first_rows + counts)
 
     def _convolve(
         self, conv: Any, x: Tensor, *_: Any, activation: str | None = None, **__: Any
@@ -93,11 +92,14 @@ class Recurrence:
             self._weights[conv] = conv.weight[:, 0].T.float().contiguous()
         if kept not in self._taps:
             self._taps[kept] = self._find_taps(kept)
-        states, (taps, last) = self._next_states(x, kept, x.shape[1]), self._taps[kept]
+        weights, (taps, last) = self._weights[conv], self._taps[kept]
+        states = self._next_states(x, kept, x.shape[1])
         inputs = torch.cat((states.index_select(0, spans[:, 2]).flatten(0, 1), x[0].T))
         states.index_copy_(0, spans[:, 3], functional.embedding(last, inputs))
-        out = (functional.embedding(taps, inputs) * self._weights[conv]).sum(1)
-        out = out if conv.bias is None else out + conv.bias
+        out = inputs[-x.shape[2] :] * weights[-1]
+        for tap in range(kept):  # all at once would take four times the memory, and be slower
+            out.addcmul_(inputs.index_select(0, taps[tap]), weights[tap])
+        out = out if conv.bias is None else out.add_(conv.bias)
         out = ACT2FN[activation](out) if activation else out
         return out.to(x.dtype).T[None]
 
