@@ -3,7 +3,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tokenwire_workers.batch import PAGE
-from tokenwire_workers.causal.scheduler import Scheduler, Sequence
+from tokenwire_workers.causal.scheduler import Scheduler
+from tokenwire_workers.causal.sequence import Sequence
 
 
 def step(scheduler, sequences):

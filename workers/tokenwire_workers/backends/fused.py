@@ -61,7 +61,6 @@ class Fused:
             "up": config.intermediate_size,
         }
         self._buffers: dict[str, Floats] = {}
-        self._buffer_rows = 0
         logit_rows = max(hardware.max_batch, self.rules.proposal_rows)
         self._logits = aligned((logit_rows, padded(self._vocab_size)))
         self._work = sum(each.size for each in (*weights.values(), self._embedding_and_head.head))
@@ -82,12 +81,11 @@ class Fused:
         pass
 
     def _buffers_for(self, rows: int) -> llama.Buffers:
-        if self._buffer_rows < rows:
+        if len(self._buffers.get("hidden", ())) < rows:
             self._buffers = {
                 name: aligned((2 * rows, count_blocks(width) * BLOCK + _SKEW))
                 for name, width in self._widths.items()
             }
-            self._buffer_rows = 2 * rows
         return llama.Buffers(**{name: buffer[:rows] for name, buffer in self._buffers.items()})
 
 

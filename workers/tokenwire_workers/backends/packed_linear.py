@@ -38,9 +38,8 @@ class PackedLinear(nn.Module):
 class PackedEmbedding(nn.Module):
     """An embedding that looks rows up in packed weights, which a tied head can share."""
 
-    def __init__(self, panels: Panels, scale: torch.Tensor | None = None) -> None:
+    def __init__(self, panels: Panels, scale: float | None) -> None:
         super().__init__()
-        self.weight = _Table(panels)
         self._panels = panels
         self._scale = scale
 
@@ -48,12 +47,10 @@ class PackedEmbedding(nn.Module):
         rows = unpack_rows(self._panels, tokens.numpy())
         return rows if self._scale is None else rows * self._scale
 
-
-class _Table:
-    """Stands in for an embedding's weight, of which Gemma 4 reads one row by itself."""
-
-    def __init__(self, panels: Panels) -> None:
-        self._panels = panels
+    @property
+    def weight(self) -> "PackedEmbedding":
+        """Gemma 4 reads one row of it by itself."""
+        return self
 
     def __getitem__(self, at: tuple[int, slice]) -> torch.Tensor:
         row, columns = at
@@ -113,16 +110,13 @@ def pack_model(model: nn.Module, thread_pool: ThreadPool) -> None:
     pack_experts(model, thread_pool)
     for parent in list(model.modules()):
         for name, layer in list(parent.named_children()):
+            scale = getattr(layer, "scalar_embed_scale", None)
             # Exact types: a subclass has a forward of its own.
             if type(layer) is nn.Linear or type(layer) is Conv1D:
                 weight = layer.weight.T if type(layer) is Conv1D else layer.weight
-                setattr(
-                    parent, name, PackedLinear(panels(weight), len(weight), layer.bias, thread_pool)
-                )
-            elif type(layer) is nn.Embedding:
-                setattr(parent, name, PackedEmbedding(panels(layer.weight)))
-            elif isinstance(layer, nn.Embedding) and hasattr(layer, "scalar_embed_scale"):
-                scale = torch.tensor(layer.scalar_embed_scale)
+                swapped = PackedLinear(panels(weight), len(weight), layer.bias, thread_pool)
+                setattr(parent, name, swapped)
+            elif type(layer) is nn.Embedding or (scale and isinstance(layer, nn.Embedding)):
                 setattr(parent, name, PackedEmbedding(panels(layer.weight), scale))
     for parameter in model.parameters():
         # Always a copy, so that nothing keeps the checkpoint's file mapped.

@@ -68,7 +68,7 @@ class Recurrence:
         return self.states[self._used - 1]
 
     def _find_taps(self, kept: int) -> tuple[Tensor, Tensor]:
-        """The inputs before each row, and each chunk's last ones, among all states and then all rows."""
+        """The inputs before each row, and at each chunk's end, among all states and then rows."""
         first_rows, counts, _, _ = self._batch.spans.T
         arange = partial(torch.arange, device=counts.device)
 

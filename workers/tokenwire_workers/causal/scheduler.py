@@ -10,7 +10,7 @@ from tokenwire_workers.backends.interface import Rules
 from tokenwire_workers.batch import PAGE, Chunk
 from tokenwire_workers.causal.pages import PagePool
 from tokenwire_workers.causal.recent import RecentPages
-from tokenwire_workers.causal.sequence import Sequence as Sequence
+from tokenwire_workers.causal.sequence import Sequence
 
 # With no stream to hold up, a step may prefill this many budgets.
 IDLE_BUDGETS = 4
