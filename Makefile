@@ -4,7 +4,7 @@ INSTALL := $(BIN)/python -m pip install --constraint constraints.txt
 # The tests share a few cores, on which OpenMP's idle threads must not spin.
 PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-quick pytest pytest-quick lint redis
+.PHONY: run test test-quick pytest pytest-quick lint redis gpu-check gpu
 
 # Flags go in ARGS: make run ARGS="--model Qwen/Qwen3-0.6B"
 run: .venv/has-all redis
@@ -25,6 +25,14 @@ lint: .venv/has-dev
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+# Proves the CUDA path and records its speed (docs/gpu.md). ARGS=--cpu rehearses it.
+gpu-check: $(if $(filter --cpu,$(ARGS)),,gpu) .venv/has-dev redis
+	$(BIN)/python -m benchmarks.gpu_check $(ARGS)
+
+# Before gigabytes are installed for nothing.
+gpu:
+	@nvidia-smi --list-gpus 2>/dev/null || { echo "gpu-check needs a GPU, and nvidia-smi finds none. To rehearse it on a CPU: make gpu-check ARGS=--cpu" >&2; exit 1; }
 
 redis: .venv/has-all
 	@sh scripts/get-redis.sh .venv

@@ -19,6 +19,7 @@ from tokenwire.cli.workload import WORDS
 _FIELDS = ("vocab_size", "hidden_size", "intermediate_size", "num_hidden_layers")
 _FIELDS += ("num_attention_heads", "num_key_value_heads", "tie_word_embeddings")
 SHAPES = {
+    "tiny": (1000, 64, 128, 2, 4, 2, True),
     "smollm2-135m": (49152, 576, 1536, 30, 9, 3, True),
     "llama-1b": (49152, 2048, 8192, 16, 32, 8, True),
     "llama-8b": (128256, 4096, 14336, 32, 32, 8, False),

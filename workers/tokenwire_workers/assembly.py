@@ -8,14 +8,12 @@ import gc
 import hashlib
 import json
 import logging
-import os
 import sys
-import threading
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
+from functools import partial
 from typing import TYPE_CHECKING
 
-from tokenwire.bus import keys
 from tokenwire.bus.messages import Claim
 from tokenwire.errors import SetupError
 from tokenwire.request import Request
@@ -33,9 +31,8 @@ if TYPE_CHECKING:
     from tokenwire_workers.loading.hardware import Hardware
     from tokenwire_workers.vision.reader import ImageReader
 
-_CPU_PREFILL_TOKENS = 96
-_GPU_PREFILL_TOKENS = 1024
-_COMPILES_PER_KEY = max(2, (os.cpu_count() or 1) // 2)  # at once: each may take a core for long
+CPU_PREFILL_TOKENS = 96
+GPU_PREFILL_TOKENS = 1024
 
 log = logging.getLogger(__name__)
 
@@ -50,6 +47,7 @@ class ServedModel:
     def __init__(self, settings: WorkerSettings) -> None:
         self.name = settings.served_name or settings.model[0]
         self.is_sound: Callable[[], bool] = lambda: True
+        self.select_device: Callable[[], None] = lambda: None
         self.is_diffusion = False
         self._vocabulary: Vocabulary | None = None  # if the decoder needed one
         self.images: ImageReader | None = None
@@ -58,7 +56,6 @@ class ServedModel:
         self.text = TextPipeline(
             self.metadata, self.context, template, reply_format, self._vocabulary, self.images
         )
-        self._compiling: dict[str, threading.Semaphore] = {}
         if not settings.upstream:
             self._warm_up()
         _return_memory()
@@ -73,10 +70,7 @@ class ServedModel:
     def prepare(self, claim: Claim) -> Generation:
         """The slow part of admitting a request. It runs on the task's thread, not the engine's."""
         self.decoder.check(claim.request)
-        turns = threading.Semaphore(_COMPILES_PER_KEY)
-        turns = self._compiling.setdefault(keys.tenant_of(claim.address), turns)
-        with turns if claim.request.needs_grammar else nullcontext():
-            prompt_ids, text, constraint = self.text.prepare(claim)
+        prompt_ids, text, constraint = self.text.prepare(claim)
         eos_ids = self.metadata.eos_ids
         generation = Generation(claim, prompt_ids, text, eos_ids, self.context, constraint)
         generation.images = self.text.place_images(claim, prompt_ids)
@@ -138,24 +132,27 @@ class ServedModel:
         else:
             from tokenwire_workers.backends.choice import choose_backend
             from tokenwire_workers.causal.decoder import CausalDecoder
+            from tokenwire_workers.causal.worst_step import run_worst_step
 
             metadata = ModelMetadata(settings.model[0], settings.max_context)
             checkpoint = Checkpoint(metadata, hardware)
             if settings.images == "auto" and getattr(metadata.config, "vision_config", None):
                 self._load_tower(checkpoint, hardware, settings)  # before the KV cache takes all
-            backend = choose_backend(checkpoint, hardware, settings)
+            default_budget = CPU_PREFILL_TOKENS if hardware.is_cpu else GPU_PREFILL_TOKENS
+            budget, defaults = settings.prefill_tokens or default_budget, metadata.sampling_defaults
+            worst_step = partial(run_worst_step, metadata, hardware.max_batch, budget)
+            with hardware.explain_full_memory():
+                backend = choose_backend(checkpoint, hardware, settings, worst_step)
             if self.images and self.images.tower.both_ways and backend.name == "plain":
                 self._say_text_only("the plain back end can't attend both ways inside an image")
-            default_budget = _CPU_PREFILL_TOKENS if hardware.is_cpu else _GPU_PREFILL_TOKENS
-            budget = settings.prefill_tokens or default_budget
             speculate = settings.speculation == "auto"
-            defaults = metadata.sampling_defaults
             self.decoder = CausalDecoder(backend, defaults, budget, speculate, self.images)
             self.context = min(metadata.context, backend.pages * PAGE)
         self.metadata = checkpoint.metadata
         self.fingerprint = checkpoint.fingerprint + ("-int8" if hardware.int8 else "")
         self.slots, self.device = hardware.max_batch, str(hardware.device)
         self.is_sound, self.is_diffusion = hardware.is_sound, family is not None
+        self.select_device = hardware.select_device
 
     def _load_tower(
         self, checkpoint: "Checkpoint", hardware: "Hardware", settings: WorkerSettings

@@ -3,6 +3,7 @@
 import hashlib
 import math
 import struct
+from array import array
 from collections.abc import Iterable
 from typing import Any
 
@@ -28,6 +29,20 @@ def uniforms(*key: int) -> tuple[float, float]:
     return first / 2**23, second / 2**23
 
 
+class _Amounts:
+    """A number for each of some tokens, in flat arrays so that a step need only join them."""
+
+    def __init__(self, amounts: dict[int, float]) -> None:
+        self.tokens, self.values = array("i", amounts), array("d", amounts.values())
+        self._places = {token: place for place, token in enumerate(amounts)}
+
+    def add(self, token: int, amount: float) -> None:
+        if self._places.setdefault(token, len(self.tokens)) == len(self.tokens):
+            self.tokens.append(token)
+            self.values.append(0)
+        self.values[self._places[token]] += amount
+
+
 class Sampler:
     """One request's options, and the tokens that its penalties count."""
 
@@ -43,8 +58,8 @@ class Sampler:
         self.top_logprobs = request.top_logprobs if request.wants_logprobs else None
         self.seed = request.seed or 0
         self.position = 0
-        self.seen = set(prompt) if self.repetition_penalty != 1 else set()
-        self.biases = {int(token): bias for token, bias in request.logit_bias.items()}
+        self.seen = _Amounts(dict.fromkeys(prompt if self.repetition_penalty != 1 else (), 0))
+        self.biases = _Amounts({int(token): bias for token, bias in request.logit_bias.items()})
         self._presence_penalty = request.presence_penalty
         self._frequency_penalty = request.frequency_penalty
         self._generated: set[int] = set()
@@ -52,13 +67,13 @@ class Sampler:
     def accept(self, token: int) -> None:
         self.position += 1
         if self.repetition_penalty != 1:
-            self.seen.add(token)
+            self.seen.add(token, 0)
         if self._presence_penalty or self._frequency_penalty:
             penalty = self._frequency_penalty + (
                 0 if token in self._generated else self._presence_penalty
             )
             self._generated.add(token)
-            self.biases[token] = self.biases.get(token, 0) - penalty
+            self.biases.add(token, -penalty)
 
 
 @torch.inference_mode()
@@ -71,7 +86,7 @@ def sample(
     _penalise(logits, samplers)
     if banned:
         masked = _upload(list(banned), logits, np.int64)
-        masks = _upload(list(banned.values()), logits, np.bool_)
+        masks = _upload_masks(list(banned.values()), logits)
         logits[masked] = logits[masked].masked_fill_(masks, -torch.inf)
     if logits.is_cpu and not tops and all(sampler.greedy for sampler in samplers):
         # Each torch call is slow here, since the step has swept its code from the CPU's caches.
@@ -116,7 +131,16 @@ def score(logits: Tensor, tokens: list[int], top: int) -> list[SampledToken]:
 
 
 def _upload(values: Any, like: Tensor, dtype: Any = np.float32) -> Tensor:
-    return torch.from_numpy(np.array(values, dtype)).to(like.device, non_blocking=True)
+    return torch.from_numpy(np.asarray(values, dtype)).to(like.device, non_blocking=True)
+
+
+def _upload_masks(masks: list[Mask], like: Tensor) -> Tensor:
+    """They cross to a device as bits, which are an eighth of the bytes."""
+    if like.is_cpu:
+        return _upload(masks, like, np.bool_)
+    packed = _upload([np.packbits(mask, bitorder="little") for mask in masks], like, np.uint8)
+    bits = _upload(1 << np.arange(8), like, np.uint8)
+    return (packed[:, :, None] & bits).bool().flatten(1)[:, : like.shape[1]]
 
 
 def _download(columns: dict[str, Tensor]) -> list[dict[str, Any]]:
@@ -136,19 +160,22 @@ def _argmax(logits: Tensor) -> Tensor:
 
 
 def _penalise(logits: Tensor, samplers: list[Sampler]) -> None:
-    def cells(tokens: list[Any]) -> tuple[Tensor, Tensor]:
-        rows = np.repeat(np.arange(len(tokens)), [len(each) for each in tokens])
-        columns = np.concatenate([np.fromiter(each, np.int64) for each in tokens])
-        return _upload(rows, logits, np.int64), _upload(columns, logits, np.int64)
+    def join(arrays: "list[array[Any]]") -> np.ndarray:
+        return np.frombuffer(bytearray().join(arrays), arrays[0].typecode)
 
-    if any(sampler.seen for sampler in samplers):
+    def cells(amounts: list[_Amounts]) -> tuple[Tensor, Tensor]:
+        tokens = _upload(join([each.tokens for each in amounts]), logits, np.int32)
+        counts = _upload([len(each.tokens) for each in amounts], logits, np.int64)
+        return torch.repeat_interleave(counts, output_size=len(tokens)), tokens  # so with no wait
+
+    if any(sampler.seen.tokens for sampler in samplers):
         at = cells([sampler.seen for sampler in samplers])
         factors = _upload([sampler.repetition_penalty for sampler in samplers], logits)[at[0]]
         old = logits[at]
         logits[at] = torch.where(old < 0, old * factors, old / factors)
-    if any(sampler.biases for sampler in samplers):
-        biases = [bias for sampler in samplers for bias in sampler.biases.values()]
-        logits[cells([sampler.biases for sampler in samplers])] += _upload(biases, logits)
+    if any(sampler.biases.tokens for sampler in samplers):
+        biases = _upload(join([sampler.biases.values for sampler in samplers]), logits)
+        logits[cells([sampler.biases for sampler in samplers])] += biases
 
 
 def _to_weights(logits: Tensor, peaks: Tensor, samplers: list[Sampler]) -> Tensor:

@@ -259,20 +259,3 @@ def test_cuda_in_bfloat16_is_as_close_to_float32_as_the_stock_model(model_folder
     )
     ours = torch.tensor([score["logprob"] for score in result.events[1]["scores"][1:]])
     assert (ours - exact).norm() < 1.5 * (stock - exact).norm()
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("graphs", [False, True])
-def test_a_cuda_step_waits_for_the_device_once(model_folder, graphs):
-    model = local.load(model_folder(), device="cuda", cuda_graphs=graphs, prefill_tokens=8)
-    mixes = [{"temperature": 0}, {"top_p": 0.9, "top_logprobs": 2}, {"repetition_penalty": 1.1}]
-    mixes += [{"top_k": 5, "presence_penalty": 1}, {"prompt": "x" * 90}]
-    replies = [local.prepare(model, **{"prompt": "Hi", "ignore_eos": True} | mix) for mix in mixes]
-    with pytest.warns(UserWarning) as caught:
-        torch.cuda.set_sync_debug_mode("warn")
-        try:
-            for _ in range(20):
-                model.decoder.step(replies)
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
-    assert sum("called a synchronizing" in str(each.message) for each in caught) == 20

@@ -1,13 +1,14 @@
 """Attention with long contexts split across multiprocessors, and its check at start-up."""
 
 import sys
-from types import SimpleNamespace
+from contextlib import nullcontext
 
 import pytest
 import torch
 
 from tests.support import local
 from tests.support.models import random_model
+from tests.support.pretended_gpu import pretended_gpu
 from tests.support.triton import DEVICE, INTERPRETED, needs_triton
 from tokenwire.errors import SetupError
 from tokenwire.settings import HardwareSettings
@@ -61,11 +62,11 @@ def check(
     ]
     # What an earlier request left in the pages must never be read.
     keys, values = stored = torch.full(
-        (2, (sum(counts) + 1) * PAGE, *shape[1:]), torch.nan, device=DEVICE
+        (2, (sum(counts) + 1) * PAGE, *shape[1:3]), torch.nan, device=DEVICE
     )
     for chunk in chunks:
         slots = lay_out([Chunk(0, [0] * chunk.end, 0, chunk.pages, 0)], 1).slots
-        stored[:, slots] = torch.randn(2, chunk.end, *shape[1:], device=DEVICE)
+        stored[:, slots] = torch.randn(2, chunk.end, *shape[1:3], device=DEVICE)
     layout = lay_out(chunks, attention.block_tokens(shape.heads // shape.kv_heads))
     rows = len(layout.tokens)
     q = 2 * torch.randn(rows + padding, shape.heads, shape.head_dim, device=DEVICE)
@@ -74,7 +75,7 @@ def check(
 
     plain = TensorCache([shape], 0, DEVICE, torch.float32)
     plain.begin(chunks)
-    expected = plain._read(States(q[:rows], keys, values, sinks), keys, values, params)
+    expected = plain._read(States(q[:rows], keys, values, sinks), keys, values, params, plain.batch)
     bucket = Bucket(rows + padding, 0, len(layout.blocks) + padding)
     flat = torch.from_numpy(bucket.pad(layout, 0)).to(DEVICE)
     batch = Batch.over(flat, [*bucket.sizes, len(layout.pages)])
@@ -115,31 +116,34 @@ def test_no_merge_for_a_large_batch_or_a_small_window_or_with_the_setting_off(
     assert merges == []
 
 
-class PretendedGpu(str):
-    """Torch takes it for the CPU, and the back end for a GPU."""
+@pytest.fixture
+def start(monkeypatch):
+    """Starts a back end whose attention must be split."""
 
-    type = "cuda"
+    def start(architecture="llama", **options):
+        def tune(batched):
+            from tokenwire_workers.backends import cuda_tuning
+
+            monkeypatch.setattr(cuda_tuning, "_time", lambda launch: 0)
+            cuda_tuning.tune(batched, hardware, 64, worst_step=lambda backend: None)
+
+        settings = {"device": "pretended" if INTERPRETED else "cuda", "dtype": "float32"}
+        hardware = Hardware(
+            HardwareSettings(_env_file=None, cache_mb=1, split_context=True, **settings)
+        )
+        sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
+        return Batched(random_model(architecture, 300, **sizes | options), hardware, 64, tune)
+
+    with pretended_gpu(stand_ins={}) if INTERPRETED else nullcontext():
+        yield start
 
 
-def start(monkeypatch, architecture="llama", **options):
-    hardware = Hardware(HardwareSettings(_env_file=None, device=DEVICE.type, cache_mb=1))
-    hardware.split_context = True
-    if INTERPRETED:
-        hardware.device, hardware.is_cpu = PretendedGpu("cpu"), False
-        monkeypatch.setattr(hardware, "check_room", lambda weight_bytes: None)
-        properties = SimpleNamespace(multi_processor_count=SMALL_GPU)
-        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda device: properties)
-    sizes = {"num_attention_heads": 1, "num_key_value_heads": 1, "num_hidden_layers": 1}
-    return Batched(random_model(architecture, 300, **sizes | options), hardware, 64)
-
-
-def test_each_kind_of_layer_is_really_split_once_at_start_up(merges, monkeypatch):
+def test_each_kind_of_layer_is_really_split_once_at_start_up(merges, start):
     kinds = ["sliding_attention", "full_attention"]
-    backend = start(
-        monkeypatch, "gemma2", num_hidden_layers=2, layer_types=kinds, sliding_window=512
-    )
+    backend = start("gemma2", num_hidden_layers=2, layer_types=kinds, sliding_window=512)
     assert backend.can_be_captured
     assert [rows for parts, rows in merges if parts] == [[0, 1, 2, 3, 4, 5]] * 2
+    backend.forward([Chunk(0, [0], 0, [0], 1)])
     assert merges[-1] == (0, [])  # the cache that stays would split too
 
 
@@ -148,20 +152,20 @@ def test_each_kind_of_layer_is_really_split_once_at_start_up(merges, monkeypatch
     [lambda partials: partials[1].zero_(), lambda partials: partials[0].fill_(torch.nan)],
     ids=["a part is lost", "stale memory"],
 )
-def test_a_broken_kernel_is_refused_at_start_up(attention, monkeypatch, spoil):
+def test_a_broken_kernel_is_refused_at_start_up(attention, start, monkeypatch, spoil):
     def broken(partials, *rest, merge=attention.merge):
         spoil(partials)
         merge(partials, *rest)
 
     monkeypatch.setattr(attention, "merge", broken)
     with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* differs from unsplit by"):
-        start(monkeypatch)
+        start("gemma2", layer_types=["full_attention"])
 
 
-def test_the_setting_is_refused_without_triton(monkeypatch):
+def test_the_setting_is_refused_without_triton(start, monkeypatch):
     monkeypatch.setitem(sys.modules, "tokenwire_workers.backends.triton_kv_cache", None)
     with pytest.raises(SetupError, match=r"TOKENWIRE_SPLIT_CONTEXT .* ModuleNotFoundError"):
-        start(monkeypatch)
+        start()
 
 
 @pytest.mark.gpu
@@ -184,4 +188,6 @@ def test_replies_to_long_prompts_are_the_same_split_and_unsplit(model_folder, gr
         assert model.decoder.name == ("batched+graphs" if graphs else "batched")
         return torch.tensor([result.logprobs for result in local.run(model, *requests)])
 
-    torch.testing.assert_close(logprobs(split_context=True), logprobs(), atol=1e-3, rtol=0)
+    torch.testing.assert_close(
+        logprobs(split_context=True), logprobs(split_context=False), atol=1e-3, rtol=0
+    )

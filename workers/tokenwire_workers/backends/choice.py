@@ -2,6 +2,7 @@
 
 import gc
 import logging
+from collections.abc import Callable
 from contextlib import suppress
 
 from tokenwire.errors import SetupError
@@ -17,15 +18,19 @@ from tokenwire_workers.loading.hardware import Hardware
 log = logging.getLogger(__name__)
 
 
-def choose_backend(checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings) -> Backend:
-    """It may lower `hardware.max_batch` to what suits the back end."""
-    with hardware.explain_full_memory():
-        return _first_that_runs(checkpoint, hardware, settings)
-
-
-def _first_that_runs(
-    checkpoint: Checkpoint, hardware: Hardware, settings: WorkerSettings
+def choose_backend(
+    checkpoint: Checkpoint,
+    hardware: Hardware,
+    settings: WorkerSettings,
+    worst_step: Callable[[Backend], None],
 ) -> Backend:
+    """It may lower `hardware.max_batch` to what suits the back end."""
+
+    def tune(batched: Batched) -> None:
+        from tokenwire_workers.backends import cuda_tuning  # which needs Triton
+
+        cuda_tuning.tune(batched, hardware, metadata.context, worst_step)
+
     metadata = checkpoint.metadata
     requested, max_tokens = settings.backend, hardware.max_batch * metadata.context
     if hardware.int8 and requested not in ("auto", "fused"):
@@ -40,9 +45,9 @@ def _first_that_runs(
             with suppress(Unsupported):
                 return Fused(model, hardware, max_tokens)
         if requested != "plain":
-            batched = Batched(model, hardware, max_tokens)
+            batched = Batched(model, hardware, max_tokens, tune)
             if settings.cuda_graphs and batched.can_be_captured:
-                return _with_graphs(batched, hardware, metadata.context)
+                return Graphed(batched, hardware.max_batch, metadata.context)
             return batched
     except Unsupported as reason:
         if hardware.int8:
@@ -66,11 +71,3 @@ def _first_that_runs(
         )
     gc.collect()  # or that one may still fill the device
     return Plain(model or checkpoint.take_model(), hardware, metadata.context)
-
-
-def _with_graphs(batched: Batched, hardware: Hardware, context: int) -> Backend:
-    try:
-        return Graphed(batched, hardware.max_batch, context)
-    except Unsupported as reason:
-        log.warning("running without CUDA graphs: %s", str(reason))
-        return batched

@@ -8,6 +8,7 @@ import torch
 
 from tokenwire_workers.backends.interface import Unsupported
 from tokenwire_workers.batch import PAGE, Chunk
+from tokenwire_workers.loading.config import stated_context
 from tokenwire_workers.loading.hardware import Hardware
 
 PROBE_PAGES = 6
@@ -25,6 +26,7 @@ class Reference:
     def __init__(self, model: Any, hardware: Hardware, dtype: torch.dtype, window: int) -> None:
         config = model.config.get_text_config()
         length = _CPU_TOKENS if hardware.is_cpu else _GPU_TOKENS
+        length = min(length, stated_context(config) or length)
         self._tokens = [(7 * i + 3) % config.vocab_size for i in range(length)]
         ids = torch.tensor([self._tokens], device=hardware.device)
 

@@ -6,7 +6,7 @@ import math
 import os
 import re
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from functools import cached_property
 from pathlib import Path
@@ -21,7 +21,7 @@ from tokenwire_workers.batch import PAGE
 from tokenwire_workers.kernels.cpu.thread_pool import ThreadPool
 
 _CPU_CACHE_SHARE = 0.25  # of free memory: the machine has other things to do
-_GPU_CACHE_SHARE = 0.8  # of free memory: activations and logits need the rest
+_GPU_CACHE_SHARE = 0.8  # of free memory, or less if a dry run shows that steps need more
 _MIN_PAGES = 2
 _CGROUP = Path("/sys/fs/cgroup")
 _DRIVER = Path("/proc/driver/nvidia/version")
@@ -45,8 +45,8 @@ class Hardware:
         self.dtype = torch.float32
         # Workers start one by one, so what is free must also do for those still to come.
         self._workers_sharing = workers - index
+        self.select_device()
         if self.device.type == "cuda":
-            torch.cuda.set_device(self.device)
             self.dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
             if settings.device in ("auto", "cuda"):
                 self._workers_sharing = math.ceil(self._workers_sharing / torch.cuda.device_count())
@@ -64,11 +64,17 @@ class Hardware:
         self.max_batch = settings.max_batch or (32 if self.is_cpu else 128)
         self._batch_is_set = settings.max_batch is not None
         self._cache_mb = settings.cache_mb
+        self._headroom = 0
         torch.set_num_threads(self.threads if self.is_cpu else 1)
 
     @cached_property
     def thread_pool(self) -> ThreadPool:
         return ThreadPool(self.threads)
+
+    def select_device(self) -> None:
+        """For each thread that computes: a new one's current GPU is the first."""
+        if self.device.type == "cuda":
+            torch.cuda.set_device(self.device)
 
     def place(self, model: Any) -> torch.dtype:
         """Move a model to the device, and return the type that it computes in."""
@@ -112,6 +118,23 @@ class Hardware:
         if model is None or all(p.numel() < 2**20 for p in model.parameters()):
             torch.set_num_threads(1)
 
+    def keep_room_for(self, step: Callable[[], None]) -> None:
+        """Run a step, and keep twice its memory from the cache, since graphs have their own."""
+        free, before = self._free_memory(), torch.cuda.memory_reserved(self.device)
+        torch.cuda.reset_peak_memory_stats(self.device)
+        try:
+            step()
+            self._headroom = 2 * (torch.cuda.max_memory_reserved(self.device) - before)
+        except torch.OutOfMemoryError:
+            self._headroom = free
+        if (room := free - self._headroom) <= 0:
+            raise SetupError(
+                f"the model leaves {self.device} no room for the largest step; lower "
+                f"TOKENWIRE_MAX_BATCH and TOKENWIRE_PREFILL_TOKENS, or {_TOO_LARGE}"
+            )
+        if self._cache_mb and self._cache_mb * 2**20 > room:
+            log.warning("steps may run out of memory: lower TOKENWIRE_CACHE_MB to %d", room >> 20)
+
     def limit_batch(self, slots: int, state_bytes: int) -> None:
         """By default `slots`, or fewer if their states would take over half of the cache."""
         if not self._batch_is_set:
@@ -136,7 +159,8 @@ class Hardware:
         if self._cache_mb:
             return int(self._cache_mb * 2**20)
         share = _GPU_CACHE_SHARE if self.device.type == "cuda" else _CPU_CACHE_SHARE
-        return int(self._free_memory() * share / self._workers_sharing)
+        free = self._free_memory() / self._workers_sharing
+        return int(max(0, min(free * share, free - self._headroom)))
 
     def _free_memory(self) -> int:
         if self.device.type == "cuda":

@@ -146,19 +146,17 @@ def attend(
     shares = count_shares(multiprocessors, len(blocks), kv_heads * tiles, params.window)
     scratch = (shares, kv_heads, queries, head_dim + 2)
     partials = q.new_empty(scratch, dtype=torch.float32) if shares else None
-    # Triton launches on the thread's current GPU, which in a new thread is the first.
-    with torch.cuda.device_of(q):
-        _attend[len(blocks) + shares, kv_heads, tiles](
-            *(q, keys, values, sinks, out, partials, blocks, len(blocks), positions, pages),
-            *(q.stride(0), q.stride(1)),
-            *(params.scale, params.window, params.softcap, kv_heads, group, head_dim, PAGE),
-            shares=shares,
-            queries=queries,
-            tile_queries=tile_queries,
-            tile_keys=max(16, min(128, _TILE_BYTES // (tile_dim * q.element_size()))),
-            tile_dim=tile_dim,
-            num_stages=2,
-        )
-        if partials is not None:
-            merge(partials, out, blocks, positions, params.window)
+    _attend[len(blocks) + shares, kv_heads, tiles](
+        *(q, keys, values, sinks, out, partials, blocks, len(blocks), positions, pages),
+        *(q.stride(0), q.stride(1)),
+        *(params.scale, params.window, params.softcap, kv_heads, group, head_dim, PAGE),
+        shares=shares,
+        queries=queries,
+        tile_queries=tile_queries,
+        tile_keys=max(16, min(128, _TILE_BYTES // (tile_dim * q.element_size()))),
+        tile_dim=tile_dim,
+        num_stages=2,
+    )
+    if partials is not None:
+        merge(partials, out, blocks, positions, params.window)
     return out
