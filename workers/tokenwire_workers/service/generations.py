@@ -29,7 +29,7 @@ class GenerationAttempts(Attempts[Claim]):
         self._threads = PreparationThreads()
         self._refused: dict[str, int] = {}  # by fence: tokens that came too late for the log
         self.engine = Engine(self.model.decoder, self._publish, self.model.is_sound, overlap=True)
-        self.engine.start()
+        self.engine.start(self.model.select_device)
 
     def update_info(self) -> None:
         info, decoder = self.info, self.model.decoder

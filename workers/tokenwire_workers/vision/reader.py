@@ -45,7 +45,7 @@ class ImageReader:
         )
         self._features = Recent[torch.Tensor](_MOST_FEATURE_BYTES, lambda rows: rows.nbytes)
         self._decodes = threading.Semaphore(_DECODES_AT_ONCE)
-        self._thread = ThreadPoolExecutor(1, "tower")
+        self._thread = ThreadPoolExecutor(1, "tower", tower.select_device)
         # A thread keeps the count that it first asks for, so this one has all the cores even
         # after a back end has taken torch's away.
         self._thread.submit(torch.get_num_threads).result()

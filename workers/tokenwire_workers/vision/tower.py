@@ -40,6 +40,7 @@ class Tower:
         if not is_quantised(self._body):  # or its quantiser has placed it
             hardware.place(self._body)
         self._is_cpu, self._device = hardware.is_cpu, hardware.device
+        self.select_device = hardware.select_device
         self._accepted = inspect.signature(self._body.get_image_features).parameters
 
     def process(self, picture: Image.Image) -> Processed:
