@@ -5,15 +5,14 @@ from contextlib import asynccontextmanager, suppress
 from importlib.metadata import version
 
 from fastapi import FastAPI
-from starlette.datastructures import Headers
 from starlette.middleware.cors import CORSMiddleware
+from starlette.requests import HTTPConnection
 from starlette.types import ASGIApp, Receive, Scope, Send
 from starlette.websockets import WebSocket
 
 from tokenwire.errors import TokenwireError
 from tokenwire.tracing import exporting_spans
 from tokenwire_gateway import playground
-from tokenwire_gateway.access.caller import bearer
 from tokenwire_gateway.access.keys import Authenticator
 from tokenwire_gateway.access.origins import origin_error
 from tokenwire_gateway.api import embeddings, models, tokens
@@ -29,6 +28,7 @@ from tokenwire_gateway.streams.cells.cell import Loop
 from tokenwire_gateway.streams.fairness import take_turn
 from tokenwire_gateway.streams.generations import Generations
 from tokenwire_gateway.web import bodies, errors
+from tokenwire_gateway.web.dependencies import caller_of
 from tokenwire_gateway.web.request_log import logged
 
 _ROUTERS = (
@@ -100,7 +100,7 @@ def create_app(generations: Generations) -> ASGIApp:
         if scope["type"] == "lifespan":
             return await api(scope, receive, send)
         with suppress(TokenwireError):  # only to know whose turn it takes; its route refuses it
-            authenticator.identify(bearer(Headers(scope=scope)))
+            caller_of(HTTPConnection(scope), authenticator)
         await take_turn()
         if refusal := origin_error(scope, settings):
             await errors.refusal(scope["path"], _ERROR_SHAPES, refusal)(scope, receive, send)

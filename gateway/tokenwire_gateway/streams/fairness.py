@@ -26,7 +26,7 @@ async def take_turn() -> None:
     line = _lines.get(key)
     if line is None or line.turns.done():
         _lines[key] = _Line()
-    elif not line.has_time():
+    elif not (line.began and line.has_time()):  # only a call that has waited may begin a turn
         await line.wait(user)
 
 
@@ -56,12 +56,12 @@ class _Line:
 
     def __init__(self) -> None:
         self.waiting: dict[str | None, dict[asyncio.Event, None]] = {}  # oldest first
-        self._began: float | None = time.perf_counter()  # None until a turn's first call
+        self.began: float | None = time.perf_counter()  # None until a turn's first call
         self.turns = asyncio.create_task(self._give_turns())
 
     def has_time(self) -> bool:
-        self._began = self._began or time.perf_counter()
-        return time.perf_counter() - self._began < _TURN_SECONDS
+        self.began = self.began or time.perf_counter()
+        return time.perf_counter() - self.began < _TURN_SECONDS
 
     async def wait(self, user: str | None) -> None:
         called = asyncio.Event()
@@ -77,11 +77,11 @@ class _Line:
 
     async def _give_turns(self) -> None:
         while True:
-            if self._began and not self.has_time():
-                await asyncio.sleep(_REST * (time.perf_counter() - self._began))
+            if self.began and not self.has_time():
+                await asyncio.sleep(_REST * (time.perf_counter() - self.began))
             if not self.waiting:
                 return
-            self._began = None
+            self.began = None
             for calls in islice(self.waiting.values(), _CALLS_PER_TURN):
                 for called in islice(calls, _CALLS_PER_TURN // len(self.waiting) or 1):
                     called.set()

@@ -26,9 +26,8 @@ async def _held(request: Request) -> AsyncIterator[AsyncExitStack]:
         yield request.state.held
 
 
-def caller_of(connection: HTTPConnection) -> Caller:
+def caller_of(connection: HTTPConnection, authenticator: Authenticator) -> Caller:
     """Who makes a request or opens a socket, by its headers and its query."""
-    authenticator: Authenticator = connection.app.state.authenticator
     credential, query = bearer(connection.headers), connection.query_params
     if credential is None and "token" in query and authenticator.requires_keys:
         # An EventSource can't set headers. A URL gets into logs, so it may open only one reply.
@@ -46,7 +45,7 @@ async def _caller(
     held: Annotated[AsyncExitStack, Depends(_held, scope="function")],
     _: Annotated[object, Depends(HTTPBearer(auto_error=False))],
 ) -> Caller:
-    caller = caller_of(request)
+    caller = caller_of(request, request.app.state.authenticator)
     if request.method == "GET":  # it may read whole logs
         await held.enter_async_context(place_for("read"))
     return caller
