@@ -4,19 +4,17 @@ import asyncio
 import json
 import re
 import secrets
-from collections.abc import Awaitable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from typing import Literal, NamedTuple
 
 from pydantic_core import to_json
 
 from tokenwire.bus import keys
-from tokenwire.bus.accounts.account import Account
 from tokenwire.bus.accounts.lists import Page
-from tokenwire.bus.gateway import GatewayBus
 from tokenwire.bus.lifecycle.watch import Progress
 from tokenwire.bus.log.entries import Entry
-from tokenwire.bus.messages import Task, Unwatched
+from tokenwire.bus.messages import Unwatched
 from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.deltas import Parts
 from tokenwire.errors import TokenwireError
@@ -43,8 +41,6 @@ ROUTE_DATA = "note"  # the record's field for it
 _RECORD_FIELDS = ("state", "seq", "model", "worker", "finish_reason", "chat", "metadata")
 _COUNT_SECONDS = 60  # how long a count may wait for a worker
 _SEED_STEP = 0x9E3779B97F4A7C15  # so that the choices of seeds 1 and 2 have none in common
-
-Tasks = list[Task]  # in `Generations`, `list` is a method
 
 
 class Accepted(NamedTuple):
@@ -111,16 +107,12 @@ class Generations:
                 zip(addresses, _seeded(caller.permit(requests, model), seed), strict=True)
             )
             group = _address(caller, id) if len(requests) > 1 else None
-            terms = (model, seeded, digest, unwatched, group, fields)
-
-            def create(bus: GatewayBus, account: Account) -> Awaitable[Tasks | None]:
-                return bus.create(*terms, account, options.conversation, job)
-
             account = caller.account_for(first, job, options.webhook)
-            work = Work(model, job, addresses, account, create, requests[0], not options.fresh)
-            if await self.admission.accept(work):
-                if group:
-                    self.cells.remember([group], self.cells.place_of(addresses[0]))
+            work = Work(model, job, addresses, account, requests[0], not options.fresh)
+            terms = (model, seeded, digest, unwatched, group, fields)
+            if await self.admission.accept(
+                work, lambda bus, account: bus.create(*terms, account, options.conversation, job)
+            ):
                 return Accepted(model)
         for address in addresses:
             await self._readmit(self.cells.place_of(address), caller, address)
@@ -185,7 +177,8 @@ class Generations:
         """Erase what was not to be stored. If Redis is away, it expires unread."""
         address = keys.address(caller.owner, id)
         with suppress(TokenwireError):
-            await self.cells.place_of(address).stops.erase(address)
+            for cell in await self.cells.last_seen(address):
+                await cell.stops.erase(address)
 
     async def delete(self, caller: Caller, id: str) -> None:
         caller.check_generation(None)

@@ -3,14 +3,11 @@
 import asyncio
 import json
 import secrets
-from collections.abc import Awaitable, Iterator
+from collections.abc import Iterator
 from dataclasses import replace
 from itertools import count
 
 from tokenwire.bus import keys
-from tokenwire.bus.accounts.account import Account
-from tokenwire.bus.gateway import GatewayBus
-from tokenwire.bus.messages import Task
 from tokenwire.errors import unavailable
 from tokenwire.pieces import Piece, Plan
 from tokenwire.protocol import Event
@@ -72,20 +69,20 @@ class PiecewiseCall:
         generations, id = self._generations, next(self._ids)
         address, result = keys.address(self._caller.owner, id), None
         self._caller.check_generation(None)  # its key may have been removed meanwhile
-
-        def create(bus: GatewayBus, account: Account) -> Awaitable[list[Task] | None]:
-            return bus.create_piece(self._model, address, piece, self._priority, account, fields)
-
-        work = Work(self._model, piece.job, [address], self._account, create)
+        terms = (self._model, address, piece, self._priority)
+        work = Work(self._model, piece.job, [address], self._account)
         work = work._replace(is_admitted="part" in fields, weights=fields.get("weights"))
         try:
-            await generations.admission.accept(work)
+            await generations.admission.accept(
+                work, lambda bus, account: bus.create_piece(*terms, account, fields)
+            )
+            cell = generations.cells.place_of(address)
             with generations.view(self._caller, id) as viewer:
                 frames = [frame async for ready in viewer for frame in ready]
             done: Event = json.loads(frames[-1])
             if "error" in done:
                 raise failure_of(done, {})
-            if (result := await generations.cells.place_of(address).bus.collect(address)) is None:
+            if (result := await cell.bus.collect(address)) is None:
                 raise unavailable("a piece of this call was stopped, or Redis has lost it")
         finally:
             if result is None:

@@ -25,7 +25,7 @@ class GatewayBus(AsyncClient):
     survey, record, collect = record.survey, record.record, pieces.collect
     has_image, image, upload = images.has_image, images.image, images.upload
     page, log = reader.page, reader.log
-    loads, queue_depths, workers = workers.loads, workers.queue_depths, workers.workers
+    queue_depths, workers = workers.queue_depths, workers.workers
     listed, unfinished = lists.listed, unfinished.unfinished
     usage, counters, totals = usage.usage, usage.counters, usage.totals
     take_webhooks, settle_webhook = webhooks.take_webhooks, webhooks.settle_webhook

@@ -31,7 +31,7 @@ class WorkerBus(BlockingClient):
         self.run("lifecycle/end", address=address, error=json.dumps(error.fields()), erase=False)
 
     def workers(self) -> list[WorkerInfo]:
-        return [WorkerInfo.parse(*row) for row in self.run("placement/workers")]
+        return [WorkerInfo.parse(*row) for row in self.run("placement/workers")[0]]
 
     def close(self) -> None:
         self._writer.close()

@@ -38,6 +38,8 @@ def retire(settings: GatewaySettings, name: str, grace: float, undo: bool) -> No
         ended = _wait_until_empty(cell, grace)
         heir = _heir(cell, others)
         moving.move(cell, others[heir], heir)
+        if others[heir].redis.exists(keys.RETIRED):
+            raise SetupError(f"its usage is in {heir}, which is retired too; retire that again")
     except FAILURES as error:
         raise TokenwireError("unavailable", f"a cell failed ({error}); run this again") from None
     print(f"Its usage and webhooks are in {heir}. Replies that had to be ended: {ended}.")

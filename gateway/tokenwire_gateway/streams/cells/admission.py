@@ -27,6 +27,8 @@ from tokenwire_gateway.streams.cells.cell import Cell
 from tokenwire_gateway.streams.cells.directory import Cells, Question, Result, Survey, partly_down
 from tokenwire_gateway.streams.cells.spread import distance, in_order
 
+Create = Callable[[GatewayBus, Account], Awaitable[list[Task] | None]]
+
 _HELD_LIMITS = {"max_open", "tokens_per_day", "stored_mb"}
 _RACING_SHARE = 16  # calls that race can overshoot `max_open`, so only this fraction of it may
 _REMEMBERED = 2**16
@@ -40,7 +42,6 @@ class Work(NamedTuple):
     job: Job
     addresses: list[str]
     account: Account
-    create: Callable[[GatewayBus, Account], Awaitable[list[Task] | None]]
     request: Request | None = None  # the first, unless the job is a piece
     may_be_retry: bool = False  # its caller chose its id
     is_admitted: bool = False  # a later piece of a call
@@ -62,10 +63,10 @@ class Admission:
         self._racing: WeakValueDictionary[object, asyncio.Semaphore] = WeakValueDictionary()
         self._reported: OrderedDict[object, dict[Cell, Held]] = OrderedDict()  # by day and tag
 
-    async def accept(self, work: Work) -> bool:
+    async def accept(self, work: Work, create: Create) -> bool:
         """False if the same call was accepted before."""
         if self._cells.only:
-            return await _create(self._cells.only, work, work.account)
+            return await _create(self._cells.only, create, work.account)
         address = work.addresses[0]
         scopes = [] if work.is_admitted else self._scopes(work.account, address)
         async with AsyncExitStack() as places:
@@ -78,13 +79,13 @@ class Admission:
                 found = await self._cells.survey(address)
             if found.copies:
                 self._cells.remember(work.addresses, found.copies[0])
-                return await _create(found.copies[0], work, work.account)
+                return await _create(found.copies[0], create, work.account)
             has_rate = any("requests_per_minute" in scope for scope in scopes)
             charge, is_new = partial(self._charge_rate, work), False
             if has_rate:
                 await charge(len(work.addresses))
             try:
-                is_new = await self._place(work, found)
+                is_new = await self._place(work, create, found)
             finally:
                 if has_rate and not is_new:
                     with suppress(TokenwireError):
@@ -103,7 +104,7 @@ class Admission:
         scopes: list[dict[str, Any]] = limits.arguments(self._settings, account, address)["scopes"]
         return scopes
 
-    async def _place(self, work: Work, found: Survey) -> bool:
+    async def _place(self, work: Work, create: Create, found: Survey) -> bool:
         """Create it in the best cell that can take it."""
         address, left = work.addresses[0], await self._candidates(work)
         failed: dict[Cell, TokenwireError] = {}
@@ -120,7 +121,7 @@ class Admission:
             self._cells.remember(work.addresses, cell)
             try:
                 await self._bring_images(cell, work)
-                is_new = await _create(cell, work, account)
+                is_new = await _create(cell, create, account)
             except RedisUnavailable as failure:  # if it was created all the same, it is withdrawn
                 cell.note(failure)
                 failed[cell] = failure
@@ -209,7 +210,7 @@ class Admission:
         return next(filter(None, found.values()), None)
 
 
-async def _create(cell: Cell, work: Work, account: Account) -> bool:
-    tasks = await work.create(cell.bus, account)
+async def _create(cell: Cell, create: Create, account: Account) -> bool:
+    tasks = await create(cell.bus, account)
     cell.send(tasks or [])
     return tasks is not None

@@ -48,12 +48,8 @@ class Cell:
         return [*own, self.relay.listen_forever(), self.relay.watch_forever(), self._catch_up()]
 
     async def read(self) -> None:
-        if self._is_alone:
-            self.workers = await self.bus.workers()
-            return
         try:
-            self.is_retired, self.loads = await self.bus.loads()
-            self.workers = await self.bus.workers()
+            self.workers, self.loads, self.is_retired = await self.bus.workers(not self._is_alone)
         except RedisUnavailable as failure:
             self._count_as_down(failure)
             raise
@@ -67,6 +63,8 @@ class Cell:
 
     def _count_as_down(self, failure: RedisUnavailable) -> None:
         """Until it can be read again, no call waits for it."""
+        if self._is_alone:
+            return
         if self.is_up:
             log.warning("the cell %s is down: %s", self.name, failure.reason)
         self.is_up = False

@@ -134,6 +134,10 @@ class Cells:
             if len(self._places) > _REMEMBERED:
                 self._places.popitem(last=False)
 
+    async def last_seen(self, address: str) -> list[Cell]:
+        """As `find`, but asks only if this gateway has forgotten, as during a long reply."""
+        return [self._places[address]] if address in self._places else await self.find(address)
+
     def place_of(self, address: str) -> Cell:
         """Where this gateway has just created or found a generation."""
         if cell := self.only or self._places.get(address):

@@ -38,19 +38,16 @@ def place(client: BlockingClient, lane: str, address: str, fence: str) -> tuple[
     return Task.each(tasks), bool(preempted)
 
 
-async def workers(client: AsyncClient) -> list[WorkerInfo]:
-    """Those that are alive, or were a moment ago."""
+async def workers(
+    client: AsyncClient, with_loads: bool
+) -> tuple[list[WorkerInfo], dict[str, Load], bool]:
+    """Those that are or were just alive. If asked, each lane's load, and whether it is retired."""
+    rows, lanes, retired = await client.run("placement/workers", upkeep=True, with_loads=with_loads)
     found = []
-    for row in await client.run("placement/workers", upkeep=True):
+    for row in rows:
         with carrying_on("a worker's heartbeat"):
             found.append(WorkerInfo.parse(*row))
-    return found
-
-
-async def loads(client: AsyncClient) -> tuple[bool, dict[str, Load]]:
-    """Whether this cell is retired, and the load of each lane that a worker serves."""
-    is_retired, lanes = await client.run("placement/loads", upkeep=True)
-    return bool(is_retired), {lane: Load(*load) for lane, *load in lanes}
+    return found, {lane: Load(*load) for lane, *load in lanes}, bool(retired)
 
 
 async def queue_depths(client: AsyncClient, models: list[str]) -> dict[str, int]:
