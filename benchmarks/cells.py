@@ -1,7 +1,7 @@
 """What several cells cost: python -m benchmarks.cells
 
 Redis, placement, Celery's messages and the gateway are real. The engines are the stand-ins of
-benchmarks/pool.py, one in each cell.
+benchmarks/pool.py, one in each cell. They are slowed down, so that two cores carry 16 cells.
 """
 
 import argparse
@@ -16,35 +16,40 @@ from contextlib import contextmanager
 from multiprocessing import get_context
 from pathlib import Path
 
+import numpy as np
 import psutil
 import uvloop
 from websockets.asyncio.client import connect
 
-from benchmarks.pool import PROMPT, REPLY_TOKENS, serve
+from benchmarks.pool import PROMPT, serve
 from tests.support.cluster import Cluster, Gateway, wait_for
 from tests.support.stand_ins import MODEL
 from tokenwire.bus import keys
 
+REPLY_TOKENS = (50, 150)  # short, so that what cells add to each request weighs heavily
 
-def serve_all(urls: list[str], slots: int) -> None:
+
+def serve_all(urls: list[str], *pace: float) -> None:
     for url in urls[1:]:
-        threading.Thread(target=serve, args=(url, slots), daemon=True).start()
-    serve(urls[0], slots)
+        threading.Thread(target=serve, args=(url, *pace), daemon=True).start()
+    serve(urls[0], *pace)
 
 
 @contextmanager
-def pool_of(cells: int, slots: int) -> Iterator[tuple[Cluster, Gateway]]:
+def pool_of(
+    cells: int, slots: int, step: float, limited: bool
+) -> Iterator[tuple[Cluster, Gateway]]:
     durable = ("--appendonly", "yes")
     with tempfile.TemporaryDirectory() as folder, Cluster(folder, None, *durable) as pool:
         for _ in range(cells - 1):
             pool.add_cell(*durable)
         engines = get_context("fork").Process(
-            target=serve_all, args=(pool.redis_urls.split(), slots)
+            target=serve_all, args=(pool.redis_urls.split(), slots, step)
         )
         engines.start()
         try:
             wait_for(lambda: all(cell.bus.workers() for cell in pool.cells))
-            yield pool, pool.add_gateway()
+            yield pool, pool.add_gateway(**({"max_open_per_owner": 10**6} if limited else {}))
         finally:
             engines.kill()
 
@@ -74,10 +79,12 @@ def lengths_from(length: int) -> Iterator[int]:
     least, most = REPLY_TOKENS
     while True:
         yield length
-        length = least + (length + 137) % (most - least)
+        length = least + (length + 37) % (most - least)
 
 
-def streaming(cells: int, streams: int, slots: int, seconds: float) -> dict[str, object]:
+def streaming(
+    cells: int, streams: int, step: float, seconds: float, limited: bool
+) -> dict[str, object]:
     """Redis's CPU for a token, all told, with `streams` for each cell."""
 
     def read() -> tuple[list[int], float]:
@@ -90,7 +97,7 @@ def streaming(cells: int, streams: int, slots: int, seconds: float) -> dict[str,
         firsts = (1 + index * REPLY_TOKENS[1] // total for index in range(total))
         async with asyncio.TaskGroup() as group:
             clients = [group.create_task(ask(gateway, lengths_from(n), True)) for n in firsts]
-            await asyncio.sleep(3)
+            await asyncio.sleep(5)
             tokens_before, cpu_before = read()
             await asyncio.sleep(seconds)
             tokens, cpu = read()
@@ -98,7 +105,7 @@ def streaming(cells: int, streams: int, slots: int, seconds: float) -> dict[str,
                 client.cancel()
         return [b - a for a, b in zip(tokens_before, tokens, strict=True)], cpu - cpu_before
 
-    with pool_of(cells, slots) as (pool, gateway):
+    with pool_of(cells, streams * 3 // 2, step, limited) as (pool, gateway):
         tokens, cpu = uvloop.run(measure())
     return {
         "cells": cells,
@@ -108,42 +115,49 @@ def streaming(cells: int, streams: int, slots: int, seconds: float) -> dict[str,
     }
 
 
-def requests(cells: int, count: int) -> dict[str, object]:
-    """The gateway's CPU for a request of one token, beyond what it uses when idle."""
+def requests(cells: int, count: int, limited: bool) -> dict[str, object]:
+    """CPU for a request of one token, beyond what is used when idle: [gateway, all of Redis]."""
 
-    def cost(action) -> tuple[float, float]:
-        cpu, began = cpu_seconds(gateway), time.monotonic()
+    def read() -> np.ndarray:
+        return np.array([cpu_seconds(gateway), sum(cpu_seconds(each.redis) for each in pool.cells)])
+
+    def cost(action) -> tuple[np.ndarray, float]:
+        cpu, began = read(), time.monotonic()
         action()
-        return cpu_seconds(gateway) - cpu, time.monotonic() - began
+        return read() - cpu, time.monotonic() - began
 
     async def burst(names_them: bool, count: int) -> None:
         lengths = iter([1] * count)
         await asyncio.gather(*(ask(gateway, lengths, names_them) for _ in range(8)))
 
-    with pool_of(cells, 128) as (_, gateway):
+    with pool_of(cells, 128, 0.018, limited) as (pool, gateway):
         uvloop.run(burst(True, 32 + 3 * cells))
         cpu, seconds = cost(lambda: time.sleep(2))
-        report = {"cells": cells, "idle, % of a core": round(100 * (idle := cpu / seconds), 1)}
+        idle = cpu / seconds
+        report = {"cells": cells, "idle, % of a core": (100 * idle).round(1).tolist()}
         for name, names_them in (("ms, no id", False), ("ms, own id", True)):
             cpu, seconds = cost(lambda names_them=names_them: uvloop.run(burst(names_them, count)))
-            report[name] = round((cpu - idle * seconds) / count * 1000, 2)
+            report[name] = ((cpu - idle * seconds) / count * 1000).round(2).tolist()
     return report
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--streams", type=int, default=12, help="for each cell")
-    parser.add_argument("--slots", type=int, default=16, help="of each cell")
-    parser.add_argument("--seconds", type=float, default=30)
-    parser.add_argument("--requests", type=int, default=600)
+    parser.add_argument("--streams", type=int, default=32, help="for each cell")
+    parser.add_argument("--step", type=float, default=0.2, help="seconds between tokens")
+    parser.add_argument("--seconds", type=float, default=20)
+    parser.add_argument("--requests", type=int, default=300)
+    parser.add_argument("--limited", action="store_true", help="count max_open over all cells")
     options = parser.parse_args()
     for cells in (1, 16) if options.seconds else ():
         print(
-            json.dumps(streaming(cells, options.streams, options.slots, options.seconds)),
+            json.dumps(
+                streaming(cells, options.streams, options.step, options.seconds, options.limited)
+            ),
             flush=True,
         )
     for cells in (1, 4, 16, 64) if options.requests else ():
-        print(json.dumps(requests(cells, options.requests)), flush=True)
+        print(json.dumps(requests(cells, options.requests, options.limited)), flush=True)
 
 
 if __name__ == "__main__":

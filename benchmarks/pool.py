@@ -75,7 +75,7 @@ def placement(workers: int, waiting: int, samples: int = 200) -> dict[str, objec
     return {"workers": workers, "waiting": waiting, **spent}
 
 
-def serve(url: str, slots: int) -> None:
+def serve(url: str, slots: int, step_seconds: float = STEP_SECONDS) -> None:
     """One stand-in, with a thread each for its queue, its heartbeat and its engine."""
     worker = StandIn(WorkerBus(url), TaskSender(celery_app(url)).send, slots)
     client = redis.from_url(url)
@@ -94,7 +94,7 @@ def serve(url: str, slots: int) -> None:
 
     threading.Thread(target=consume, daemon=True).start()
     threading.Thread(target=every, args=(BEAT_SECONDS, worker.beat), daemon=True).start()
-    every(STEP_SECONDS, lambda: worker.running and worker.step())
+    every(step_seconds, lambda: worker.running and worker.step())
 
 
 def serve_many(url: str, workers: int, slots: int) -> None:

@@ -16,6 +16,7 @@ from tests.support.commands import tokenwire
 from tests.support.teams import complete, metric, start, using
 from tests.support.wire import seqs_of, text_of
 from tokenwire.bus import keys
+from tokenwire.bus.accounts import moving
 from tokenwire.bus.server.clients import BlockingClient
 from tokenwire.bus.server.primary import TIMEOUT
 
@@ -215,6 +216,18 @@ def test_a_move_that_is_cut_off_anywhere_counts_nothing_twice(pool, monkeypatch)
 
     assert not retire(pool, leaving, "--undo").code
     pool.wait_for_states({leaving: "up"})
+
+
+def test_usage_that_reaches_a_retired_cell_is_not_left_there_in_silence(pool, monkeypatch):
+    def move_while_all_retire(source, target, name):
+        moving.close(target)
+
+    monkeypatch.setattr("tokenwire.cli.retire._NOTICE_SECONDS", 0)
+    monkeypatch.setattr(moving, "move", move_while_all_retire)
+    assert "which is retired too" in retire(pool, pool.cells[2]).err
+    for cell in pool.cells:
+        assert not retire(pool, cell, "--undo").code
+    pool.wait_for_states(dict.fromkeys(pool.cells, "up"))
 
 
 def test_a_cell_that_the_pool_needs_is_not_retired(pool):

@@ -1,5 +1,6 @@
 """Over three cells and two gateways, a caller sees one pool."""
 
+import asyncio
 import json
 import threading
 from collections import Counter
@@ -16,6 +17,9 @@ from tests.support.teams import complete, metric, start, using
 from tests.support.vision import save_seeing_model
 from tests.support.wire import ids_of
 from tokenwire.bus import keys
+from tokenwire.settings import GatewaySettings
+from tokenwire_gateway.access.caller import ApiKey, Caller
+from tokenwire_gateway.streams.generations import Generations
 
 SHOP = using("shop")
 TINY = {"model": "tiny"}
@@ -219,15 +223,30 @@ def test_any_gateway_attaches_to_stops_and_deletes_a_reply(pool):
 
 
 def test_choices_and_counts_leave_nothing_that_was_not_to_be_stored(pool):
-    before = sum(len(cell.redis.client.keys(keys.RECORD + "*")) for cell in pool.cells)
+    def records():
+        return {key for cell in pool.cells for key in cell.redis.client.keys(keys.RECORD + "*")}
+
+    before = records()
     body = {"messages": [{"role": "user", "content": "Hi"}], **TINY}
     count = pool.gateway.http.post("/v1/messages/count_tokens", json=body, headers=SHOP).json()
     body |= {"n": 3, "max_tokens": 2, "store": False}
     answer = pool.gateway.http.post("/v1/chat/completions", json=body, headers=SHOP).json()
     assert len(answer["choices"]) == 3
     assert count["input_tokens"] == answer["usage"]["prompt_tokens"]
-    after = sum(len(cell.redis.client.keys(keys.RECORD + "*")) for cell in pool.cells)
-    assert after - before in (0, 3)
+    wait_for(lambda: records() <= before)
+
+
+def test_a_gateway_that_does_not_remember_a_reply_still_discards_it(pool):
+    async def discard(id):
+        generations = Generations(settings := GatewaySettings(redis_url=pool.redis_urls))
+        await generations.discard(Caller(ApiKey(settings, "shop")), id)
+        for cell in generations.cells.all:
+            await cell.close()
+
+    id = start(pool.gateway, "shop", **TINY).json()["id"]
+    assert pool.holders(id)
+    asyncio.run(discard(id))
+    wait_for(lambda: not pool.holders(id))
 
 
 def test_a_reply_is_continued_in_another_cell(pool):

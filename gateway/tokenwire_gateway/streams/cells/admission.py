@@ -75,8 +75,9 @@ class Admission:
                 name = (scope["name"], scope["tag"], scope["max_open"])
                 await places.enter_async_context(self._racing.setdefault(name, racing))
             found = Survey([], {}, [])
-            if work.may_be_retry or any(_HELD_LIMITS & scope.keys() for scope in scopes):
-                found = await self._cells.survey(address)
+            needs_held = any(_HELD_LIMITS & scope.keys() for scope in scopes)
+            if work.may_be_retry or needs_held:
+                found = await self._cells.survey(address, needs_held)
             if found.copies:
                 self._cells.remember(work.addresses, found.copies[0])
                 return await _create(found.copies[0], create, work.account)
@@ -97,7 +98,7 @@ class Admission:
         scopes = [] if self._cells.only else self._scopes(account, address)
         if not any("max_open" in scope for scope in scopes):
             return account
-        found = await self._cells.survey(address)
+        found = await self._cells.survey(address, needs_held=True)
         return replace(account, elsewhere=self._elsewhere(cell, address, found))
 
     def _scopes(self, account: Account, address: str) -> list[dict[str, Any]]:

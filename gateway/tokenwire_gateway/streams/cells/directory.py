@@ -5,6 +5,7 @@ from collections import OrderedDict
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterable
 from contextlib import asynccontextmanager
 from functools import partial
+from operator import itemgetter
 from typing import NamedTuple, TypeVar
 
 from tokenwire.bus.accounts.account import Held
@@ -27,7 +28,7 @@ class Survey(NamedTuple):
     """What the cells say of an address."""
 
     copies: list[Cell]  # those that have it, the one that counts first
-    held: dict[Cell, dict[str, Held]]  # by its key and its user, in each cell that answered
+    held: dict[Cell, dict[str, Held]]  # by its key and its user, in each cell, if asked for
     silent: list[Cell]
 
 
@@ -90,8 +91,8 @@ class Cells:
             raise partly_down()
         return list(answers.values())
 
-    async def survey(self, address: str) -> Survey:
-        answers = await self.ask(lambda cell: cell.bus.survey(address), lambda found: found[0])
+    async def survey(self, address: str, needs_held: bool = False) -> Survey:
+        answers = await self.ask(lambda cell: cell.bus.survey(address, needs_held), itemgetter(0))
         copies = {cell: copy for cell, (copy, _) in answers.items() if copy}
         ranked = sorted(copies, key=lambda cell: (copies[cell], cell.name), reverse=True)
         if ranked:
@@ -100,7 +101,7 @@ class Cells:
             await self.ask(
                 lambda cell: cell.bus.fail(copies[cell].call, _REPLACED), among=ranked[1:]
             )
-        held = {cell: held for cell, (_, held) in answers.items()}
+        held = {cell: held for cell, (_, held) in answers.items() if needs_held}
         return Survey(ranked, held, [cell for cell in self.all if cell not in answers])
 
     async def find(self, address: str, must_know: bool = True) -> list[Cell]:

@@ -2,8 +2,10 @@
 
 from typing import NamedTuple
 
+from tokenwire.bus import keys
 from tokenwire.bus.accounts.account import Held
 from tokenwire.bus.server.clients import AsyncClient
+from tokenwire.bus.server.failures import answer
 
 
 class Copy(NamedTuple):
@@ -23,7 +25,13 @@ async def record(client: AsyncClient, address: str, *fields: str) -> dict[str, s
     return {name: value for name, value in zip(fields, values, strict=True) if value}
 
 
-async def survey(client: AsyncClient, address: str) -> tuple[Copy | None, dict[str, Held]]:
+async def survey(
+    client: AsyncClient, address: str, needs_held: bool
+) -> tuple[Copy | None, dict[str, Held]]:
     """The generation or group, if it is here, and what its "key" and its "user" hold here."""
+    # Most cells don't have it, and can say so for less than a script costs.
+    names = (keys.RECORD + address, keys.GROUP + address)
+    if not needs_held and not await answer(client.redis.exists(*names)):
+        return None, {}
     copy, key, user = await client.run("lifecycle/survey", address=address)
     return copy and Copy(*copy), {"key": Held(*key), "user": Held(*user)}
