@@ -229,11 +229,14 @@ def test_choices_and_counts_leave_nothing_that_was_not_to_be_stored(pool):
     before = records()
     body = {"messages": [{"role": "user", "content": "Hi"}], **TINY}
     count = pool.gateway.http.post("/v1/messages/count_tokens", json=body, headers=SHOP).json()
-    body |= {"n": 3, "max_tokens": 2, "store": False}
+    unstored = {"input": "Hi", "max_output_tokens": 16, "store": False, **TINY}
+    assert pool.gateway.http.post("/v1/responses", json=unstored, headers=SHOP).is_success
+    wait_for(lambda: records() <= before)
+    body |= {"n": 3, "max_tokens": 2}
     answer = pool.gateway.http.post("/v1/chat/completions", json=body, headers=SHOP).json()
     assert len(answer["choices"]) == 3
     assert count["input_tokens"] == answer["usage"]["prompt_tokens"]
-    wait_for(lambda: records() <= before)
+    assert len(records() - before) == 3
 
 
 def test_a_gateway_that_does_not_remember_a_reply_still_discards_it(pool):
