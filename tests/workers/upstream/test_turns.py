@@ -1,6 +1,7 @@
 """What one reply may add in a step, and what its grammar may cost the others."""
 
 import asyncio
+import itertools
 import json
 import threading
 from concurrent.futures import Future
@@ -113,6 +114,15 @@ def test_a_prompts_scores_come_whole_and_a_few_in_each_step(reply, decoder):
     events = map(json.loads, generation.take_update()["events"])
     scores = [score["logprob"] for event in events for score in event["scores"]]
     assert scores == [None, *range(-1, -1000, -1)]
+
+
+def test_time_without_a_core_cuts_no_step_short(reply, decoder, monkeypatch):
+    clock = itertools.count()  # a second passes between any two looks at it
+    monkeypatch.setattr("tokenwire_workers.upstream.decoder.monotonic", lambda: next(clock))
+    replies = [reply(max_tokens=30) for _ in range(3)]
+    decoder.step(replies)
+    decoder.step(replies)
+    assert [len(each.token_ids) for each in replies] == [4, 4, 4]
 
 
 @pytest.mark.timeout(60)

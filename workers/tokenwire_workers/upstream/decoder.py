@@ -6,7 +6,7 @@ from collections import deque
 from concurrent.futures import Future
 from dataclasses import dataclass, field
 from queue import Empty, SimpleQueue
-from time import monotonic, sleep
+from time import monotonic, sleep, thread_time
 from typing import Any
 
 from tokenwire.errors import TokenwireError
@@ -25,7 +25,7 @@ from tokenwire_workers.upstream.server import Output
 _WAIT_SECONDS = 0.02
 # A stop is read between steps, so these bound what follows it, and what other replies wait for.
 _TOKENS_PER_TURN = 4
-_STEP_SECONDS = 0.02
+_STEP_SECONDS = 0.02  # of CPU: on a busy machine, shorter steps would only add to its load
 # A server sends a step's tokens one by one. To publish each few as they come would cost more than
 # the tokens do, so a step waits for the rest while they keep coming, for so many short pauses.
 _PAUSE_SECONDS, _MOST_PAUSES = 0.001, 8
@@ -100,7 +100,7 @@ class UpstreamDecoder:
         if self._room < math.inf:
             self._share_room()
         due = [state for state in self._states.values() if not state.awaits_server]
-        deadline, changed = monotonic() + _STEP_SECONDS, []
+        deadline, changed = thread_time() + _STEP_SECONDS, []
         for state in sorted(due, key=lambda state: state.turn_at):
             generation, state.turn_at = state.continuation.generation, monotonic()
             seq = generation.outbox.seq
@@ -108,7 +108,7 @@ class UpstreamDecoder:
                 self._news.put(None)
             if generation.outbox.seq != seq or generation.finished:
                 changed.append(generation)
-            if monotonic() > deadline:
+            if thread_time() > deadline:
                 self._news.put(None)
                 break
         self.in_step = changed
