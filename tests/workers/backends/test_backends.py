@@ -127,11 +127,20 @@ def test_a_request_that_went_to_nan_leaves_nothing_behind(quantize):
     assert logits_in_pieces(fused, [8] * 5, []).isfinite().all()
 
 
-def test_a_model_that_mixes_tokens_outside_attention_is_found_out():
-    model = random_model("llama", VOCABULARY)
-    model.model.layers[0].mlp.register_forward_hook(lambda _, __, out: out.cumsum(1))
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(
+    "mix",
+    [lambda out: out.cumsum(1), lambda out: out + 4 * out.roll(1, 1)],
+    ids=["all earlier ones", "the one before, which spoils only a chunk's first row"],
+)
+def test_a_model_that_mixes_tokens_outside_attention_is_found_out(mix, dtype, monkeypatch):
+    model, device = random_model("llama", VOCABULARY), hardware()
+    model.model.layers[-1].mlp.register_forward_hook(lambda _, __, out: mix(out))
+    if dtype != torch.float32:
+        use_tensor_cache(monkeypatch)
+        device.is_cpu, device.dtype = False, dtype
     with pytest.raises(Unsupported, match="logits in a batch are off"):
-        Batched(model, hardware(), 4096)
+        Batched(model, device, 4096)
 
 
 @pytest.mark.parametrize("fault", ["window", "page"])

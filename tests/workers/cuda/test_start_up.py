@@ -104,6 +104,17 @@ def test_the_graph_check_sees_padding_and_cached_context(
     check_replies(model, model_folder())
 
 
+def test_in_16_bits_the_graph_check_sees_one_wrong_sequence(pretended, model_folder, monkeypatch):
+    def pad(bucket, layout, spare_slot, pad=graphs.Bucket.pad):
+        rows = layout.logit_rows.copy()
+        rows[-1] = rows[0]
+        return pad(bucket, layout._replace(logit_rows=rows), spare_slot)
+
+    monkeypatch.setattr(graphs.Bucket, "pad", pad)
+    model, _ = start(model_folder(), pretended, dtype="auto")
+    assert captured(model) == [1]  # which is checked with one sequence
+
+
 @pytest.mark.parametrize(
     "settings",
     [

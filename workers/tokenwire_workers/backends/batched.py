@@ -63,7 +63,8 @@ class Batched:
             raise Unsupported("none of its layers attends")
         self._recurrence = Recurrence(model, hardware) if states else None
         self.rules = Rules(rope_switch=rope_switch(config))
-        if states or any(name.endswith("experts") for name, _ in model.named_modules()):
+        self.has_experts = any(name.endswith("experts") for name, _ in model.named_modules())
+        if states or self.has_experts:
             self.rules = replace(self.rules, proposal_rows=0 if states else _EXPERT_PROPOSAL_ROWS)
         self._max_window: int | None = None
         self.model, self._tune = model, tune
@@ -128,7 +129,7 @@ class Batched:
         """Raises `Unsupported` unless its logits are the stock model's."""
         self._max_window = PROBE_WINDOW if max(self._windows) else None
         try:
-            self._reference.compare(self.forward)
+            self._reference.compare(self.forward, self.has_experts)
         finally:
             self._max_window = None
 

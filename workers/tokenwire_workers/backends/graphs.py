@@ -19,7 +19,8 @@ from tokenwire_workers.batch import PAGE, Chunk, Indices, Layout, lay_out
 
 # A step is padded to the next of these many rows. A longer one runs without a graph.
 _ROWS = (1, 2, 4, 8, 16, 32, 48, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1280)
-_TOLERANCE = 0.1  # relative; padding changes which matrix kernels run, and so the rounding
+# Relative, for the median row and for any: padding changes the matrix kernels, and so the rounding.
+_TOLERANCE, _WORST_ROW = 0.1, 0.5
 _CHECKED_SEQUENCES = 8
 
 log = logging.getLogger(__name__)
@@ -151,8 +152,9 @@ class Graphed:
         expected = self._eager.forward(chunks)
         errors = (found - expected).norm(dim=1) / expected.norm(dim=1)
         # In 16 bits, the rounding may send a row to another expert.
-        most, usual = errors.max(), errors.median()
-        if not (most < 1e-3 if self._eager.dtype == torch.float32 else usual < _TOLERANCE):
+        most = errors.max()
+        is_near = errors.median() < _TOLERANCE and (self._eager.has_experts or most < _WORST_ROW)
+        if not (most < 1e-3 if self._eager.dtype == torch.float32 else is_near):
             raise Unsupported(f"the graph for {bucket.rows} rows is off by up to {most:.1%}")
 
 

@@ -18,6 +18,7 @@ _CPU_TOKENS, _GPU_TOKENS = PAGE + 12, 5 * PAGE
 _COMPARED = 15  # of the last tokens
 _TOLERANCE, _MOST_TOLERANCE = 1e-3, 0.15
 _ROUNDINGS = 3  # in 16 bits, this many times what rounding does to the stock model
+_WORST_ROW = 5  # times the tolerance, which is the median row's
 
 
 class Reference:
@@ -46,19 +47,19 @@ class Reference:
             self._expected, self._tolerance = stock_logits(), _TOLERANCE
             if dtype != torch.float32:
                 with model.get_input_embeddings().register_forward_hook(round_otherwise):
-                    rounding = self._error(stock_logits())
+                    rounding = float(self._errors(stock_logits()).median())
                 self._tolerance = min(_TOLERANCE + _ROUNDINGS * rounding, _MOST_TOLERANCE)
 
-    def compare(self, forward: Callable[[list[Chunk]], torch.Tensor]) -> None:
+    def compare(self, forward: Callable[[list[Chunk]], torch.Tensor], has_experts: bool) -> None:
         """In two chunks on scattered pages, and beside another sequence."""
         tokens, pages, cut = self._tokens, [4, 2, 5, 1, 3], len(self._tokens) - _COMPARED
         forward([Chunk(0, tokens[:cut], 0, pages, 1, len(tokens))])
         other = Chunk(1, tokens[:-6:-1], 0, [0], 0)
-        error = self._error(forward([other, Chunk(0, tokens[cut:], cut, pages, _COMPARED)]))
-        if not error < self._tolerance:
-            raise Unsupported(f"its logits in a batch are off by {error:.1%}")
+        errors = self._errors(forward([other, Chunk(0, tokens[cut:], cut, pages, _COMPARED)]))
+        # A leak from the other sequence may spoil one row alone. So may rounding, among experts.
+        has_outlier = not has_experts and errors.max() > _WORST_ROW * self._tolerance
+        if has_outlier or not errors.median() < self._tolerance:
+            raise Unsupported(f"its logits in a batch are off by up to {errors.max():.1%}")
 
-    def _error(self, found: torch.Tensor) -> float:
-        """The median row's, since rounding may send a row to another expert."""
-        errors = (found - self._expected).norm(dim=1) / self._expected.norm(dim=1)
-        return float(errors.median())
+    def _errors(self, found: torch.Tensor) -> torch.Tensor:
+        return torch.div((found - self._expected).norm(dim=1), self._expected.norm(dim=1))
