@@ -64,4 +64,5 @@ async def model(name: str, generations: GenerationsDep, caller: CallerDep) -> Mo
     for served in (await models(generations, caller)).data:
         if served.id == wanted:
             return served
+    generations.cells.check_all_up()
     raise TokenwireError("model_not_found", f"model: {name[:200]!r} is not served", param="model")

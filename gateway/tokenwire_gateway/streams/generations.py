@@ -183,7 +183,10 @@ class Generations:
     async def delete(self, caller: Caller, id: str) -> None:
         caller.check_generation(None)
         address = _address(caller, id)
-        if not await self.cells.everywhere(address, lambda cell: cell.stops.erase(address)):
+        # A missed stop is made up for when the id is next asked for, but a missed delete is not.
+        if not await self.cells.everywhere(
+            address, lambda cell: cell.stops.erase(address), must_reach_all=True
+        ):
             raise _not_found(id)
 
     async def list(

@@ -79,9 +79,8 @@ class Pool:
         with suppress(TokenwireError):
             return _choose_model(model, kind, self._workers, self._expected)
         workers = await self.refresh()
-        is_unknown = model not in (None, *kinds_of(workers), *self._expected)
-        if is_unknown and not all(cell.is_up for cell in self._cells.all):
-            raise partly_down()
+        if model not in (None, *kinds_of(workers), *self._expected):
+            self._cells.check_all_up()
         return _choose_model(model, kind, workers, self._expected)
 
     def count_serving(self, model: str) -> int:

@@ -20,7 +20,7 @@ _RETIRED = TokenwireError("unavailable", "the part of the pool that had this rep
 def retire(settings: GatewaySettings, name: str, grace: float, undo: bool) -> None:
     urls = {RedisUrl.parse(url).name: url for url in settings.redis_urls}
     if name not in urls:
-        raise SetupError(f"no cell is called {name}; --redis-url lists {', '.join(urls)}")
+        raise SetupError(f"no cell has that name; --redis-url lists {', '.join(urls)}")
     check_redis(urls[name])
     check_cells(settings.redis_urls)
     others = {each: WorkerBus(url) for each, url in urls.items()}

@@ -1,5 +1,6 @@
 """Which cell gets a conversation."""
 
+import math
 from collections import Counter
 
 import pytest
@@ -7,7 +8,7 @@ import pytest
 from tokenwire.bus.placement.prefixes import conversation_of
 from tokenwire.bus.placement.workers import Load
 from tokenwire.request import Request
-from tokenwire_gateway.streams.cells.spread import in_order
+from tokenwire_gateway.streams.cells.spread import in_order, most_tokens
 
 TOPICS = [b"%d" % number for number in range(4000)]
 
@@ -53,3 +54,16 @@ def test_the_turns_of_a_conversation_agree_and_a_system_prompt_is_none():
         return conversation_of(Request(messages=messages))
 
     assert of("Be brief", "Hi") == of("Be brief", "Hi", "Hello", "And?") != of("Be brief", "Ho")
+
+
+@pytest.mark.parametrize(
+    ("fields", "least", "most"),
+    [
+        ({"prompt": "Hi"}, 2, 1024),
+        ({"prompt": "Hi", "max_tokens": 5000}, 5002, 6024),
+        ({"messages": [{"role": "user", "content": "語" * 2000}]}, 6000, 7024),
+        ({"prompt": "Hi", "continue_from": {"id": "earlier"}}, math.inf, math.inf),
+    ],
+)
+def test_a_request_is_given_room_for_a_token_in_each_byte(fields, least, most):
+    assert least <= most_tokens(Request(**fields)) <= most

@@ -1,11 +1,13 @@
 """A cell fails and returns, is added, or is retired."""
 
+import asyncio
 import json
 import signal
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import count, pairwise
 
 import pytest
@@ -18,7 +20,10 @@ from tests.support.wire import seqs_of, text_of
 from tokenwire.bus import keys
 from tokenwire.bus.accounts import moving
 from tokenwire.bus.server.clients import BlockingClient
+from tokenwire.bus.server.failures import RedisUnavailable
 from tokenwire.bus.server.primary import TIMEOUT
+from tokenwire.settings import GatewaySettings
+from tokenwire_gateway.streams.cells.cell import Cell
 
 SHOP = using("shop")
 
@@ -117,6 +122,7 @@ def test_what_a_down_cell_may_hold_is_unavailable_and_never_missing(pool):
         assert metric(pool.gateway, 'tokens_total{kind="prompt",model="tiny"}') >= counted
         assert complete(newcomer, "shop").is_success
         assert complete(newcomer, "shop", model="its-own").status_code == 503
+        assert newcomer.http.get("/v1/models/its-own", headers=SHOP).status_code == 503
         assert start(pool.gateway, "open").status_code == 429
         message = {"id": "1", "role": "user", "parts": [{"type": "text", "text": "Hi"}]}
         turn = {"id": "chat", "messages": [message], "max_tokens": 2}
@@ -124,6 +130,54 @@ def test_what_a_down_cell_may_hold_is_unavailable_and_never_missing(pool):
     wait_for(lambda: states(newcomer)[lost.name] == "up")
     assert newcomer.generation(id, headers=SHOP)["state"] == "done"
     newcomer.kill()
+
+
+def test_a_request_for_an_expected_model_waits_only_where_its_worker_will_come(pool):
+    home, gateway = pool.cells[1], pool.add_gateway(expected_models="own,unseen")
+
+    def models():
+        status = gateway.http.get("/v1/status", headers=using("ops")).json()
+        return {each["model"] for each in status["workers"]}
+
+    worker = home.add_worker(served_name="own")
+    wait_for(lambda: "own" in models())
+    id = home.info(worker).id
+    worker.kill()
+    wait_for(lambda: not home.info(worker))
+    home.redis.client.delete(keys.WORKER + id)  # as when it has been away for minutes
+    assert "own" not in models()
+    for number in range(8):
+        id = start(gateway, "shop", str(number), model="own").json()["id"]
+        assert pool.holders(id) == [home]
+    with down(pool, home):
+        wait_for(lambda: states(gateway)[home.name] == "down")
+        for model in ("own", "unseen"):
+            assert start(gateway, "shop", model=model).status_code == 503
+    wait_for(lambda: states(gateway)[home.name] == "up")
+    assert start(gateway, "shop", model="unseen").is_success
+    gateway.kill()
+
+
+def test_what_a_cell_has_missed_is_kept_if_it_fails_again(pool):
+    async def catch_up():
+        cell = Cell(GatewaySettings(redis_url=pool.redis_urls), pool.redis.url)
+        failures, applied = [RedisUnavailable(ConnectionResetError())], asyncio.Event()
+
+        async def delete():
+            if failures:
+                raise failures.pop()
+            applied.set()
+
+        cell.missed.append(delete)
+        loops = [asyncio.create_task(loop) for loop in cell.loops()]
+        await asyncio.wait_for(applied.wait(), 20)
+        for loop in loops:
+            loop.cancel()
+        await asyncio.wait(loops)
+        await cell.close()
+        return cell.missed
+
+    assert not asyncio.run(catch_up())
 
 
 def test_a_retry_in_an_outage_replaces_its_first_try(pool):
@@ -139,7 +193,9 @@ def test_a_retry_in_an_outage_replaces_its_first_try(pool):
     with down(pool, lost):
         for id in ("twice", "deleted"):
             begin(pool.gateways[1], id)
-        assert pool.gateways[1].http.delete("/v1/generations/deleted", headers=SHOP).is_success
+        delete = partial(pool.gateways[1].http.delete, headers=SHOP)
+        assert delete("/v1/generations/deleted").status_code == 503  # its first try is left
+        assert delete(f"/v1/generations/{start(pool.gateway, 'shop').json()['id']}").is_success
     # Nobody has to ask for them.
     wait_for(lambda: lost.record("twice", "shop")["state"] == "done")
     wait_for(lambda: not pool.holders("deleted"))
@@ -232,7 +288,8 @@ def test_usage_that_reaches_a_retired_cell_is_not_left_there_in_silence(pool, mo
 
 def test_a_cell_that_the_pool_needs_is_not_retired(pool):
     cell = pool.cells[2]
-    assert "no cell is called x" in tokenwire("retire", "x", redis_url=pool.redis_urls).err
+    refusal = tokenwire("retire", "redis://:secret@x", redis_url=pool.redis_urls).err
+    assert "no cell has that name" in refusal and "secret" not in refusal
     assert (
         "no other cell would be left"
         in tokenwire("retire", cell.name, redis_url=cell.redis.url).err

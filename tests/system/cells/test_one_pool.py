@@ -309,6 +309,16 @@ def test_a_model_of_one_cell_is_found_and_a_large_call_is_shared_out(pool):
     assert complete(pool.gateway, "shop", model="nothing").status_code == 404
 
 
+def test_a_long_prompt_goes_to_a_cell_whose_context_holds_it(pool):
+    sizes = zip(pool.cells, (64, 256), strict=False)
+    workers = [cell.add_worker(served_name="unlike", max_context=size) for cell, size in sizes]
+    pool.wait_for_states(dict.fromkeys(pool.cells, "up"))  # which reads their workers
+    for number in range(10):
+        assert complete(pool.gateway, "shop", [40 + number] * 100, model="unlike").is_success
+    for worker in workers:
+        worker.kill()
+
+
 def test_status_shows_each_cell(pool):
     lines = tokenwire("status", url=pool.gateway.url, api_key="ops").out.splitlines()
     assert [line.split()[:2] for line in lines[-3:]] == [[cell.name, "up"] for cell in pool.cells]

@@ -25,7 +25,7 @@ from tokenwire.request import Request
 from tokenwire.settings import GatewaySettings
 from tokenwire_gateway.streams.cells.cell import Cell
 from tokenwire_gateway.streams.cells.directory import Cells, Question, Result, Survey, partly_down
-from tokenwire_gateway.streams.cells.spread import distance, in_order
+from tokenwire_gateway.streams.cells.spread import distance, in_order, most_tokens
 
 Create = Callable[[GatewayBus, Account], Awaitable[list[Task] | None]]
 
@@ -117,7 +117,7 @@ class Admission:
             if not cell.is_up:
                 continue
             elsewhere = self._elsewhere(cell, address, found)
-            unchecked = 1 if found.silent or failed else None
+            unchecked = 1 if failed or (found.silent and work.may_be_retry) else None
             account = replace(work.account, elsewhere=elsewhere, unchecked=unchecked)
             self._cells.remember(work.addresses, cell)
             try:
@@ -142,16 +142,24 @@ class Admission:
             await self._cells.refresh()
         able = [cell for cell in self._open() if any(map(work.suits, cell.workers))]
         if not able and work.model in self._settings.expected_models:
-            able = self._open()
+            able = self._expecting(work.model)
         if not able:
             raise unavailable(f"no part of the pool that serves {work.model} can take work")
-        loads = {cell.name: cell.loads[lane] for cell in able if lane in cell.loads}
+        serving = _large_enough([cell for cell in able if lane in cell.loads], work)
+        loads = {cell.name: cell.loads[lane] for cell in serving}
         address = work.addresses[0]
         opening = conversation_of(work.request) if work.request else address.encode()
         conversation = hashlib.sha256(keys.owner_of(address).encode() + opening).digest()
         names = in_order(conversation, loads or {cell.name: Load(1, 0) for cell in able})
         by_name = {cell.name: cell for cell in able}
         return [by_name[name] for name in names]
+
+    def _expecting(self, model: str) -> list[Cell]:
+        """Work never leaves its cell, so it must wait where the model's worker will come."""
+        staying = [cell for cell in self._cells.all if not cell.is_retired]
+        if known := [cell for cell in staying if model in cell.has_served]:
+            return [cell for cell in known if cell.is_up]
+        return staying if all(cell.is_up for cell in staying) else []
 
     def _open(self) -> list[Cell]:
         return [cell for cell in self._cells.all if cell.is_up and not cell.is_retired]
@@ -209,6 +217,18 @@ class Admission:
         if not any(found.values()) and len(found) < len(self._cells.all):
             raise partly_down()
         return next(filter(None, found.values()), None)
+
+
+def _large_enough(cells: list[Cell], work: Work) -> list[Cell]:
+    """Those whose context is sure to hold the job, or else those with the largest."""
+    contexts = {}
+    for cell in cells:
+        own = (each.context for each in cell.workers if each.serving and work.suits(each))
+        contexts[cell] = max(own, default=0)
+    if len(sizes := set(contexts.values())) < 2:
+        return cells
+    needed = min(most_tokens(work.request), max(sizes))
+    return [cell for cell in cells if contexts[cell] >= needed]
 
 
 async def _create(cell: Cell, create: Create, account: Account) -> bool:

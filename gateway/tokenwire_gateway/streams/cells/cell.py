@@ -41,6 +41,7 @@ class Cell:
         self._is_alone = len(settings.redis_urls) == 1
         self.is_up, self.is_retired = True, False
         self.loads: dict[str, Load] = {}  # by lane
+        self.has_served: set[str] = set()  # models, since this gateway started
         self.missed: deque[Callable[[], Awaitable[object]]] = deque(maxlen=10_000)  # while down
 
     def loops(self) -> list[Loop]:
@@ -53,6 +54,7 @@ class Cell:
         except RedisUnavailable as failure:
             self._count_as_down(failure)
             raise
+        self.has_served.update(worker.model for worker in self.workers)
         if not self.is_up:
             log.info("the cell %s is back", self.name)
         self.is_up = True
@@ -90,7 +92,12 @@ class Cell:
             while self.is_up and self.missed:
                 action = self.missed.popleft()
                 with carrying_on("catching up with a cell"):
-                    await action()
+                    try:
+                        await action()
+                    except RedisUnavailable as failure:
+                        self.note(failure)
+                if not self.is_up:  # again
+                    self.missed.append(action)
             await asyncio.sleep(SWEEP_INTERVAL)
 
     async def close(self) -> None:

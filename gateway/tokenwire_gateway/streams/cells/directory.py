@@ -30,6 +30,7 @@ class Survey(NamedTuple):
     copies: list[Cell]  # those that have it, the one that counts first
     held: dict[Cell, dict[str, Held]]  # by its key and its user, in each cell, if asked for
     silent: list[Cell]
+    may_have_more: bool = False  # a copy was made in an outage, and a cell is silent now
 
 
 class Cells:
@@ -91,6 +92,11 @@ class Cells:
             raise partly_down()
         return list(answers.values())
 
+    def check_all_up(self) -> None:
+        """Before saying that the pool lacks something."""
+        if not all(cell.is_up for cell in self.all):
+            raise partly_down()
+
     async def survey(self, address: str, needs_held: bool = False) -> Survey:
         answers = await self.ask(lambda cell: cell.bus.survey(address, needs_held), itemgetter(0))
         copies = {cell: copy for cell, (copy, _) in answers.items() if copy}
@@ -102,7 +108,8 @@ class Cells:
                 lambda cell: cell.bus.fail(copies[cell].call, _REPLACED), among=ranked[1:]
             )
         held = {cell: held for cell, (_, held) in answers.items() if needs_held}
-        return Survey(ranked, held, [cell for cell in self.all if cell not in answers])
+        silent = [cell for cell in self.all if cell not in answers]
+        return Survey(ranked, held, silent, bool(silent and ranked and copies[ranked[0]].unchecked))
 
     async def find(self, address: str, must_know: bool = True) -> list[Cell]:
         """The cells that may have a generation or a group, the one that counts first."""
@@ -113,7 +120,9 @@ class Cells:
             raise partly_down()
         return found.copies
 
-    async def everywhere(self, address: str, action: Question[Result]) -> Result | None:
+    async def everywhere(
+        self, address: str, action: Question[Result], must_reach_all: bool = False
+    ) -> Result | None:
         """Stop or delete every copy. Returns the result for the one that counts."""
         if self.only:
             return await action(self.only)
@@ -124,7 +133,8 @@ class Cells:
             for cell in (*found.silent, *(cell for cell in targets if cell not in answers)):
                 cell.missed.append(partial(action, cell))
         result = next(filter(None, map(answers.get, targets)), None)
-        if not result and len(answers) < len(targets):
+        may_have_missed = found.may_have_more or len(answers) < len(targets)
+        if may_have_missed and (must_reach_all or not result):
             raise partly_down()
         return result
 

@@ -5,8 +5,10 @@ import math
 from collections.abc import Mapping
 
 from tokenwire.bus.placement.workers import Load
+from tokenwire.request import Request
 
 _LEAD_JOBS, _LEAD_SHARE = 8, 0.25  # how much busier a cell may be, for the sake of its cache
+_TEMPLATE_TOKENS, _IMAGE_TOKENS = 512, 16_384  # generous guesses
 
 
 def distance(topic: bytes, cell: str, weight: float = 1) -> float:
@@ -28,3 +30,11 @@ def in_order(conversation: bytes, loads: Mapping[str, Load]) -> list[str]:
         return jobs >= slots and least < 1, is_much_busier, distance(conversation, cell, slots)
 
     return sorted(loads, key=rank)
+
+
+def most_tokens(request: Request | None) -> float:
+    """The context that will do for a job. A gateway has no tokenizer, but a token has a byte."""
+    if request is None or request.continue_from:
+        return math.inf
+    size = len(request.model_dump_json(include={"prompt", "messages", "tools"}).encode())
+    return size + _TEMPLATE_TOKENS + _IMAGE_TOKENS * len(request.images) + (request.max_tokens or 0)
