@@ -319,6 +319,19 @@ def test_a_long_prompt_goes_to_a_cell_whose_context_holds_it(pool):
         worker.kill()
 
 
+def test_a_count_neither_follows_nor_changes_the_hints_of_its_conversation(pool):
+    def hints():
+        clients = [cell.redis.client for cell in pool.cells]
+        return {key: each.get(key) for each in clients for key in each.keys(keys.PREFIX + "*")}
+
+    http, body = pool.gateway.http, {"input": "To be counted", **TINY}
+    turn = http.post("/v1/responses", json=body | {"max_output_tokens": 16}, headers=SHOP).json()
+    before = hints()
+    body["previous_response_id"] = turn["id"]
+    assert http.post("/v1/responses/input_tokens", json=body, headers=SHOP).is_success
+    assert before and hints().items() <= before.items()  # some may expire
+
+
 def test_status_shows_each_cell(pool):
     lines = tokenwire("status", url=pool.gateway.url, api_key="ops").out.splitlines()
     assert [line.split()[:2] for line in lines[-3:]] == [[cell.name, "up"] for cell in pool.cells]

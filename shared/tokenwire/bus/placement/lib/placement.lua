@@ -32,6 +32,7 @@ local function has_room(lane) return find_worker(lane, LOAD_STEPS - 1, is_open) 
 -- The keys of a request's hints (prefixes.py): that of its chat, then its prefixes, longest first.
 local function hints_of(g)
   local hints = {}
+  if g.job == 'count' then return hints end -- they name members of the lane that generates
   for hint in string.gmatch(get(g, 'hints') or '', '%S+') do table.insert(hints, PREFIX .. hint) end
   return hints
 end
