@@ -66,6 +66,7 @@ class Victim(Cell):
     def __init__(self, folder, model, seed, slots):
         super().__init__(folder, model, redis=SentinelGroup(folder))
         self._rng, self._slots = random.Random(seed), slots
+        self.has_failed_over = False
         self.replicated = set()  # the ids and request ids that the last promoted replica had open
         (self.folder / "second").mkdir()
         self.second = Cell(self.folder / "second", model)
@@ -156,6 +157,7 @@ class Victim(Cell):
                 _freeze(server, _CELL_AWAY_SECONDS)
 
     def _fail_over(self, fault):
+        self.has_failed_over = True
         self.redis.lag()
         records = self.open_records("request_id", server=self.redis.replica)
         self.replicated = {*map(keys.id_of, records), *(id for (id,) in records.values())}

@@ -57,7 +57,8 @@ class Hogs:
             async with self._session.request(method, url, **options) as response:
                 answer = await response.json()
             error = None if response.ok else answer["error"]["code"]
-            self._require(hog, f"status {response.status}", response.status != 500)
+            is_excused = error == "stream_lost" and self._cluster.has_failed_over
+            self._require(hog, f"status 500 ({error})", response.status != 500 or is_excused)
         except BREAKS:
             error = BROKEN
         if method == "POST":

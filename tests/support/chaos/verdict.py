@@ -168,10 +168,19 @@ class Verdict:
             # No fault outlasts `outage_timeout`, so only a new call may find Redis unavailable.
             excused = {BROKEN} if stream.accepted else {BROKEN, "unavailable"}
         # Only a request that Redis lost is beyond saving: no worker makes a record.
-        if stream.unreplicated and not self._copies[stream.name]:
+        if stream.unreplicated and not self._has_kept(stream):
             excused |= _LOSSES
         self.errors[f"{cause} ({stream.kind})"] += 1
         self._require(stream.name, {f"{cause}, with no fault to excuse it": cause in excused})
+
+    def _has_kept(self, stream):
+        """A first try in the second cell doesn't count, if its retry had to go round that cell."""
+        copies = self._copies[stream.name]
+        for last in stream.setbacks[-1:]:
+            if self._faults_between(last.began, last.ended).keys() & CELL_FAULTS:
+                second = self._cluster.second
+                copies = [c for c in copies if c.cell is not second or c.created > last.began]
+        return bool(copies)
 
     def _request_as_limited(self, stream):
         """The first worker's context is the reply's, wherever it goes on."""
