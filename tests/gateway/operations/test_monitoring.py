@@ -102,6 +102,7 @@ def test_the_dashboard_asks_for_every_metric_and_for_no_other(system):
     # These have no series until there are keys.
     for name, (kind, _, label_names) in metrics._KEY_METRICS.items():
         labels[f"tokenwire_{name}" + "_total" * (kind is CounterMetricFamily)] = set(label_names)
+    labels["tokenwire_cell_up"] = {"cell"}  # nor this until there are several cells
     dashboard = json.loads((Path(__file__).parents[3] / "deploy/grafana.json").read_text())
     asked = set()
     for target in (target for panel in dashboard["panels"] for target in panel["targets"]):

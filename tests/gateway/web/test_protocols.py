@@ -9,6 +9,7 @@ import uvicorn
 from websockets.asyncio.client import connect
 
 from tests.support.ports import free_port
+from tests.support.cluster import wait_for
 from tests.support.teams import using
 from tokenwire_gateway.streams.fairness import PLACES_PER_KEY
 from tokenwire_gateway.web import protocols
@@ -49,14 +50,21 @@ def test_unfinished_uploads_hold_up_only_their_own_keys_large_bodies(teams):
     uploads = [socket.create_connection(("127.0.0.1", gateway.port)) for _ in range(PLACES_PER_KEY)]
     for upload in uploads:
         upload.sendall(head + b" " * 300_000)
-    assert post("counted-key", large) == 400
     with ThreadPoolExecutor() as threads:
-        waiting = threads.submit(post, "plain-key", large)
-        assert (post("counted-key", large), post("plain-key", "{}")) == (400, 400)
-        waited = not waiting.done()
-        for upload in uploads:
-            upload.close()
-        assert (waited, waiting.result()) == (True, 400)
+
+        def held_up():
+            """None while the gateway has yet to read the uploads."""
+            waiting = threads.submit(post, "plain-key", large)
+            others = [post("counted-key", large) for _ in range(3)]
+            assert (*others, post("plain-key", "{}")) == (400,) * 4
+            return None if waiting.done() else waiting
+
+        try:
+            waiting = wait_for(held_up)
+        finally:
+            for upload in uploads:
+                upload.close()
+        assert waiting.result() == 400
 
 
 def test_a_socket_is_read_although_its_handshake_was_parsed_in_turns(monkeypatch):

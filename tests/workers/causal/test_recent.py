@@ -77,6 +77,8 @@ def test_a_flood_gives_up_its_recent_pages_to_another_owner(window):
 def test_under_any_pressure_all_finish_and_find_their_own_window_or_state(
     window, requests, pages, recent_pages, budget, proposals
 ):
+    if window:  # a chunk may cross into a new page before the window has left its oldest
+        recent_pages += 1
     scheduler, cache = scheduler_of(window, recent_pages, pages, budget), {}
     targets = {of(owner, length, token): length + more for owner, token, length, more in requests}
 
