@@ -1,7 +1,8 @@
 """`pytest --quick` runs the tests that start no process.
 
 A test is left out when one of its fixtures goes to start a process, or when it is marked `process`
-or `needs` a program. Any other test that starts a process fails.
+or `needs` a program. Any other test that starts a process fails. The one exception is the small
+process that checks replies against their schemas, which all tests share.
 """
 
 import sys
@@ -18,6 +19,7 @@ _STARTS = {
     "os.posix_spawn",
     NEEDS_PROGRAM,
 }
+_VALIDATOR = "constraints.validator"
 LEFT_OUT = "left out"
 
 
@@ -33,15 +35,15 @@ def pytest_configure(config):
 
 class Quick:
     def __init__(self):
-        self._phase = None
+        self._phase, self._has_started = None, False
         sys.addaudithook(self._audit)
 
     def _audit(self, event, arguments):
-        if event in _STARTS:
+        if event in _STARTS and _VALIDATOR not in str(arguments):
             if self._phase == "setup":
                 pytest.skip(LEFT_OUT)
-            if self._phase == "call":
-                pytest.fail("this test starts a process: mark it with @pytest.mark.process")
+            # To raise here, perhaps on another thread, could leave the test waiting for ever.
+            self._has_started = True
 
     def _during(self, phase):
         self._phase = phase
@@ -58,7 +60,11 @@ class Quick:
 
     @pytest.hookimpl(wrapper=True)
     def pytest_runtest_call(self):
-        return (yield from self._during("call"))
+        self._has_started = False
+        result = yield from self._during("call")
+        if self._has_started:
+            pytest.fail("this test starts a process: mark it with @pytest.mark.process")
+        return result
 
     def pytest_report_teststatus(self, report):
         if report.skipped and LEFT_OUT in str(report.longrepr):

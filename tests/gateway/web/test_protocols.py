@@ -8,8 +8,8 @@ from concurrent.futures import ThreadPoolExecutor
 import uvicorn
 from websockets.asyncio.client import connect
 
-from tests.support.ports import free_port
 from tests.support.cluster import wait_for
+from tests.support.ports import free_port
 from tests.support.teams import using
 from tokenwire_gateway.streams.fairness import PLACES_PER_KEY
 from tokenwire_gateway.web import protocols
