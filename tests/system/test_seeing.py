@@ -16,6 +16,7 @@ def asking(seed):
     }
 
 
+@pytest.mark.process
 def test_it_outlives_its_worker_is_continued_and_leaves_no_byte(tmp_path):
     with Cluster(tmp_path, save_seeing_model(tmp_path / "model", "qwen3_vl")) as cluster:
         gateway, first = cluster.add_gateway(), cluster.add_worker(step_seconds=0.1)
