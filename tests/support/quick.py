@@ -20,6 +20,7 @@ _STARTS = {
     NEEDS_PROGRAM,
 }
 _VALIDATOR = "constraints.validator"
+_UNMARKED = "this test starts a process: mark it with @pytest.mark.process"
 LEFT_OUT = "left out"
 
 
@@ -42,8 +43,9 @@ class Quick:
         if event in _STARTS and _VALIDATOR not in str(arguments):
             if self._phase == "setup":
                 pytest.skip(LEFT_OUT)
-            # To raise here, perhaps on another thread, could leave the test waiting for ever.
-            self._has_started = True
+            if self._phase == "call":
+                self._has_started = True  # on another thread, the error may never reach the test
+                raise PermissionError(_UNMARKED)
 
     def _during(self, phase):
         self._phase = phase
@@ -63,7 +65,7 @@ class Quick:
         self._has_started = False
         result = yield from self._during("call")
         if self._has_started:
-            pytest.fail("this test starts a process: mark it with @pytest.mark.process")
+            pytest.fail(_UNMARKED)
         return result
 
     def pytest_report_teststatus(self, report):

@@ -1,5 +1,7 @@
 """A reply about an image keeps the guarantees of any other."""
 
+import pytest
+
 from tests.support.cluster import Cluster, wait_for
 from tests.support.pictures_sent import image_part, picture
 from tests.support.vision import save_seeing_model
