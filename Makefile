@@ -10,7 +10,7 @@ PYTEST := OMP_WAIT_POLICY=passive $(BIN)/pytest --dist loadfile --no-loadscope-r
 run: .venv/has-all redis
 	$(BIN)/tokenwire up $(ARGS)
 
-# Lint runs beside the tests. `test-quick` runs those that start no process.
+# Lint runs beside the tests. `test-quick` runs those that start no server or worker.
 test test-quick: .venv/has-dev
 	@$(MAKE) --no-print-directory --jobs 2 lint py$@
 

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from tests.workers.causal.test_scheduler import OWNERS, of, step
+from tests.workers.causal.test_scheduler import OWNERS, evict_finished, of, step
 from tokenwire_workers.backends.interface import Rules
 from tokenwire_workers.batch import PAGE
 from tokenwire_workers.causal.scheduler import Scheduler
@@ -99,9 +99,7 @@ def test_under_any_pressure_all_finish_and_find_their_own_window_or_state(
             scheduler.advance(chunk.key, chunk)
             if chunk.num_logits:
                 chunk.key.tokens.append(chunk.key.tokens[0])
-        for sequence in [s for s in targets if len(s.tokens) == targets[s]]:
-            scheduler.evict(sequence)
-            del targets[sequence]
+        evict_finished(scheduler, targets)
         if not targets:
             break
     assert not targets

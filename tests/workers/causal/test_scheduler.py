@@ -16,6 +16,12 @@ def step(scheduler, sequences):
     return chunks
 
 
+def evict_finished(scheduler, targets):
+    for sequence in [s for s in targets if len(s.tokens) == targets[s]]:
+        scheduler.evict(sequence)
+        del targets[sequence]
+
+
 def test_a_long_prompt_is_cut_up_around_a_running_stream():
     scheduler = Scheduler(100, prefill_budget=10)
     running, arriving = Sequence([1]), Sequence([2] * 25)
@@ -112,9 +118,7 @@ def test_under_any_pressure_all_finish_and_read_only_their_own_tokens(requests, 
             scheduler.advance(chunk.key, chunk)
             if chunk.num_logits:
                 tokens.append(len(tokens) % 3)
-        for sequence in [s for s in targets if len(s.tokens) == targets[s]]:
-            scheduler.evict(sequence)
-            del targets[sequence]
+        evict_finished(scheduler, targets)
         if not targets:
             break
     assert not targets
